@@ -1,0 +1,141 @@
+"""The fast encoder, gigatoken, held to the reference tokenizer's ids. No other module names it.
+
+Three things keep it exact and bounded: a comparison on probe text at load, a detour to the reference for
+characters on which Unicode versions disagree, and a fresh start when its word cache has grown too large.
+"""
+
+from __future__ import annotations
+
+import logging
+import threading
+import unicodedata
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import numpy as np
+import numpy.typing as npt
+import psutil
+
+from tritok.errors import one_line
+from tritok.settings import MIB
+
+log = logging.getLogger(__name__)
+
+Ids = npt.NDArray[np.int32]
+Encode = Callable[[str], npt.NDArray[np.uint32]]
+
+# gigatoken caches every word that it has seen, and has no limit of its own.
+CACHE_BYTES = 48 * MIB
+_CHARS_BETWEEN_CHECKS = MIB // 2
+
+_PROBES = (
+    "Hello, world! It's 07:45 and they'LL've paid $1234567.89 (or 3.14159).",
+    " leading space",
+    "\n\nleading lines and trailing spaces   ",
+    "def f(x):\r\n\treturn x ** 2  # note\n\n\n    pass\n \n",
+    "a  b   c \n\n d\u00a0e\u3000f\u2028g\u200bh\x0b\x0c\x1f\x85i ▁j",
+    "你好，请问你叫什么？日本語のテキスト、한국어 123 ١٢٣ ½Ⅳ",
+    "🦩 龘 👩‍💻 Привет नमस्ते สวัสดี مرحبا",
+    "Cafe\u0301 re\u0301sume\u0301 \u212b ﬁ Ａ İß camelCaseHTTPServer snake_case/a.b",
+    "x  12   345\t6 \x00\x04\x7f\ufffd\ufeff",
+    " " * 70 + "=" * 70 + "a" * 70,
+)
+# gigatoken's name for each tiktoken family that it can load. It panics on GLM-4's ranks.
+TIKTOKEN_SCHEMES = {"qwen1": "qwen2"}
+
+_UNKNOWN, _SETTLED, _DOUBTFUL = 0, 1, 2
+_STATUS = np.zeros(0x110000, dtype=np.uint8)
+
+
+def from_json(spec: str) -> Encode:
+    import gigatoken
+
+    return gigatoken.Tokenizer.from_json(spec).backend.encode
+
+
+def from_tiktoken(path: Path, family: str) -> Encode:
+    import gigatoken
+
+    return gigatoken.Tokenizer.from_tiktoken(path, TIKTOKEN_SCHEMES[family]).backend.encode
+
+
+def _is_settled(char: str) -> bool:
+    """Whether every Unicode version in use splits and normalises this character alike."""
+    if unicodedata.ucd_3_2_0.category(char) != "Cn" or "\U0001f300" <= char <= "\U0001faff":
+        return True
+    category = unicodedata.category(char)
+    return category != "Cn" and category[0] != "M" and not unicodedata.decomposition(char)
+
+
+def _all_settled(text: str) -> bool:
+    if text.isascii():
+        return True
+    points = np.frombuffer(text.encode("utf-32-le"), dtype=np.uint32)
+    status = _STATUS.take(points)
+    if status.max() == _DOUBTFUL:
+        return False
+    if status.min() == _SETTLED:
+        return True
+    for point in np.unique(points[status == _UNKNOWN]).tolist():
+        _STATUS[point] = _SETTLED if _is_settled(chr(point)) else _DOUBTFUL
+        if _STATUS[point] == _DOUBTFUL:
+            return False
+    return True
+
+
+class FastEncoder:
+    """Encodes as `reference` does."""
+
+    name = "gigatoken"
+
+    def __init__(self, build: Callable[[], Encode], reference: Callable[[str], Ids]) -> None:
+        self._build = build
+        self._reference = reference
+        self._lock = threading.Lock()
+        self._process = psutil.Process()
+        self._encode: Encode | None = None
+        self._unchecked = self._resident = 0
+        self._start()
+
+    @classmethod
+    def checked(
+        cls, build: Callable[[], Encode], reference: Callable[[str], Ids], added: Iterable[str] = ()
+    ) -> FastEncoder | None:
+        """The fast encoder, or None and a log line where it fails or gives other ids."""
+        around = (form.format(token) for token in added for form in ("{0}a{0}{0} b {0} \n{0}\nc", "a {0}"))
+        try:
+            encoder = cls(build, reference)
+            assert encoder._encode
+            for probe in (*_PROBES, *around):
+                if encoder._encode(probe).tolist() != reference(probe).tolist():
+                    raise ValueError(f"it gives other ids for {probe!r}")
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # A Rust panic is not an Exception.
+            reason = one_line(str(error).partition("\n")[0], 120)
+            log.info("Falling back to the reference tokenizer: gigatoken does not fit this one (%s).", reason)
+            return None
+        return encoder
+
+    def __call__(self, text: str) -> Ids:
+        if not _all_settled(text):
+            return self._reference(text)
+        with self._lock:
+            ids = self._encode(text) if self._encode else None
+            self._unchecked += len(text)
+            if self._unchecked > _CHARS_BETWEEN_CHECKS:
+                self._unchecked = 0
+                self._bound_cache()
+        return self._reference(text) if ids is None else ids.view(np.int32)
+
+    def _start(self) -> None:
+        encode = self._build()
+        self._resident = 0
+        self._encode = encode
+
+    def _bound_cache(self) -> None:
+        resident = self._process.memory_info().rss
+        self._resident = self._resident or resident
+        if self._encode and resident > self._resident + CACHE_BYTES:
+            self._encode = None
+            threading.Thread(target=self._start, name="fast-encoder", daemon=True).start()

@@ -1,0 +1,118 @@
+"""Reads a checkpoint's files as people save them. Standard library only."""
+
+from __future__ import annotations
+
+import codecs
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tritok.errors import CheckpointError
+
+Json = dict[str, Any]
+
+_LFS_POINTER = b"version https://git-lfs"
+_AGAIN = "Download or copy it again."
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
+    if data.removeprefix(codecs.BOM_UTF8).startswith(_LFS_POINTER):
+        raise CheckpointError(
+            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in {path.parent}."
+        )
+    if not data.strip():
+        raise CheckpointError(f"{path} is empty. {_AGAIN}")
+    return data
+
+
+def decode_text(data: bytes) -> str:
+    """UTF-8, or the UTF-16 that Windows shells write, without its byte order mark."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16")
+    return data.decode("utf-8-sig")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return decode_text(read_bytes(path)).replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise CheckpointError(
+            f"{path} is not UTF-8 at byte {error.start}. Save it as UTF-8; if it was cut off, copy it again."
+        ) from None
+
+
+def read_json(path: Path) -> Json:
+    try:
+        value = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise CheckpointError(
+            f"{path} is cut off or is not JSON ({error.msg}: line {error.lineno}, column {error.colno}). {_AGAIN}"
+        ) from None
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{path} holds a {type(value).__name__}, not a JSON object. {_AGAIN}")
+    return value
+
+
+def damaged(path: Path, detail: object) -> CheckpointError:
+    return CheckpointError(f"{path} is cut off or damaged ({detail}). {_AGAIN}")
+
+
+def token_text(value: object) -> str | None:
+    """A token as configs give it: plain text, or an object with `content`."""
+    if isinstance(value, dict):
+        value = value.get("content")
+    return value if isinstance(value, str) and value else None
+
+
+class Folder:
+    """A checkpoint's configs. A missing one reads as empty."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def has(self, name: str) -> bool:
+        # A dangling link counts, so that reading it reports the file instead of passing over it.
+        return (self.path / name).is_file() or (self.path / name).is_symlink()
+
+    def json(self, name: str) -> Json:
+        return read_json(self.path / name) if self.has(name) else {}
+
+    @cached_property
+    def config(self) -> Json:
+        return self.json("config.json")
+
+    @cached_property
+    def generation_config(self) -> Json:
+        return self.json("generation_config.json")
+
+    @cached_property
+    def tokenizer_config(self) -> Json:
+        return self.json("tokenizer_config.json")
+
+    @cached_property
+    def special_tokens_map(self) -> Json:
+        return self.json("special_tokens_map.json")
+
+    def model_value(self, *keys: str) -> Any:
+        """The first of `keys` that `config.json` sets, at its top or in its language model's part."""
+        parts = [self.config, *(self.config.get(k) for k in ("text_config", "llm_config", "language_config"))]
+        found = (part.get(key) for key in keys for part in parts if isinstance(part, dict))
+        return next((value for value in found if value is not None), None)
+
+    def named_tokens(self, key: str) -> list[tuple[str, str]]:
+        """Each (text, file) that the tokenizer's configs give for a key such as `eos_token`."""
+        found = []
+        for name, config in (
+            ("tokenizer_config.json", self.tokenizer_config),
+            ("special_tokens_map.json", self.special_tokens_map),
+        ):
+            value = config.get(key)
+            for item in value if isinstance(value, list) else [value]:
+                if text := token_text(item):
+                    found.append((text, name))
+        return found

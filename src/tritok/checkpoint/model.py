@@ -1,0 +1,128 @@
+"""Everything that tritok resolves from a checkpoint."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from tritok.checkpoint import special_ids
+from tritok.checkpoint.files import Folder
+from tritok.checkpoint.habits import find_turn_end
+from tritok.checkpoint.locate import locate
+from tritok.checkpoint.special_ids import Sourced, SpecialIds
+from tritok.checkpoint.template import ChatTemplate, load_template
+from tritok.checkpoint.vocab import Tokenizer, load_tokenizer
+from tritok.errors import CheckpointError, show
+from tritok.settings import Settings
+
+_LAYOUT_TURN_ENDS = {"chatml": "<|im_end|>", "glm4": "<|user|>", "chatglm3": "<|user|>", "chatglm2": "</s>"}
+_WINDOW_KEYS = ("max_position_embeddings", "seq_length", "n_positions", "max_seq_len", "model_max_length")
+_UNSTATED_WINDOW = 32_768
+# Option, its least value, and its greatest.
+_SAMPLING = (
+    ("temperature", 0, math.inf),
+    ("top_k", 0, 2**31 - 1),
+    ("top_p", 0, 1),
+    ("repetition_penalty", 1e-6, math.inf),
+    ("presence_penalty", -math.inf, math.inf),
+    ("frequency_penalty", -math.inf, math.inf),
+)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Folder
+    tokenizer: Tokenizer
+    template: ChatTemplate | None
+    # The built-in chat layout, for a family that has no template; else empty.
+    layout: str
+    chat_format: str | None
+    ids: SpecialIds
+    # Prompt plus reply, in tokens.
+    window: Sourced
+    # The model's rows of embeddings, which may be more than the tokenizer's ids.
+    vocab_size: int
+    # From generation_config.json: whether to sample, and with what.
+    do_sample: bool
+    sampling: dict[str, float]
+
+    @classmethod
+    def load(cls, settings: Settings) -> Checkpoint:
+        folder = Folder(locate(settings.model))
+        tokenizer = load_tokenizer(folder, settings.trust_remote_code)
+        chat_format = special_ids.read_chat_format(folder)
+        template = load_template(folder, _default_tokens(tokenizer), settings.chat_template)
+        layout = ""
+        if not template and chat_format != "raw":
+            layout = chat_format or tokenizer.family.layout
+
+        turn_end = None
+        if template and (token := find_turn_end(template, tokenizer)):
+            turn_end = (token, f"the chat template in {template.source}")
+        elif layout:
+            turn_end = (_LAYOUT_TURN_ENDS[layout], f"the built-in {layout} layout")
+        return cls(
+            folder=folder,
+            tokenizer=tokenizer,
+            template=template,
+            layout=layout,
+            chat_format=chat_format,
+            ids=special_ids.resolve(folder, tokenizer, turn_end),
+            window=_window(folder),
+            vocab_size=_count(folder.model_value("padded_vocab_size", "vocab_size")) or tokenizer.size,
+            do_sample=str(folder.generation_config.get("do_sample")).lower() in ("true", "1"),
+            sampling=_sampling(folder),
+        )
+
+    @property
+    def stop_ids(self) -> list[int]:
+        return [stop.value for stop in self.ids.stops]
+
+
+def _default_tokens(tokenizer: Tokenizer) -> dict[str, str]:
+    """What a template's `bos_token` and `eos_token` are when no config names them."""
+    tokens = {"eos_token": tokenizer.eos} if tokenizer.eos else {}
+    if len(tokenizer.prefix) == 1:
+        tokens |= {"bos_token": t.content for t in tokenizer.added.values() if t.id == tokenizer.prefix[0]}
+    return tokens
+
+
+def _count(value: object) -> int:
+    """A positive count, or 0. transformers writes 1e30 for a length that it does not know."""
+    try:
+        number = float(str(value))
+    except ValueError:
+        return 0
+    return int(number) if 0 < number < 2**31 else 0
+
+
+def _window(folder: Folder) -> Sourced:
+    if length := _count(folder.model_value(*_WINDOW_KEYS)):
+        rope = folder.model_value("rope_scaling", "rope_parameters")
+        if isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) == "yarn":
+            original = _count(rope.get("original_max_position_embeddings")) or length
+            length = max(length, _count(original * float(rope.get("factor") or 1)))
+        return Sourced(length, "config.json")
+    if length := _count(folder.tokenizer_config.get("model_max_length")):
+        return Sourced(length, "tokenizer_config.json")
+    return Sourced(_UNSTATED_WINDOW, "a default, since no file states it")
+
+
+def _sampling(folder: Folder) -> dict[str, float]:
+    options = {}
+    for name, least, most in _SAMPLING:
+        value = folder.generation_config.get(name)
+        if value is None:
+            continue
+        try:
+            # vLLM's exports write top_k -1 for "off".
+            number = 0.0 if (name, value) == ("top_k", -1) else float(value)
+        except (TypeError, ValueError):
+            number = math.nan
+        if not (math.isfinite(number) and least <= number <= most):
+            raise CheckpointError(
+                f"{name} in {folder.path / 'generation_config.json'} is {show(value)}. "
+                f"Use a number from {least} to {most}, or remove it."
+            )
+        options[name] = int(number) if name == "top_k" else number
+    return options

@@ -1,0 +1,35 @@
+"""What preprocessing tells postprocessing about one prompt. It crosses processes as JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass
+class ReplyPlan:
+    num_input_tokens: int = 0
+    # After clamping: a reply of this length ended for its length.
+    max_tokens: int = 2**31 - 1
+    stop_ids: Sequence[int] = ()
+    stop_strings: Sequence[str] = ()
+    include_stop_string: bool = False
+    skip_special_tokens: bool = True
+    # The reply carries on the prompt's text, so a leading space is a real one.
+    continues_text: bool = False
+    # A stop id that does not stop as the reply's first token: `echo` replays a prompt that opens with one.
+    opening_id: int = -1
+    # Text to put before the reply, for `exclude_input_in_output: false`.
+    preamble: str = ""
+    # Outputs that the request turned off.
+    omit: Sequence[str] = ()
+
+    # The format of tool calls to look for; empty for none.
+    tool_parser: str = ""
+    tool_names: Sequence[str] = ()
+    # A guide makes the whole reply JSON: the arguments of `forced_tool`, or else a list of calls.
+    forced_call: bool = False
+    forced_tool: str = ""
+    parallel_tool_calls: bool = True
+    # Where the reply starts: "" (no reasoning is parsed), "possible" (it may open a block) or "open".
+    reasoning: str = ""

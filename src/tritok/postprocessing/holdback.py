@@ -1,0 +1,58 @@
+"""Finds markers in text that arrives in pieces, holding back the least that it can."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterable
+
+
+class Scanner:
+    """Of several matches, the one that ends first wins, then the longest. So chunking never matters."""
+
+    def __init__(self, markers: Iterable[str]) -> None:
+        self._markers = sorted(markers)
+        self._first_chars = {marker[0] for marker in self._markers}
+        self._longest = max(map(len, self._markers), default=0)
+        self._held = ""
+
+    def feed(self, text: str) -> tuple[str, str, str]:
+        """Text that is no part of a marker; the marker, or ""; and the text after it."""
+        if not self._held and self._first_chars.isdisjoint(text):
+            return text, "", ""
+        text, self._held = self._held + text, ""
+        found = [(text.find(marker) + len(marker), -len(marker)) for marker in self._markers if marker in text]
+        if found:
+            end, back = min(found)
+            return text[: end + back], text[end + back : end], text[end:]
+        for start in range(max(0, len(text) - self._longest + 1), len(text)):
+            if text[start] in self._first_chars and self._could_begin(text[start:]):
+                text, self._held = text[:start], text[start:]
+                break
+        return text, "", ""
+
+    def finish(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+    def _could_begin(self, tail: str) -> bool:
+        index = bisect_left(self._markers, tail)
+        return index < len(self._markers) and self._markers[index].startswith(tail)
+
+
+class TrailingSpace:
+    """Holds white space back until more text shows that it was not the end."""
+
+    def __init__(self) -> None:
+        self._held: list[str] = []
+
+    def feed(self, text: str) -> str:
+        kept = text.rstrip()
+        if not kept:
+            self._held.append(text)
+            return ""
+        held, self._held = self._held, [text[len(kept) :]]
+        return "".join(held) + kept
+
+    def finish(self) -> str:
+        held, self._held = self._held, []
+        return "".join(held)

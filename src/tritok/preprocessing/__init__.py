@@ -1,0 +1,1 @@
+"""Request -> prompt, in three steps: validate (`request`), normalise (`messages`), encode (`pipeline`)."""

@@ -1,0 +1,180 @@
+"""A conversation -> ids, through the checkpoint's chat template."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tritok.checkpoint.fast import Ids
+from tritok.checkpoint.habits import Habits, learn_habits
+from tritok.checkpoint.shield import Shield
+from tritok.checkpoint.template import ChatTemplate, Message
+from tritok.checkpoint.vocab import Tokenizer
+from tritok.errors import RequestError
+from tritok.preprocessing.layouts import with_metadata_calls
+from tritok.preprocessing.messages import Conversation, text_of
+from tritok.preprocessing.values import parse_json, refuse
+from tritok.settings import Settings
+
+_ROLES = frozenset(("system", "developer", "user", "assistant", "tool"))
+# The operator writes the system message, and the model wrote the assistant's.
+_TRUSTED_ROLES = frozenset(("system", "developer", "assistant"))
+_TRUSTED_KEYS = ("role", "content", "reasoning_content", "thinking", "reasoning")
+_CUT = "40718293650192837465"
+_MARK = "81726354091827"
+_MARKS = re.compile(_MARK + r"(\d{6})")
+_MOST_SHAPES = 512
+
+
+@dataclass(frozen=True)
+class Rendered:
+    """A prompt's text. Control strings from users are masked in it, and only `shield` knows them."""
+
+    text: str
+    shield: Shield
+
+
+class TemplateChat:
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, settings: Settings) -> None:
+        self._template = template
+        self._tokenizer = tokenizer
+        self._settings = settings
+        self._habits = {tools: learn_habits(template, tools) for tools in (False, True)}
+        quoted = re.findall(r"""role['"]?\]?\s*[!=]=\s*['"](\w+)['"]""", template.text() + template.text(True))
+        self._roles = _ROLES.union(quoted, ["observation"] * self._habits[False].metadata_calls)
+        self._knows_developer = "developer" in template.text()
+        self._whole_shapes: set[int] = set()
+
+    @property
+    def metadata_calls(self) -> bool:
+        return self._habits[False].metadata_calls
+
+    def encode(self, conversation: Conversation) -> Ids:
+        rendered = self.render(conversation)
+        return self._tokenizer.encode(rendered.text, rendered.shield)
+
+    def render(self, conversation: Conversation) -> Rendered:
+        shield = self._tokenizer.shield()
+        habits = self._habits[bool(conversation.tools)]
+        messages = [self._adapt(n, message, habits, shield) for n, message in enumerate(conversation.messages)]
+        adapted = replace(
+            conversation,
+            messages=messages,
+            tools=shield.hide_all(conversation.tools),
+            variables=shield.hide_all(conversation.variables),
+        )
+        if conversation.continue_final:
+            # The space shows whether the template trims a message's end.
+            messages[-1] = {**messages[-1], "content": _append(messages[-1]["content"], _CUT + " ")}
+        text = self._run(adapted, habits)
+        self._check_nothing_dropped(adapted, habits)
+        if conversation.continue_final:
+            text, found, after = text.rpartition(_CUT)
+            if not found:
+                raise RequestError("The chat template leaves out the last message, so it cannot be continued.", "template")
+            text = text if after.startswith(" ") else text.rstrip()
+        return Rendered(text, shield)
+
+    def _run(self, conversation: Conversation, habits: Habits) -> str:
+        messages, tools = conversation.messages, conversation.tools or None
+        if habits.metadata_calls:
+            messages = with_metadata_calls(conversation)
+        elif habits.empty_content is None:
+            messages = [{**m, "content": m["content"] or None} if "tool_calls" in m else m for m in messages]
+        return self._template.render(
+            messages,
+            tools,
+            conversation.add_generation_prompt,
+            conversation.variables,
+            self._settings.max_template_bytes,
+            self._settings.max_template_seconds,
+        )
+
+    def _adapt(self, n: int, message: Message, habits: Habits, shield: Shield) -> Message:
+        """One message in the form that the template needs, with untrusted control strings masked."""
+        role, content = message["role"], message["content"]
+        if role not in self._roles:
+            refuse(f"messages[{n}].role", role, f"one of {', '.join(sorted(self._roles))}")
+        trusted = role in _TRUSTED_ROLES
+        if isinstance(content, list) and not habits.part_content:
+            content = text_of(content)
+        if isinstance(content, str):
+            content = content if trusted else shield.hide(content)
+            if not habits.string_content:
+                content = [{"type": "text", "text": content}]
+        elif not trusted:
+            texts = iter(shield.hide_pieces([part["text"] for part in content if "text" in part]))
+            content = [{**part, "text": next(texts)} if "text" in part else part for part in content]
+        adapted = {"role": "system" if role == "developer" and not self._knows_developer else role, "content": content}
+        if len(message) > 2:
+            for key, value in message.items():
+                if key == "tool_calls":
+                    value = [self._adapt_call(f"messages[{n}].tool_calls[{k}]", c, habits) for k, c in enumerate(value)]
+                if key not in adapted:
+                    adapted[shield.hide(key)] = value if trusted and key in _TRUSTED_KEYS else shield.hide_all(value)
+        return adapted
+
+    def _adapt_call(self, where: str, call: Message, habits: Habits) -> Message:
+        arguments = call["function"]["arguments"]
+        if isinstance(arguments, str):
+            if not habits.string_arguments:
+                arguments = parse_json(f"{where}.function.arguments", arguments, self._settings)
+        elif not habits.object_arguments:
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        return {**call, "function": {**call["function"], "arguments": arguments}}
+
+    def _check_nothing_dropped(self, conversation: Conversation, habits: Habits) -> None:
+        """Renders the conversation's shape with marks for its text. A shape that passed is remembered."""
+        shape = hash(
+            (
+                *[(m["role"], not m["content"], len(m), len(m.get("tool_calls", ()))) for m in conversation.messages],
+                len(conversation.tools),
+                conversation.add_generation_prompt,
+                repr(conversation.variables),
+            )
+        )
+        if shape in self._whole_shapes:
+            return
+        expected: dict[str, str] = {}
+
+        def mark(what: str) -> str:
+            number = f"{len(expected):06}"
+            expected[number] = what
+            return _MARK + number
+
+        def named(item: Message, what: str) -> Message:
+            return {**item, "function": {**item["function"], "name": mark(what)}}
+
+        tools = [named(tool, "the tools") for tool in conversation.tools]
+        messages = []
+        for n, message in enumerate(conversation.messages):
+            where = f"messages[{n}] (role {message['role']})"
+            if "tool_calls" in message:
+                # Many templates show the calls in place of the words beside them, as their models were trained.
+                calls = [named(call, f"the tool calls of {where}") for call in message["tool_calls"]]
+                message = {**message, "tool_calls": calls}
+            elif text_of(message["content"]):
+                message = {**message, "content": _append(message["content"], mark(where))}
+            messages.append(message)
+        text = self._run(replace(conversation, messages=messages, tools=tools), habits)
+        for number in sorted(expected.keys() - set(_MARKS.findall(text))):
+            raise RequestError(
+                f"The chat template would drop {expected[number]}, which this model has no place for. "
+                "Leave that out, or serve with a --chat-template that renders it.",
+                "template",
+            )
+        if len(self._whole_shapes) >= _MOST_SHAPES:
+            self._whole_shapes.clear()
+        self._whole_shapes.add(shape)
+
+
+def _append(content: Any, text: str) -> Any:
+    """`content` with `text` after its last words."""
+    if isinstance(content, str):
+        return content + text
+    last = max((n for n, part in enumerate(content) if "text" in part), default=None)
+    if last is None:
+        return [*content, {"type": "text", "text": text}]
+    return [{**part, "text": part["text"] + text} if n == last else part for n, part in enumerate(content)]

@@ -1,0 +1,153 @@
+"""A conversation -> ids, for families that keep their chat layout in code.
+
+These makers encode each role, line break and content apart, so a layout is a list of pieces, not one text.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tritok.checkpoint.fast import Ids
+from tritok.checkpoint.template import Message
+from tritok.checkpoint.vocab import Tokenizer
+from tritok.errors import CheckpointError, RequestError
+from tritok.preprocessing.messages import Conversation, text_of
+from tritok.preprocessing.values import refuse
+
+# The prompts that these models were trained with.
+_QWEN_SYSTEM = "You are a helpful assistant."
+_GLM4_TOOLS = (
+    "你是一个名为 GLM-4 的人工智能助手。你是基于智谱AI训练的语言模型 GLM-4 模型开发的，"
+    "你的任务是针对用户的问题和要求提供适当的答复和支持。\n\n# 可用工具"
+)
+_GLM4_TOOL = "\n\n## {name}\n\n{schema}\n在调用上述函数时，请使用 Json 格式表示调用的参数。"
+
+
+class Piece(NamedTuple):
+    text: str
+    control: bool = False
+
+
+def _turns(conversation: Conversation, roles: tuple[str, ...], tools: bool) -> list[Message]:
+    """The messages with plain text content. Whatever the layout has no place for is refused."""
+    turns = []
+    for n, message in enumerate(conversation.messages):
+        role = "system" if message["role"] == "developer" else message["role"]
+        if role not in roles:
+            refuse(f"messages[{n}].role", message["role"], f"one of {', '.join(roles)} for this model's template")
+        turns.append({**message, "role": role, "content": text_of(message["content"])})
+    if not tools and (conversation.tools or any("tool_calls" in turn or "tools" in turn for turn in turns)):
+        raise RequestError(
+            "This model's built-in chat template has no place for tools or tool calls. "
+            "Leave them out, or serve with a --chat-template that renders them.",
+            "template",
+        )
+    if conversation.variables:
+        raise RequestError("chat_template_kwargs has no effect on this model's built-in chat template. Remove it.")
+    return turns
+
+
+def _chatml(conversation: Conversation) -> Iterator[Piece]:
+    turns = _turns(conversation, ("system", "user", "assistant"), tools=False)
+    if turns[0]["role"] != "system":
+        turns.insert(0, {"role": "system", "content": _QWEN_SYSTEM})
+    for turn in turns:
+        yield from (Piece("<|im_start|>", True), Piece(turn["role"]), Piece("\n"), Piece(turn["content"]))
+        if turn is not turns[-1] or not conversation.continue_final:
+            yield from (Piece("<|im_end|>", True), Piece("\n"))
+    if conversation.add_generation_prompt:
+        yield from (Piece("<|im_start|>", True), Piece("assistant"), Piece("\n"))
+
+
+def with_metadata_calls(conversation: Conversation) -> list[Message]:
+    """OpenAI's tools, calls and results, in GLM-4's terms."""
+    messages: list[Message] = []
+    if conversation.tools:
+        messages.append({"role": "system", "content": "", "tools": conversation.tools})
+    for message in conversation.messages:
+        plain = {key: value for key, value in message.items() if key != "tool_calls"}
+        messages.append({"metadata": "", **plain, "role": "observation" if plain["role"] == "tool" else plain["role"]})
+        for call in message.get("tool_calls", ()):
+            arguments = call["function"]["arguments"]
+            content = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+            messages.append({"role": "assistant", "metadata": call["function"]["name"], "content": content})
+    return messages
+
+
+_GLM_ROLES = ("system", "user", "assistant", "tool", "observation")
+
+
+def _glm_turn(role: str, content: str, metadata: object = "") -> tuple[Piece, ...]:
+    return Piece(f"<|{role}|>", True), Piece(f"{metadata}\n"), Piece(content)
+
+
+def _glm4(conversation: Conversation) -> Iterator[Piece]:
+    turns = with_metadata_calls(Conversation(_turns(conversation, _GLM_ROLES, tools=True), conversation.tools))
+    for turn in turns:
+        if turn.get("tools"):
+            try:
+                functions = [(tool["function"]["name"], tool["function"]) for tool in turn["tools"]]
+            except (KeyError, TypeError):
+                refuse("A message's tools", turn["tools"], "a list of function tools")
+            schemas = (_GLM4_TOOL.format(name=name, schema=_indented(function)) for name, function in functions)
+            yield from _glm_turn("system", _GLM4_TOOLS + "".join(schemas))
+        if turn["content"] or (turn is turns[-1] and conversation.continue_final):
+            yield from _glm_turn(turn["role"], turn["content"], turn.get("metadata", ""))
+    if conversation.add_generation_prompt:
+        yield Piece("<|assistant|>", True)
+
+
+def _chatglm3(conversation: Conversation) -> Iterator[Piece]:
+    for turn in with_metadata_calls(Conversation(_turns(conversation, _GLM_ROLES, tools=False))):
+        yield from _glm_turn(turn["role"], turn["content"], turn["metadata"])
+    if conversation.add_generation_prompt:
+        yield Piece("<|assistant|>", True)
+
+
+def _chatglm2(conversation: Conversation) -> Iterator[Piece]:
+    turns = _turns(conversation, ("user", "assistant"), tools=False)
+    text = ""
+    for n, turn in enumerate(turns):
+        if (turn["role"] == "user") != (n % 2 == 0):
+            raise RequestError("ChatGLM2's roles must alternate: user, assistant, user.", "template")
+        if turn["role"] == "user":
+            text += f"[Round {n // 2 + 1}]\n\n问：{turn['content']}\n\n答："
+        else:
+            text += turn["content"] + ("" if turn is turns[-1] else "\n\n")
+    yield Piece(text)
+
+
+def _indented(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, indent=4)
+
+
+_LAYOUTS: dict[str, tuple[Callable[[Conversation], Iterator[Piece]], tuple[str, ...]]] = {
+    "chatml": (_chatml, ("<|im_start|>", "<|im_end|>")),
+    "glm4": (_glm4, ("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>")),
+    "chatglm3": (_chatglm3, ("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>")),
+    "chatglm2": (_chatglm2, ()),
+}
+
+
+class LayoutChat:
+    def __init__(self, name: str, tokenizer: Tokenizer) -> None:
+        self._layout, controls = _LAYOUTS[name]
+        self._tokenizer = tokenizer
+        self.metadata_calls = "<|observation|>" in controls
+        self._control_ids = {}
+        for text in controls:
+            token = tokenizer.token_id(text)
+            if token is None:
+                raise CheckpointError(f"The {name} chat layout needs {text}, which {tokenizer.source} lacks.")
+            self._control_ids[text] = [token]
+
+    def encode(self, conversation: Conversation) -> Ids:
+        parts = [
+            self._control_ids[piece.text] if piece.control else self._tokenizer.encode_plain(piece.text)
+            for piece in self._layout(conversation)
+        ]
+        return np.concatenate([np.array(self._tokenizer.prefix, dtype=np.int32), *parts], dtype=np.int32)

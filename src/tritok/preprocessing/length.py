@@ -1,0 +1,109 @@
+"""How long a prompt may be, and how it is cut to fit."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tritok.checkpoint.fast import Ids
+from tritok.checkpoint.model import Checkpoint
+from tritok.checkpoint.vocab import Tokenizer
+from tritok.errors import RequestError, TritokError
+from tritok.preprocessing.messages import Conversation
+from tritok.settings import Settings
+
+_HUGE_TEXT = 1 << 19
+_SLICE = 1 << 15
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What the model behind the prompt can take."""
+
+    max_input: int
+    # Prompt plus reply.
+    window: int
+    vocab_size: int
+    max_beam_width: int = 2**31 - 1
+    # An encoder-decoder's reply does not share the window with its prompt.
+    encoder_decoder: bool = False
+
+    @classmethod
+    def resolve(cls, checkpoint: Checkpoint, settings: Settings, engine: Capacity | None = None) -> Capacity:
+        """Flags may lower a built engine's limits. Without one, they overrule `config.json`."""
+        if engine:
+            for flag, asked, most in (
+                ("--max-input-tokens", settings.max_input_tokens, engine.max_input),
+                ("--max-sequence-tokens", settings.max_sequence_tokens, engine.window),
+            ):
+                if asked > most:
+                    raise TritokError(f"{flag} is {asked}, but the engine takes {most}. Lower it, or rebuild the engine.")
+        base = engine or cls(
+            2**31 - 1,
+            checkpoint.window.value,
+            checkpoint.vocab_size,
+            encoder_decoder=bool(checkpoint.folder.config.get("is_encoder_decoder")),
+        )
+        window = settings.max_sequence_tokens or base.window
+        if settings.max_input_tokens > window and not settings.max_sequence_tokens:
+            window += settings.max_input_tokens
+        longest = window if base.encoder_decoder else window - 1
+        return replace(base, window=window, max_input=min(settings.max_input_tokens or base.max_input, longest))
+
+    def room(self, prompt: int) -> int:
+        return self.window - (1 if self.encoder_decoder else prompt)
+
+    def budget(self, max_tokens: int | None) -> int:
+        """The length to truncate to. Without `max_tokens`, an eighth of the window is kept for the reply."""
+        if self.encoder_decoder:
+            return self.max_input
+        if max_tokens and max_tokens >= self.window:
+            raise RequestError(
+                f"truncate cannot leave room for max_tokens {max_tokens}: prompt and reply share {self.window} tokens.",
+                "too_long",
+            )
+        return min(self.max_input, self.window - (max_tokens or max(self.window // 8, 1)))
+
+    def too_long(self, name: str, tokens: object, truncated: bool = False) -> RequestError:
+        fix = "Even the last turn alone is too long; shorten it." if truncated else "Shorten it, or set truncate to true."
+        return RequestError(
+            f"The prompt in {name} is too long: {tokens} tokens, over the limit of {self.max_input}. {fix}", "too_long"
+        )
+
+    def refuse_if_huge(self, name: str, text: str, tokenizer: Tokenizer) -> None:
+        """Spares a slow tokenizer the seconds and the memory of a text that is far too long."""
+        if len(text) < max(_HUGE_TEXT, 8 * self.max_input) or tokenizer.is_fast:
+            return
+        count = 0
+        for end in range(_SLICE, len(text), _SLICE):
+            count += len(tokenizer.encode(text[end - _SLICE : end]))
+            if count > 2 * self.max_input:
+                raise self.too_long(name, f"about {count * len(text) // end}")
+
+
+def truncate_ids(ids: Ids, budget: int, prefix: tuple[int, ...]) -> Ids:
+    """Keeps BOS and the end, where a prompt asks its question."""
+    head = len(prefix) if tuple(ids[: len(prefix)]) == prefix else 0
+    if len(ids) <= max(budget, head + 1):
+        return ids
+    return np.concatenate([ids[:head], ids[len(ids) - max(budget - head, 1) :]])
+
+
+def truncate_turns(conversation: Conversation, budget: int, length: Callable[[Conversation], int]) -> Conversation:
+    """Drops the fewest old turns that make it fit, or all but the last. System messages stay.
+
+    A turn runs from one user message to the next, so a tool call never loses its result.
+    """
+    messages = conversation.messages
+    starts = [n for n, message in enumerate(messages) if message["role"] == "user" and n]
+
+    def since(start: int) -> Conversation:
+        system = [message for message in messages[:start] if message["role"] in ("system", "developer")]
+        return replace(conversation, messages=system + messages[start:])
+
+    if not starts:
+        return conversation
+    return since(starts[bisect_left(starts, True, hi=len(starts) - 1, key=lambda n: length(since(n)) <= budget)])

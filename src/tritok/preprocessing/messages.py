@@ -1,0 +1,147 @@
+"""Normalisation: messages as clients send them -> a `Conversation`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tritok.checkpoint.template import Message
+from tritok.errors import RequestError, show
+from tritok.preprocessing.request import Request
+from tritok.preprocessing.values import over_limit, refuse
+from tritok.settings import Settings
+
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_RESERVED_VARIABLES = ("messages", "tools", "chat_template", "tokenize", "raise_exception")
+
+
+@dataclass
+class Conversation:
+    """Each message has a `role`, and a `content` that is a string or a list of typed parts.
+
+    Keys that were null are gone, and each tool call has an `id`, a `type` and a `function`.
+    """
+
+    messages: list[Message]
+    tools: list[Message] = field(default_factory=list)
+    variables: dict[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    # The reply carries on the last message, which is the assistant's.
+    continue_final: bool = False
+
+
+def read_conversation(request: Request, settings: Settings) -> Conversation:
+    assert request.messages is not None
+    for name, items in (("messages", request.messages), ("tools", request.tools or [])):
+        if len(items) > settings.max_messages:
+            raise over_limit(f"The number of {name}", len(items), settings.max_messages, "--max-messages")
+    messages = [
+        # The usual message needs nothing done.
+        item
+        if type(item) is dict and len(item) == 2 and type(item.get("content")) is type(item.get("role")) is str
+        else _message(f"messages[{n}]", item)
+        for n, item in enumerate(request.messages)
+    ]
+    tools = [_tool(f"tools[{n}]", item) for n, item in enumerate(request.tools or [])]
+
+    variables = dict(request.chat_template_kwargs or {})
+    for key in _RESERVED_VARIABLES:
+        if key in variables:
+            raise RequestError(f"chat_template_kwargs cannot set {key}. Remove it.")
+    prompt = _switch("add_generation_prompt", request.add_generation_prompt, variables)
+    carry_on = _switch("continue_final_message", request.continue_final_message, variables)
+    last = messages[-1]
+    can_continue = last["role"] == "assistant" and "tool_calls" not in last
+    if carry_on and prompt:
+        raise RequestError("continue_final_message and add_generation_prompt are both true. Choose one.")
+    if carry_on and not can_continue:
+        raise RequestError("continue_final_message needs a last message from the assistant, without tool calls.")
+    if carry_on is None:
+        carry_on = can_continue and prompt is None
+    return Conversation(messages, tools, variables, not carry_on and prompt is not False, carry_on)
+
+
+def _switch(name: str, given: bool | None, variables: dict[str, Any]) -> bool | None:
+    """A switch that clients send as a field, or among the template's variables."""
+    inner = variables.pop(name, None)
+    if inner is not None and (type(inner) is not bool or given not in (None, inner)):
+        refuse(f"chat_template_kwargs.{name}", inner, f"true or false, and agree with {name}")
+    return given if inner is None else inner
+
+
+def _message(where: str, item: Any) -> Message:
+    if not isinstance(item, dict):
+        refuse(where, item, "an object with a role and content")
+    message = {key: value for key, value in item.items() if value is not None}
+    if not isinstance(message.get("role"), str):
+        refuse(f"{where}.role", message.get("role"), "system, developer, user, assistant or tool")
+    calls = message.pop("tool_calls", [])
+    if "function_call" in message:
+        calls = calls or [{"function": message["function_call"]}]
+        del message["function_call"]
+    if not isinstance(calls, list) or (calls and message["role"] != "assistant"):
+        refuse(f"{where}.tool_calls", calls, "a list, on a message from the assistant")
+    if calls:
+        message["tool_calls"] = [_call(f"{where}.tool_calls[{n}]", call) for n, call in enumerate(calls)]
+
+    for key in ("reasoning_content", "thinking", "reasoning"):
+        if key in message:
+            if not isinstance(message[key], str):
+                refuse(f"{where}.{key}", message[key], "a string")
+            message.setdefault("reasoning_content", message[key])
+            message.setdefault("thinking", message[key])
+
+    may_be_empty = message["role"] == "assistant" or "tools" in message
+    content = message.get("content", message.get("refusal", "") if may_be_empty else None)
+    if isinstance(content, list):
+        content = [_part(f"{where}.content[{n}]", part) for n, part in enumerate(content)] or ""
+    elif not isinstance(content, str):
+        refuse(f"{where}.content", content, "a string or a list of parts")
+    message["content"] = content
+    return message
+
+
+def _part(where: str, part: Any) -> Message:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if not isinstance(part, dict):
+        refuse(where, part, "an object with a type")
+    kind = part.get("type", "text" if "text" in part else None)
+    if kind not in (*_TEXT_PARTS, "refusal"):
+        raise RequestError(f"{where} has the type {show(kind)}, but this model takes only text parts.")
+    key = "refusal" if kind == "refusal" else "text"
+    if not isinstance(part.get(key), str):
+        refuse(f"{where}.{key}", part.get(key), "a string")
+    return {"type": "text", "text": part[key]}
+
+
+def _function(where: str, item: Any) -> Message:
+    function = item.get("function", item) if isinstance(item, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
+        refuse(where, item, "an object with function.name")
+    if item.get("type", "function") != "function":
+        refuse(f"{where}.type", item["type"], '"function"')
+    return function
+
+
+def _call(where: str, item: Any) -> Message:
+    function = _function(where, item)
+    arguments = function.get("arguments")
+    if arguments is not None and not isinstance(arguments, (str, dict)):
+        refuse(f"{where}.function.arguments", arguments, "a JSON object, or one in a string")
+    call = {"id": item["id"]} if isinstance(item.get("id"), str) else {}
+    return call | {"type": "function", "function": {"name": function["name"], "arguments": arguments or {}}}
+
+
+def _tool(where: str, item: Any) -> Message:
+    function = _function(where, item)
+    if not isinstance(function.get("parameters") or {}, dict):
+        refuse(f"{where}.function.parameters", function["parameters"], "a JSON schema object")
+    if function is item:
+        return {"type": "function", "function": {key: value for key, value in item.items() if key != "type"}}
+    return dict(item)
+
+
+def text_of(content: str | list[Message]) -> str:
+    """Text parts are joined as they are, as templates that take parts join them."""
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)

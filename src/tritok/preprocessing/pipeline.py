@@ -1,0 +1,213 @@
+"""Encoding: a request -> everything that the engine and postprocessing need."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from tritok.checkpoint.fast import Ids
+from tritok.checkpoint.model import Checkpoint
+from tritok.checkpoint.pieces import PieceTable
+from tritok.errors import RequestError
+from tritok.plan import ReplyPlan
+from tritok.preprocessing import words
+from tritok.preprocessing.chat import TemplateChat
+from tritok.preprocessing.layouts import LayoutChat
+from tritok.preprocessing.length import Capacity, truncate_ids, truncate_turns
+from tritok.preprocessing.messages import Conversation, read_conversation, text_of
+from tritok.preprocessing.request import Request, parse_request
+from tritok.preprocessing.sampling import engine_options
+from tritok.preprocessing.structure import Structure
+from tritok.preprocessing.values import over_limit, refuse
+from tritok.settings import MIB, Settings
+
+Row = Mapping[str, Any]
+
+
+@dataclass
+class Prompt:
+    ids: Ids
+    # The engine's scalar inputs by name, `end_id`, `pad_id` and `request_output_len` among them.
+    options: dict[str, Any]
+    reply: ReplyPlan
+    stream: bool = False
+    stop_words: list[list[int]] = field(default_factory=list)
+    bad_words: list[list[int]] = field(default_factory=list)
+    biases: dict[int, float] = field(default_factory=dict)
+    decoder_ids: Ids | None = None
+    extra_id: int | None = None
+    # Images and audio for the engine's `multimodal_data` input.
+    media: bytes = b""
+
+
+def size_of(rows: Sequence[Row]) -> int:
+    """The bytes of a request's text, as it was sent."""
+    return sum(
+        len(value) if type(value) in (bytes, list) else len(value.encode(errors="replace"))
+        for row in rows
+        for value in row.values()
+        if type(value) in (bytes, list, str)
+    )
+
+
+class Preprocessor:
+    def __init__(self, settings: Settings, engine: Capacity | None = None) -> None:
+        self.checkpoint = checkpoint = Checkpoint.load(settings)
+        self.capacity = Capacity.resolve(checkpoint, settings, engine)
+        most = settings.max_prompt_bytes or max(2 * MIB, 16 * min(self.capacity.max_input, MIB // 2))
+        self.settings = replace(
+            settings, max_prompt_bytes=most, max_template_bytes=settings.max_template_bytes or 2 * most
+        )
+        self.tokenizer = checkpoint.tokenizer
+        self.tokenizer.accelerate()
+        self.chat: TemplateChat | LayoutChat | None = None
+        if checkpoint.template:
+            self.chat = TemplateChat(checkpoint.template, self.tokenizer, self.settings)
+        elif checkpoint.layout:
+            self.chat = LayoutChat(checkpoint.layout, self.tokenizer)
+        self._structure = Structure(checkpoint, self.settings, bool(self.chat and self.chat.metadata_calls))
+        self._stop_ids = checkpoint.stop_ids
+        self._prefix = np.array(self.tokenizer.prefix, dtype=np.int32)
+        self._has_dummy_space = isinstance(table := self.tokenizer.detokenizer, PieceTable) and table.dummy_space
+
+    def prepare(self, rows: Sequence[Row]) -> list[Prompt]:
+        """One prompt for each row of a request's fields. Raises `RequestError`."""
+        settings = self.settings
+        if len(rows) > settings.max_batch_rows:
+            raise over_limit("The number of prompts", len(rows), settings.max_batch_rows, "--max-batch-rows")
+        if (size := size_of(rows)) > settings.max_prompt_bytes:
+            largest = max(rows[0], key=lambda name: size_of([{name: row.get(name)} for row in rows]))
+            what = f"The size in bytes of {largest} and the other text"
+            raise over_limit(what, size, settings.max_prompt_bytes, "--max-prompt-bytes")
+        requests = [parse_request(row, settings) for row in rows]
+        if len(rows) > 1 and len({request.stream for request in requests}) > 1:
+            raise RequestError("stream differs between the prompts of one request. Give it one value.")
+        return [self._prepare(request) for request in requests]
+
+    def _prepare(self, request: Request) -> Prompt:
+        conversation = None
+        if request.messages is not None:
+            conversation = self._structure.offer_tools(request, read_conversation(request, self.settings))
+        name = "messages" if conversation else "prompt_ids" if request.prompt_ids else "text_input"
+        ids = self._chat_ids(request, conversation) if conversation else self._text_ids(request)
+        if len(ids) > self.capacity.max_input:
+            raise self.capacity.too_long(name, len(ids), request.truncate)
+        if not len(ids):
+            raise RequestError(f"{name} has no tokens. Give a prompt.")
+        if request.beam_width > self.capacity.max_beam_width:
+            refuse("beam_width", request.beam_width, f"at most {self.capacity.max_beam_width}, as the engine was built")
+
+        room = self.capacity.room(len(ids))
+        skip = self.settings.skip_special_tokens if request.skip_special_tokens is None else request.skip_special_tokens
+        reply = ReplyPlan(
+            num_input_tokens=len(ids),
+            max_tokens=min(request.max_tokens or room, room),
+            include_stop_string=request.include_stop_str_in_output,
+            skip_special_tokens=skip,
+            continues_text=conversation.continue_final if conversation else not self.capacity.encoder_decoder,
+        )
+        if not request.exclude_input_in_output:
+            reply.preamble, reply.continues_text = self.text_of(ids, skip), True
+        if not (request.return_num_input_tokens and request.return_num_output_tokens):
+            counts = ("num_input_tokens", "num_output_tokens")
+            reply.omit = [count for count in counts if not getattr(request, f"return_{count}")]
+
+        options = engine_options(request, self.checkpoint)
+        options["request_output_len"] = reply.max_tokens
+        if options.get("min_tokens", 0) > reply.max_tokens:
+            refuse("min_tokens", request.min_tokens, f"at most {reply.max_tokens}, the room left after the prompt")
+        prompt = Prompt(ids, options, reply, request.stream, extra_id=request.prompt_table_extra_id)
+        self._set_stops(request, prompt)
+        self._structure.plan(request, conversation, ids, reply, options)
+        if request.bad_words:
+            prompt.bad_words = words.bad_sequences(request.bad_words, self.tokenizer)
+        if request.embedding_bias_words or request.logit_bias:
+            prompt.biases = words.token_biases(request, self.tokenizer, self.capacity.vocab_size, self.settings)
+        if request.decoder_text_input:
+            prompt.decoder_ids = self._with_specials(self.tokenizer.encode(request.decoder_text_input), request)
+        return prompt
+
+    def text_of(self, ids: Ids, skip_special_tokens: bool) -> str:
+        text = self.tokenizer.decode(ids.tolist(), skip_special_tokens)
+        return text.removeprefix(" ") if self._has_dummy_space else text
+
+    def _text_ids(self, request: Request) -> Ids:
+        if request.prompt_ids:
+            # Ids past the vocabulary select rows of a prompt table.
+            size = self.capacity.vocab_size + (request.prompt_vocab_size or 0)
+            for extreme in (min(request.prompt_ids), max(request.prompt_ids)):
+                _check_id("One of prompt_ids", extreme, min(size, 2**31))
+            ids = np.array(request.prompt_ids, dtype=np.int32)
+            ids = self._with_specials(ids, request) if request.add_special_tokens else ids
+        else:
+            assert request.text_input is not None
+            if not request.truncate:
+                self.capacity.refuse_if_huge("text_input", request.text_input, self.tokenizer)
+            ids = self._with_specials(self.tokenizer.encode(request.text_input), request)
+        if request.truncate:
+            return truncate_ids(ids, self.capacity.budget(request.max_tokens), self.tokenizer.prefix)
+        return ids
+
+    def _with_specials(self, ids: Ids, request: Request) -> Ids:
+        """Exactly one BOS, whether or not the text brings its own."""
+        prefix, suffix = self._prefix, self.tokenizer.suffix
+        add = self.settings.add_special_tokens if request.add_special_tokens is None else request.add_special_tokens
+        if add and len(prefix):
+            start = 0
+            while start < len(ids) and ids[start] in prefix:
+                start += 1
+            ids = np.concatenate([prefix, ids[start:]])
+        if add and suffix and tuple(ids[-len(suffix) :]) != suffix:
+            ids = np.concatenate([ids, suffix], dtype=np.int32)
+        return ids
+
+    def _chat_ids(self, request: Request, conversation: Conversation) -> Ids:
+        chat = self.chat
+        if chat is None:
+            raise RequestError(
+                "This checkpoint has no chat template, so it cannot take messages. "
+                "Send text_input, or serve with --chat-template FILE.",
+                "template",
+            )
+        if not request.truncate:
+            if not self.tokenizer.is_fast:
+                text = "".join(text_of(message["content"]) for message in conversation.messages)
+                self.capacity.refuse_if_huge("messages", text, self.tokenizer)
+            return chat.encode(conversation)
+        ids, budget = chat.encode(conversation), self.capacity.budget(request.max_tokens)
+        if len(ids) > budget:
+            ids = chat.encode(truncate_turns(conversation, budget, lambda shorter: len(chat.encode(shorter))))
+        return ids
+
+    def _set_stops(self, request: Request, prompt: Prompt) -> None:
+        """The engine takes one end id. Every other stop id goes to it as a word of one token."""
+        ids, reply = self.checkpoint.ids, prompt.reply
+        asked = [token for token in request.end_id if token != -1]
+        for token in asked:
+            _check_id("end_id", token, self.capacity.vocab_size)
+        pad = ids.pad.value if request.pad_id in (None, -1) else request.pad_id
+        assert pad is not None
+        if request.pad_id is not None:
+            _check_id("pad_id", pad, max(self.capacity.vocab_size, self.tokenizer.size))
+        strings = list(dict.fromkeys(filter(None, request.stop_words)))
+        if strings and reply.skip_special_tokens:
+            # A skipped token never shows in the text, so it is matched by id.
+            added = self.tokenizer.added
+            asked += [added[text].id for text in strings if text in added and added[text].special]
+        end = -1 if request.ignore_eos else ids.end.value
+        stops = list(dict.fromkeys(asked if request.ignore_eos else self._stop_ids + asked))
+        reply.stop_ids, reply.stop_strings = stops, strings
+        if self.settings.backend == "echo" and (first := int(prompt.ids[0])) in stops and first not in (end, *asked):
+            reply.opening_id = first
+        prompt.options.update(end_id=end, pad_id=pad)
+        prompt.stop_words = [[token] for token in stops if token not in (end, reply.opening_id)]
+        if strings:
+            prompt.stop_words += [w for w in words.stop_sequences(strings, self.tokenizer) if w not in prompt.stop_words]
+
+
+def _check_id(name: str, token: int, size: int) -> None:
+    if not 0 <= token < size:
+        refuse(name, token, f"an id in the vocabulary, from 0 to {size - 1}")
