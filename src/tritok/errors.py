@@ -4,6 +4,13 @@ from __future__ import annotations
 
 import reprlib
 
+# A gRPC stream carries an error's text but not its code, so the text starts by saying which kind it is.
+# A message from `ensemble` that starts with neither of these two is the client's mistake.
+FAILURE = "internal error: "
+BUSY = "The server is busy"
+# From one of tritok's backends, whose unmarked errors count as failures.
+REFUSAL = "invalid request: "
+
 
 class TritokError(Exception):
     """A refusal. It is shown as its message, without a traceback."""
@@ -19,6 +26,10 @@ class RequestError(TritokError):
     def __init__(self, message: str, cause: str = "invalid") -> None:
         super().__init__(one_line(message))
         self.cause = cause
+
+
+class EngineError(TritokError):
+    """A request failed through no fault of its own."""
 
 
 _REPR = reprlib.Repr()

@@ -1,9 +1,13 @@
-"""What preprocessing tells postprocessing about one prompt. It crosses processes as JSON."""
+"""What preprocessing makes of one prompt, for the engine and for postprocessing. It crosses processes."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
 
 
 @dataclass
@@ -33,3 +37,21 @@ class ReplyPlan:
     parallel_tool_calls: bool = True
     # Where the reply starts: "" (no reasoning is parsed), "possible" (it may open a block) or "open".
     reasoning: str = ""
+
+
+@dataclass
+class Prompt:
+    ids: npt.NDArray[np.int32]
+    # The engine's scalar inputs by name, `end_id`, `pad_id` and `request_output_len` among them.
+    options: dict[str, Any]
+    reply: ReplyPlan
+    # The engine's, which sizes the bias. Ids from here up select rows of a prompt table.
+    vocab_size: int
+    stream: bool = False
+    extra_id: int | None = None
+    stop_words: Sequence[Sequence[int]] = ()
+    bad_words: Sequence[Sequence[int]] = ()
+    biases: Sequence[tuple[int, float]] = ()
+    decoder_ids: Sequence[int] = ()
+    # Images and audio for the engine's `multimodal_data` input, which pads it with zeros.
+    media: bytes = b""

@@ -39,7 +39,9 @@ class Settings:
     add_special_tokens: bool = _setting(True, "by default, leave BOS off a text_input")
     skip_special_tokens: bool = _setting(True, "by default, keep special tokens in replies")
     tool_parser: str = _setting(
-        "auto", "the format of tool calls", choices=("auto", "none", "hermes", "llama3_json", "mistral", "glm4")
+        "auto",
+        "the format of tool calls",
+        choices=("auto", "none", "hermes", "llama3_json", "mistral", "glm4"),
     )
     reasoning_parser: str = _setting("auto", "the format of reasoning", choices=("auto", "none", "think"))
     allowed_media_hosts: str = _setting("", "comma-separated hosts from which media URLs may be fetched")
@@ -50,7 +52,10 @@ class Settings:
     skip_version_check: bool = _setting(False, "go on although the guard fails", "engine")
     llm_args: str = _setting("", "llmapi: a YAML file of arguments for tensorrt_llm.LLM", "engine", file=True)
     dtype: str = _setting(
-        "auto", "transformers: the weights' type", "engine", choices=("auto", "float32", "float16", "bfloat16")
+        "auto",
+        "transformers: the weights' type",
+        "engine",
+        choices=("auto", "float32", "float16", "bfloat16"),
     )
     echo_step_ms: float = _setting(0.0, "echo: milliseconds between tokens", "engine")
     streaming: bool = _setting(True, "write a true Triton ensemble, which cannot stream", "engine")
@@ -125,9 +130,7 @@ def _unfilled(text: str) -> bool:
     return text.startswith("${") and text.endswith("}")
 
 
-_BOOLEANS = dict.fromkeys(("true", "1", "t", "y", "yes"), True) | dict.fromkeys(
-    ("false", "0", "f", "n", "no"), False
-)
+_BOOLEANS = dict.fromkeys(("true", "1", "t", "y", "yes"), True) | dict.fromkeys(("false", "0", "f", "n", "no"), False)
 
 
 def _parse(spec: Field[Any], text: str) -> Any:

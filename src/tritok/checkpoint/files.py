@@ -22,9 +22,7 @@ def read_bytes(path: Path) -> bytes:
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
     if data.removeprefix(codecs.BOM_UTF8).startswith(_LFS_POINTER):
-        raise CheckpointError(
-            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in {path.parent}."
-        )
+        raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in {path.parent}.")
     if not data.strip():
         raise CheckpointError(f"{path} is empty. {_AGAIN}")
     return data
@@ -116,3 +114,31 @@ class Folder:
                 if text := token_text(item):
                     found.append((text, name))
         return found
+
+
+def check_weights(path: Path) -> None:
+    """Refuses a folder whose weights are missing, still pointers, or cut off."""
+    files = sorted(path.glob("model*.safetensors")) or sorted(path.glob("pytorch_model*.bin"))
+    if not files and (path / "adapter_config.json").exists():
+        raise CheckpointError(
+            f"{path} holds only an adapter (adapter_config.json). Merge it into its base model, and serve that."
+        )
+    if not files:
+        raise CheckpointError(
+            f"{path} has no weights (model.safetensors). Download them, pass a built --engine, "
+            "or try the tokenizer alone with --backend echo."
+        )
+    for file in files:
+        size = file.stat().st_size if file.exists() else 0
+        if size < 1024:
+            read_bytes(file)
+        if file.suffix == ".safetensors":
+            with file.open("rb") as stream:
+                length = int.from_bytes(stream.read(8), "little")
+                try:
+                    header = json.loads(stream.read(min(length, size)))
+                    end = max(entry["data_offsets"][1] for entry in header.values() if "data_offsets" in entry)
+                except (AttributeError, TypeError, ValueError):
+                    raise damaged(file, "it has no safetensors header") from None
+            if size < 8 + length + end:
+                raise damaged(file, f"it has {size} of {8 + length + end} bytes")

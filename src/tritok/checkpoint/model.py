@@ -82,8 +82,9 @@ class Checkpoint:
 def _default_tokens(tokenizer: Tokenizer) -> dict[str, str]:
     """What a template's `bos_token` and `eos_token` are when no config names them."""
     tokens = {"eos_token": tokenizer.eos} if tokenizer.eos else {}
-    if len(tokenizer.prefix) == 1:
-        tokens |= {"bos_token": t.content for t in tokenizer.added.values() if t.id == tokenizer.prefix[0]}
+    for token in tokenizer.added.values():
+        if (token.id,) == tokenizer.prefix:
+            tokens["bos_token"] = token.content
     return tokens
 
 

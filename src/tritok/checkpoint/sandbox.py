@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from datetime import datetime
+from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 import jinja2
@@ -22,7 +23,6 @@ from tritok.errors import RequestError
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_ATTRIBUTES = frozenset(("first", "last", "index", "index0", "revindex", "revindex0", "length"))
 _STRING_METHODS = frozenset(("startswith", "endswith", "split", "strip", "lstrip", "rstrip"))
-_BUILTIN_METHOD = type("".split)
 _MISSING = object()
 
 
@@ -86,8 +86,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
                 return value
         return super().getattr(obj, attribute)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        if type(function) is _BUILTIN_METHOD and type(function.__self__) is str:  # noqa: SIM102
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(function) is BuiltinMethodType and type(function.__self__) is str:  # noqa: SIM102
             if function.__name__ in _STRING_METHODS and kwargs.keys() <= {"_loop_vars", "_block_vars"}:
                 return function(*args)
         return _BUDGET.check(super().call(context, function, *args, **kwargs))
@@ -106,7 +106,11 @@ def _refuse(message: object) -> NoReturn:
 
 
 def _to_json(
-    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: Any = None,
+    separators: Any = None,
+    sort_keys: bool = False,
 ) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 

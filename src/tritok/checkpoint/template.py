@@ -60,7 +60,8 @@ class ChatTemplate:
             raise RequestError(f"The chat template refuses these messages: {error}", "template") from None
         except Exception as error:
             raise RequestError(
-                f"The chat template cannot render these messages ({type(error).__name__}: {error}).", "template"
+                f"The chat template cannot render these messages ({type(error).__name__}: {error}).",
+                "template",
             ) from None
 
 

@@ -18,7 +18,9 @@ class Decoder(Protocol):
     def finish(self) -> str: ...
 
 
-def make_decoder(vocabulary: Detokenizer, skip_special: bool, continues_text: bool, keep: Iterable[str] = ()) -> Decoder:
+def make_decoder(
+    vocabulary: Detokenizer, skip_special: bool, continues_text: bool, keep: Iterable[str] = ()
+) -> Decoder:
     """`keep` names special tokens that a parser needs to see."""
     if isinstance(vocabulary, PieceTable):
         return _PieceDecoder(vocabulary, skip_special, continues_text, keep)

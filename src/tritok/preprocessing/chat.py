@@ -73,7 +73,9 @@ class TemplateChat:
         if conversation.continue_final:
             text, found, after = text.rpartition(_CUT)
             if not found:
-                raise RequestError("The chat template leaves out the last message, so it cannot be continued.", "template")
+                raise RequestError(
+                    "The chat template leaves out the last message, so it cannot be continued.", "template"
+                )
             text = text if after.startswith(" ") else text.rstrip()
         return Rendered(text, shield)
 
@@ -107,7 +109,10 @@ class TemplateChat:
         elif not trusted:
             texts = iter(shield.hide_pieces([part["text"] for part in content if "text" in part]))
             content = [{**part, "text": next(texts)} if "text" in part else part for part in content]
-        adapted = {"role": "system" if role == "developer" and not self._knows_developer else role, "content": content}
+        adapted = {
+            "role": "system" if role == "developer" and not self._knows_developer else role,
+            "content": content,
+        }
         if len(message) > 2:
             for key, value in message.items():
                 if key == "tool_calls":

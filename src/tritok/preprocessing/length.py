@@ -40,7 +40,9 @@ class Capacity:
                 ("--max-sequence-tokens", settings.max_sequence_tokens, engine.window),
             ):
                 if asked > most:
-                    raise TritokError(f"{flag} is {asked}, but the engine takes {most}. Lower it, or rebuild the engine.")
+                    raise TritokError(
+                        f"{flag} is {asked}, but the engine takes {most}. Lower it, or rebuild the engine."
+                    )
         base = engine or cls(
             2**31 - 1,
             checkpoint.window.value,
@@ -68,9 +70,12 @@ class Capacity:
         return min(self.max_input, self.window - (max_tokens or max(self.window // 8, 1)))
 
     def too_long(self, name: str, tokens: object, truncated: bool = False) -> RequestError:
-        fix = "Even the last turn alone is too long; shorten it." if truncated else "Shorten it, or set truncate to true."
+        fix = (
+            "Even the last turn alone is too long; shorten it." if truncated else "Shorten it, or set truncate to true."
+        )
         return RequestError(
-            f"The prompt in {name} is too long: {tokens} tokens, over the limit of {self.max_input}. {fix}", "too_long"
+            f"The prompt in {name} is too long: {tokens} tokens, over the limit of {self.max_input}. {fix}",
+            "too_long",
         )
 
     def refuse_if_huge(self, name: str, text: str, tokenizer: Tokenizer) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from tritok.checkpoint.fast import Ids
 from tritok.checkpoint.model import Checkpoint
 from tritok.checkpoint.pieces import PieceTable
 from tritok.errors import RequestError
-from tritok.plan import ReplyPlan
+from tritok.plan import Prompt, ReplyPlan
 from tritok.preprocessing import words
 from tritok.preprocessing.chat import TemplateChat
 from tritok.preprocessing.layouts import LayoutChat
@@ -26,31 +26,23 @@ from tritok.settings import MIB, Settings
 
 Row = Mapping[str, Any]
 
-
-@dataclass
-class Prompt:
-    ids: Ids
-    # The engine's scalar inputs by name, `end_id`, `pad_id` and `request_output_len` among them.
-    options: dict[str, Any]
-    reply: ReplyPlan
-    stream: bool = False
-    stop_words: list[list[int]] = field(default_factory=list)
-    bad_words: list[list[int]] = field(default_factory=list)
-    biases: dict[int, float] = field(default_factory=dict)
-    decoder_ids: Ids | None = None
-    extra_id: int | None = None
-    # Images and audio for the engine's `multimodal_data` input.
-    media: bytes = b""
+# About 10 ms of a reference tokenizer's time.
+_QUICK_BYTES = 16_000
+# Checking a schema runs in Python.
+_SLOW_FIELDS = frozenset(("guided_decoding_guide", "tool_choice"))
 
 
 def size_of(rows: Sequence[Row]) -> int:
     """The bytes of a request's text, as it was sent."""
-    return sum(
-        len(value) if type(value) in (bytes, list) else len(value.encode(errors="replace"))
-        for row in rows
-        for value in row.values()
-        if type(value) in (bytes, list, str)
-    )
+    return sum(_size(value) for row in rows for value in row.values() if type(value) in (bytes, list, str))
+
+
+def _size(value: Any) -> int:
+    if type(value) is bytes:
+        return len(value)
+    if type(value) is list:
+        return sum(map(_size, value)) if value and type(value[0]) is not int else len(value)
+    return len(str(value).encode(errors="replace"))
 
 
 class Preprocessor:
@@ -70,8 +62,17 @@ class Preprocessor:
             self.chat = LayoutChat(checkpoint.layout, self.tokenizer)
         self._structure = Structure(checkpoint, self.settings, bool(self.chat and self.chat.metadata_calls))
         self._stop_ids = checkpoint.stop_ids
+        start = checkpoint.folder.model_value("decoder_start_token_id")
+        self._decoder_start = [start if isinstance(start, int) else checkpoint.ids.pad.value]
         self._prefix = np.array(self.tokenizer.prefix, dtype=np.int32)
         self._has_dummy_space = isinstance(table := self.tokenizer.detokenizer, PieceTable) and table.dummy_space
+
+    def is_slow(self, rows: Sequence[Row]) -> bool:
+        """Whether a request may take long enough for its neighbours to notice."""
+        most = _QUICK_BYTES * (16 if self.tokenizer.is_fast else 1)
+        return most < size_of(rows) <= self.settings.max_prompt_bytes or any(
+            not _SLOW_FIELDS.isdisjoint(row) for row in rows
+        )
 
     def prepare(self, rows: Sequence[Row]) -> list[Prompt]:
         """One prompt for each row of a request's fields. Raises `RequestError`."""
@@ -98,7 +99,11 @@ class Preprocessor:
         if not len(ids):
             raise RequestError(f"{name} has no tokens. Give a prompt.")
         if request.beam_width > self.capacity.max_beam_width:
-            refuse("beam_width", request.beam_width, f"at most {self.capacity.max_beam_width}, as the engine was built")
+            refuse(
+                "beam_width",
+                request.beam_width,
+                f"at most {self.capacity.max_beam_width}, as the engine was built",
+            )
 
         room = self.capacity.room(len(ids))
         skip = self.settings.skip_special_tokens if request.skip_special_tokens is None else request.skip_special_tokens
@@ -118,17 +123,33 @@ class Preprocessor:
         options = engine_options(request, self.checkpoint)
         options["request_output_len"] = reply.max_tokens
         if options.get("min_tokens", 0) > reply.max_tokens:
-            refuse("min_tokens", request.min_tokens, f"at most {reply.max_tokens}, the room left after the prompt")
-        prompt = Prompt(ids, options, reply, request.stream, extra_id=request.prompt_table_extra_id)
+            refuse(
+                "min_tokens",
+                request.min_tokens,
+                f"at most {reply.max_tokens}, the room left after the prompt",
+            )
+        prompt = Prompt(ids, options, reply, self.capacity.vocab_size, request.stream, request.prompt_table_extra_id)
         self._set_stops(request, prompt)
         self._structure.plan(request, conversation, ids, reply, options)
         if request.bad_words:
             prompt.bad_words = words.bad_sequences(request.bad_words, self.tokenizer)
         if request.embedding_bias_words or request.logit_bias:
-            prompt.biases = words.token_biases(request, self.tokenizer, self.capacity.vocab_size, self.settings)
+            prompt.biases = list(words.token_biases(request, self.tokenizer, prompt.vocab_size, self.settings).items())
         if request.decoder_text_input:
-            prompt.decoder_ids = self._with_specials(self.tokenizer.encode(request.decoder_text_input), request)
+            prompt.decoder_ids = self._decoder_ids(request)
+        elif self.capacity.encoder_decoder:
+            prompt.decoder_ids = self._decoder_start
         return prompt
+
+    def _decoder_ids(self, request: Request) -> list[int]:
+        """A decoder's prompt starts with its start token, and must not end as a whole text does."""
+        assert request.decoder_text_input
+        ids = self.tokenizer.encode(request.decoder_text_input)
+        if len(ids) > self.capacity.max_input:
+            raise self.capacity.too_long("decoder_text_input", len(ids))
+        if self.capacity.encoder_decoder:
+            return [*self._decoder_start, *ids.tolist()]
+        return list(self._with_specials(ids, request).tolist())
 
     def text_of(self, ids: Ids, skip_special_tokens: bool) -> str:
         text = self.tokenizer.decode(ids.tolist(), skip_special_tokens)
@@ -203,9 +224,8 @@ class Preprocessor:
         if self.settings.backend == "echo" and (first := int(prompt.ids[0])) in stops and first not in (end, *asked):
             reply.opening_id = first
         prompt.options.update(end_id=end, pad_id=pad)
-        prompt.stop_words = [[token] for token in stops if token not in (end, reply.opening_id)]
-        if strings:
-            prompt.stop_words += [w for w in words.stop_sequences(strings, self.tokenizer) if w not in prompt.stop_words]
+        singles = [[token] for token in stops if token not in (end, reply.opening_id)]
+        prompt.stop_words = singles + [w for w in words.stop_sequences(strings, self.tokenizer) if w not in singles]
 
 
 def _check_id(name: str, token: int, size: int) -> None:

@@ -129,7 +129,13 @@ CHECKS: dict[str, Check] = {
     "prompt_vocab_size": integer(0),
 }
 _OLD_SPELLINGS = {"random_seed": "seed", "min_length": "min_tokens"}
-_CHAT_ONLY = ("tools", "chat_template_kwargs", "mm_processor_kwargs", "add_generation_prompt", "continue_final_message")
+_CHAT_ONLY = (
+    "tools",
+    "chat_template_kwargs",
+    "mm_processor_kwargs",
+    "add_generation_prompt",
+    "continue_final_message",
+)
 
 
 def parse_request(fields: Mapping[str, Any], settings: Settings) -> Request:
@@ -208,7 +214,9 @@ _MOST_UNKNOWN_KEYS = 64
 def check_unknown_keys(keys: Collection[str], known: Iterable[str] = CHECKS) -> None:
     """Refuses a key that was meant to be an option. Any other is logged, once."""
     if len(keys) > _MOST_UNKNOWN_KEYS:
-        raise RequestError(f"The request has {len(keys)} unknown keys, over the limit of {_MOST_UNKNOWN_KEYS}.", "limit")
+        raise RequestError(
+            f"The request has {len(keys)} unknown keys, over the limit of {_MOST_UNKNOWN_KEYS}.", "limit"
+        )
     names = list(known)
     for key in keys:
         key = key[:80]

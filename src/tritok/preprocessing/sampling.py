@@ -41,7 +41,11 @@ def engine_options(request: Request, checkpoint: Checkpoint) -> dict[str, Any]:
         options["seed"] = request.seed
 
     if request.beam_width > 1:
-        given = {"temperature": request.temperature, "runtime_top_k": request.top_k, "runtime_top_p": request.top_p}
+        given = {
+            "temperature": request.temperature,
+            "runtime_top_k": request.top_k,
+            "runtime_top_p": request.top_p,
+        }
         return options | {"beam_width": request.beam_width} | {name: value for name, value in given.items() if value}
 
     temperature = defaults.get("temperature", 1.0) if request.temperature is None else request.temperature

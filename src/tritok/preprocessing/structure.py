@@ -56,7 +56,12 @@ class Structure:
         return replace(conversation, tools=[]) if request.tool_choice == "none" else conversation
 
     def plan(
-        self, request: Request, conversation: Conversation | None, ids: Ids, reply: ReplyPlan, options: dict[str, Any]
+        self,
+        request: Request,
+        conversation: Conversation | None,
+        ids: Ids,
+        reply: ReplyPlan,
+        options: dict[str, Any],
     ) -> None:
         """Sets the reply's parsers, and the engine's guide."""
         tools = conversation.tools if conversation else []
@@ -119,7 +124,10 @@ def _forced_schema(request: Request, tools: list[Message], reply: ReplyPlan) -> 
     if choice != "required" and not isinstance(name, str):
         refuse("tool_choice", choice, 'auto, none, required, or {"type": "function", "function": {"name": ...}}')
     schemas = {
-        tool["function"]["name"]: {"type": "object", **(tool["function"].get("parameters") or {"properties": {}})}
+        tool["function"]["name"]: {
+            "type": "object",
+            **(tool["function"].get("parameters") or {"properties": {}}),
+        }
         for tool in tools
     }
     if not schemas:

@@ -177,7 +177,11 @@ class HfTokenizer(Tokenizer):
         twin.add_tokens(
             [
                 tokenizers.AddedToken(
-                    names[t.id], single_word=t.single_word, lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized
+                    names[t.id],
+                    single_word=t.single_word,
+                    lstrip=t.lstrip,
+                    rstrip=t.rstrip,
+                    normalized=t.normalized,
                 )
                 for t in self.added.values()
             ]

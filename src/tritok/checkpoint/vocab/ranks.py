@@ -48,9 +48,7 @@ class RankTokenizer(SplittingTokenizer):
         self._adopt(folder, family, len(ranks))
         self._path = path
         self._ranks = ranks
-        self._encoding = tiktoken.Encoding(
-            family.name, pat_str=family.split, mergeable_ranks=ranks, special_tokens={}
-        )
+        self._encoding = tiktoken.Encoding(family.name, pat_str=family.split, mergeable_ranks=ranks, special_tokens={})
 
     def accelerate(self) -> None:
         path, name = self._path, self.family.name

@@ -40,7 +40,7 @@ class SentencePieceTokenizer(SplittingTokenizer):
 
         control = {n for n in range(entries) if model.is_control(n) or model.is_unknown(n)}
         control |= {model.piece_to_id(text) for text in declared_specials(folder)}
-        control |= {n for key in _ROLE_KEYS if (n := folder.generation_config.get(key)) in range(entries)}
+        control |= {n for n in map(folder.generation_config.get, _ROLE_KEYS) if isinstance(n, int) and 0 <= n < entries}
         self.added = {model.id_to_piece(n): AddedToken(n, model.id_to_piece(n)) for n in sorted(control)}
         self._adopt(folder, recognise(folder, "sentencepiece", entries), entries)
 

@@ -1,0 +1,5 @@
+import sys
+
+from tritok.cli import main
+
+sys.exit(main())

@@ -1,0 +1,43 @@
+"""The `tritok` command. Each module under `commands` adds one subcommand, and imports what is heavy only to run."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import logging
+import os
+import pkgutil
+import sys
+from collections.abc import Sequence
+
+from tritok import __version__
+from tritok.cli import commands
+from tritok.errors import TritokError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns 0 for success and 1 for a refusal or a failed check. Wrong usage exits with 2."""
+    parser = argparse.ArgumentParser(prog="tritok", description="The text front end for Triton + TensorRT-LLM.")
+    parser.add_argument("--version", action="version", version=f"tritok {__version__}")
+    subcommands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for module in pkgutil.iter_modules(commands.__path__):
+        importlib.import_module(f"{commands.__name__}.{module.name}").register(subcommands)
+    options = parser.parse_args(arguments)
+
+    log = logging.getLogger("tritok")
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("tritok: %(message)s"))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        return int(options.run(options) or 0)
+    except TritokError as error:
+        print(f"tritok: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    finally:
+        log.removeHandler(handler)

@@ -1,0 +1,73 @@
+from __future__ import annotations
+
+import argparse
+import json
+from typing import Any
+
+from tritok.cli.options import MODEL_HELP, Subcommands, add_command, add_settings, settings_of
+
+
+def register(subcommands: Subcommands) -> None:
+    parser = add_command(subcommands, "inspect", "show what is resolved from a checkpoint, and from which file", run)
+    parser.add_argument("model", metavar="MODEL", nargs="?", help=MODEL_HELP)
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    add_settings(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    from tritok.preprocessing.pipeline import Preprocessor
+    from tritok.preprocessing.structure import tool_format
+    from tritok.triton.deployment import engine_capacity
+
+    settings = settings_of(options)
+    engine = engine_capacity(settings)
+    preprocessor = Preprocessor(settings, engine)
+    checkpoint, tokenizer, capacity = preprocessor.checkpoint, preprocessor.tokenizer, preprocessor.capacity
+    ids, template, chat = checkpoint.ids, checkpoint.template, preprocessor.chat
+    chat_source = template.source if template else f"built-in {checkpoint.layout} layout" if checkpoint.layout else None
+    limits = "the engine" if engine else checkpoint.window.source
+    generation = "generation_config.json"
+    # Key -> value, and where it came from.
+    report: dict[str, tuple[Any, str]] = {
+        "folder": (str(checkpoint.folder.path), ""),
+        "family": (tokenizer.family.name, tokenizer.source),
+        "encoder": (tokenizer.encoder, ""),
+        "tokenizer_size": (tokenizer.size, tokenizer.source),
+        "vocab_size": (capacity.vocab_size, "the engine" if engine else "config.json, else the tokenizer"),
+        "chat_format": (checkpoint.chat_format, generation if checkpoint.chat_format else ""),
+        "chat_template": (chat_source, ""),
+        "prefix_ids": (list(tokenizer.prefix), tokenizer.source),
+        "end_id": (ids.end.value, ids.end.source),
+        "pad_id": (ids.pad.value, ids.pad.source),
+        "stop_ids": (checkpoint.stop_ids, "; ".join(f"{stop.value}: {stop.source}" for stop in ids.stops)),
+        "max_input_tokens": (
+            capacity.max_input,
+            "--max-input-tokens" if settings.max_input_tokens else limits,
+        ),
+        "max_sequence_tokens": (
+            capacity.window,
+            "--max-sequence-tokens" if settings.max_sequence_tokens else limits,
+        ),
+        "sampling": ({"do_sample": checkpoint.do_sample, **checkpoint.sampling}, generation),
+        "tool_parser": (tool_format(checkpoint, settings, bool(chat and chat.metadata_calls)) or None, ""),
+    }
+    if options.json:
+        sources = {key: source for key, (_, source) in report.items() if source}
+        print(json.dumps({key: value for key, (value, _) in report.items()} | {"sources": sources}, indent=2))
+        return
+
+    def line(key: str, value: object, source: str) -> None:
+        print(f"{key:20} {value}" + (f"  (from {source})" if source else ""))
+
+    for key, (value, source) in report.items():
+        if key == "stop_ids":
+            for stop in ids.stops:
+                line(
+                    key if stop is ids.stops[0] else "",
+                    f"{stop.value} {tokenizer.decode([stop.value])}",
+                    stop.source,
+                )
+        elif key in ("end_id", "pad_id"):
+            line(key, f"{value} {tokenizer.decode([value])}", source)
+        else:
+            line(key, "none" if value in (None, []) else value, source)

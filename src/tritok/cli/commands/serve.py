@@ -1,0 +1,135 @@
+from __future__ import annotations
+
+import argparse
+import json
+import logging
+import os
+import shlex
+import signal
+import sys
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tritok.cli.options import (
+    MODEL_HELP,
+    Subcommands,
+    add_command,
+    add_settings,
+    given_settings,
+    positive,
+    settings_of,
+)
+from tritok.errors import TritokError
+from tritok.settings import DEFAULT_MODEL
+
+if TYPE_CHECKING:
+    from tritok.triton.launcher import Endpoints, Server
+
+log = logging.getLogger(__name__)
+
+# Settings that are about the guard, so they also apply to a repository that exists.
+_GUARD_SETTINGS = {"skip_version_check", "runtime_version"}
+
+
+def register(subcommands: Subcommands) -> None:
+    parser = add_command(subcommands, "serve", "check a model and run Triton on it", run)
+    port = positive(int, 65535)
+    parser.add_argument("model", metavar="MODEL", nargs="?", help=f"{MODEL_HELP} (default: {DEFAULT_MODEL})")
+    parser.add_argument("--model-repository", metavar="DIR", type=Path, help="serve a repository that exists")
+    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    for name, default in (("http", 8000), ("grpc", 8001), ("metrics", 8002)):
+        parser.add_argument(f"--{name}-port", metavar="PORT", type=port, default=default, help="default: %(default)s")
+    parser.add_argument("--openai-port", metavar="PORT", type=port, help="also run the OpenAI gateway")
+    parser.add_argument("--api-key", help="the key that the gateway demands (or set TRITOK_API_KEY)")
+    parser.add_argument(
+        "--drain-seconds",
+        metavar="N",
+        type=positive(int),
+        default=30,
+        help="how long streams may run after SIGTERM",
+    )
+    parser.add_argument("--triton-arg", metavar="ARG", action="append", default=[], help="pass on to Triton")
+    parser.add_argument("--verbose", action="store_true", help="show Triton's own log")
+    add_settings(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    if options.model_repository and (extra := sorted(given_settings(options).keys() - _GUARD_SETTINGS)):
+        options.parser.error(f"--model-repository has its own settings; give {extra[0]} to `tritok init`")
+    if options.api_key and not options.openai_port:
+        options.parser.error("--api-key protects only the gateway; give --openai-port too")
+    if options.openai_port and not (find_spec("fastapi") and find_spec("uvicorn")):
+        raise TritokError("The gateway needs fastapi and uvicorn. Install tritok's `openai` extra.")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+
+    from tritok.triton.launcher import Endpoints, Server, check_ports
+
+    endpoints = Endpoints(options.host, options.http_port, options.grpc_port, options.metrics_port)
+    ports = {f"--{name}-port": getattr(options, f"{name}_port") for name in ("http", "grpc", "metrics", "openai")}
+    check_ports(options.host, {flag: port for flag, port in ports.items() if port})
+    with tempfile.TemporaryDirectory(prefix="tritok-") as scratch:
+        server = Server(Path(scratch), endpoints, options.verbose, options.drain_seconds)
+        repository = _repository(options, Path(scratch))
+        with server:
+            log.info("Starting Triton and loading the models.")
+            server.start(server.command(repository, options.triton_arg))
+            if server.wait_until_ready(endpoints.http_port, "/v2/health/ready") and _gateway(
+                server, endpoints, options
+            ):
+                print(_welcome(endpoints, repository, options.openai_port), flush=True)
+                server.supervise()
+
+
+def _repository(options: argparse.Namespace, scratch: Path) -> Path:
+    from tritok.triton.deployment import deployment_files, resolve
+    from tritok.triton.repository import write_repository
+
+    if options.model_repository:
+        repository = Path(options.model_repository)
+        if not any(repository.glob("*/config.pbtxt")):
+            raise TritokError(f"{repository} is no model repository. Write one with `tritok init MODEL -o DIR`.")
+        return repository
+    settings = settings_of(options)
+    log.info("Reading %s.", settings.model)
+    settings = resolve(settings, serving=True)
+    log.info("Backend: %s.", settings.backend)
+    write_repository(scratch / "models", deployment_files(settings))
+    return scratch / "models"
+
+
+def _gateway(server: Server, endpoints: Endpoints, options: argparse.Namespace) -> bool:
+    """Starts the gateway, if asked for. False if a signal came first."""
+    if not options.openai_port:
+        return True
+    if options.api_key:
+        os.environ["TRITOK_API_KEY"] = options.api_key
+    command = [sys.executable, "-m", "tritok", "gateway", "--url", endpoints.address(endpoints.grpc_port)]
+    server.start_companion([*command, "--host", endpoints.host, "--port", str(options.openai_port)])
+    return server.wait_until_ready(options.openai_port, "/health")
+
+
+def _welcome(endpoints: Endpoints, repository: Path, openai_port: int | None) -> str:
+    from tritok.triton.repository import parameters_of, read_config
+
+    body: dict[str, object] = {"text_input": "The capital of France is", "max_tokens": 20}
+    config = read_config(repository, "preprocessing")
+    if config and "tritok_format" in config.parameters and _has_chat(parameters_of(config)):
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        body = {"messages": json.dumps(question), "max_tokens": 50}
+    http, grpc, metrics = map(endpoints.address, (endpoints.http_port, endpoints.grpc_port, endpoints.metrics_port))
+    openai = f", OpenAI http://{endpoints.address(openai_port)}/v1" if openai_port else ""
+    return (
+        f"Ready: HTTP {http}, gRPC {grpc}, metrics {metrics}{openai}. Try:\n"
+        f"  curl {http}/v2/models/ensemble/generate -d {shlex.quote(json.dumps(body))}"
+    )
+
+
+def _has_chat(parameters: dict[str, str]) -> bool:
+    from tritok.checkpoint.files import Folder
+    from tritok.checkpoint.template import load_template
+
+    folder = Folder(Path(parameters["tokenizer_dir"]))
+    chatml = folder.generation_config.get("chat_format") == "chatml"
+    return chatml or load_template(folder, {}, parameters.get("chat_template", "")) is not None

@@ -1,0 +1,83 @@
+"""Replies with the prompt's own ids, one a step. For trying a tokenizer without weights, and for load tests."""
+
+from __future__ import annotations
+
+import queue
+import threading
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from tritok.engines.job import SAMPLING_OPTIONS, Chunk, Job, Sink
+
+
+class EchoBackend:
+    name = "echo"
+    window = 0
+    encoder_decoder = False
+    # Each next token is certain, so sampling has nothing to change. A checkpoint's defaults must not be refused.
+    honours = SAMPLING_OPTIONS | {"return_log_probs"}
+
+    def __init__(self, vocab_size: int, step_seconds: float = 0.0) -> None:
+        self.vocab_size = vocab_size
+        self._step_seconds = step_seconds
+        self._arrivals: queue.SimpleQueue[tuple[Iterator[bool], Sink] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="echo", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: Job, sink: Sink) -> None:
+        for sequence in range(job.sequences if job.beam_width == 1 else 1):
+            self._arrivals.put((_steps(job, sink, sequence, paced=bool(self._step_seconds)), sink))
+
+    def close(self) -> None:
+        self._arrivals.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        """In-flight batching: each round gives every running sequence one step."""
+        running: list[tuple[Iterator[bool], Sink]] = []
+        while True:
+            while not running or not self._arrivals.empty():
+                arrival = self._arrivals.get()
+                if arrival is None:
+                    return
+                running.append(arrival)
+            if self._step_seconds:
+                time.sleep(self._step_seconds)
+            running = [entry for entry in running if _advance(*entry)]
+
+
+def _advance(steps: Iterator[bool], sink: Sink) -> bool:
+    try:
+        return next(steps, False)
+    except Exception as error:
+        sink.fail(error)
+        return False
+
+
+def _steps(job: Job, sink: Sink, sequence: int, paced: bool) -> Iterator[bool]:
+    source = job.ids[: job.max_tokens].tolist()
+    output: list[int] = []
+    sent = 0
+    for token in source:
+        if token == job.end_id or sink.cancelled():
+            break
+        output.append(token)
+        if len(output) == len(source) or job.hits_stop_word(output):
+            break
+        if job.streaming:
+            sink.send(_chunk(job, output[sent:], sequence), last=False)
+            sent = len(output) if job.beam_width == 1 else 0
+        if job.streaming or paced:
+            yield True
+    sink.send(_chunk(job, output[sent:], sequence), last=True)
+
+
+def _chunk(job: Job, ids: list[int], sequence: int) -> Chunk:
+    beams = 1 if job.beam_width == 1 else job.sequences
+    chunk = Chunk([ids] * beams, sequence)
+    if "return_log_probs" in job.options:
+        chunk.extras["output_log_probs"] = np.zeros((beams, len(ids)), dtype=np.float32)
+        chunk.extras["cum_log_probs"] = np.zeros(beams, dtype=np.float32)
+    return chunk

@@ -1,0 +1,226 @@
+"""Runs a checkpoint's weights through transformers' own `generate`."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from tritok.checkpoint.files import Folder
+from tritok.engines.hf.logits import Bias, Guide, Guides, Penalties
+from tritok.engines.hf.turns import Turns
+from tritok.engines.job import SAMPLING_OPTIONS, Array, Chunk, Job, Sink
+from tritok.errors import CheckpointError, RequestError, one_line
+from tritok.settings import MIB, Settings
+
+# Sequences that advance together. Each holds a KV cache; further ones wait.
+_MOST_RUNNING = 32
+_MOST_LOGITS_BYTES = 512 * MIB
+
+
+def load_model(folder: Path, settings: Settings) -> Any:
+    config = Folder(folder).config
+    named: Any = getattr(transformers, (config.get("architectures") or ["?"])[0], None)
+    auto = transformers.AutoModelForSeq2SeqLM if config.get("is_encoder_decoder") else transformers.AutoModelForCausalLM
+    own_code = settings.trust_remote_code and "auto_map" in config
+    if "auto_map" in config and not own_code and config.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise CheckpointError(
+            f"The model in {folder} exists only as the checkpoint's own Python. To run that, pass --trust-remote-code."
+        )
+    try:
+        loader = named if hasattr(named, "generate") and not own_code else auto
+        model = loader.from_pretrained(folder, dtype=settings.dtype, trust_remote_code=own_code)
+    except Exception as error:
+        raise CheckpointError(f"transformers cannot load the model in {folder}: {one_line(str(error), 400)}") from None
+    # The engine contract has no defaults: preprocessing has already applied generation_config.json.
+    model.generation_config = transformers.GenerationConfig(
+        decoder_start_token_id=model.generation_config.decoder_start_token_id
+    )
+    return model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
+
+
+class TransformersBackend:
+    name = "transformers"
+
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        self.model = model = load_model(folder, settings)
+        config = model.config.get_text_config()
+        self.encoder_decoder = bool(model.config.is_encoder_decoder)
+        self.vocab_size = int(config.vocab_size)
+        # Learnt positions end for good. Rotary ones go on, and preprocessing sets their limit.
+        self.window = int(getattr(config, "n_positions", 0) or 0)
+        self.honours = SAMPLING_OPTIONS | {
+            *(
+                "return_log_probs",
+                "return_generation_logits",
+                "guided_decoding_guide_type",
+                "guided_decoding_guide",
+            ),
+            "decoder_input_ids" if self.encoder_decoder else "return_context_logits",
+        }
+        self.turns = Turns(model)
+        self.guides = Guides(folder, self.vocab_size, settings.trust_remote_code)
+        # The latest step's logits, before any processor. Whoever has the turn owns them.
+        self.logits: Any = None
+        model.register_forward_hook(self._keep_logits)
+        self._pool = ThreadPoolExecutor(_MOST_RUNNING, thread_name_prefix="generate")
+
+    def _keep_logits(self, _module: Any, _inputs: Any, output: Any) -> None:
+        self.logits = output.logits[:, -1].clone()
+
+    def submit(self, job: Job, sink: Sink) -> None:
+        for name, tokens in (
+            ("return_context_logits", len(job.ids)),
+            ("return_generation_logits", job.max_tokens),
+        ):
+            if name in job.options and (size := 4 * tokens * job.sequences * self.vocab_size) > _MOST_LOGITS_BYTES:
+                raise RequestError(f"{name} would return {size} bytes, over the limit of {_MOST_LOGITS_BYTES}.")
+        if job.beam_width > 1 and "return_generation_logits" in job.options:
+            raise RequestError("The transformers backend cannot honour return_generation_logits with beam_width.")
+        for sequence in range(job.sequences if job.beam_width == 1 else 1):
+            self._pool.submit(_Generation(self, job, sink, sequence).run)
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+
+class _Generation:
+    """One `generate` call. It is that call's stopping criterion, which is where it streams and gives way."""
+
+    def __init__(self, backend: TransformersBackend, job: Job, sink: Sink, sequence: int) -> None:
+        self._backend, self._job, self._sink, self._sequence = backend, job, sink, sequence
+        self._start = len(job.options.get("decoder_input_ids", [0])) if backend.encoder_decoder else len(job.ids)
+        self._output: list[int] = []
+        self._log_probs: list[float] = []
+        self._logits: list[Array] = []
+        self._sent = 0
+        self._ended = False
+        self._extras: dict[str, Array] = {}
+
+    def run(self) -> None:
+        try:
+            chunk = Chunk([[]], self._sequence)
+            if not self._sink.cancelled():
+                seed = (self._job.options.get("seed", 0) + self._sequence) % 2**64
+                with self._backend.turns.take(seed), torch.inference_mode():
+                    chunk = self._generate()
+            self._sink.send(chunk, last=True)
+        except Exception as error:
+            self._sink.fail(error)
+
+    def _generate(self) -> Chunk:
+        job, model = self._job, self._backend.model
+        inputs = self._inputs()
+        if "return_context_logits" in job.options:
+            self._extras["context_logits"] = model(**inputs).logits[0].float().cpu().numpy()
+        result = model.generate(
+            **inputs,
+            **self._arguments(),
+            logits_processor=transformers.LogitsProcessorList(self._processors()),
+            stopping_criteria=transformers.StoppingCriteriaList([self]),
+        )
+        return self._unsent() if job.beam_width == 1 else self._beams(result)
+
+    def _inputs(self) -> dict[str, Any]:
+        def batch(ids: Array) -> Any:
+            return torch.tensor(ids[None], dtype=torch.long, device=self._backend.model.device)
+
+        inputs = {"input_ids": batch(self._job.ids), "attention_mask": batch(np.ones_like(self._job.ids))}
+        if "decoder_input_ids" in self._job.options:
+            inputs["decoder_input_ids"] = batch(self._job.options["decoder_input_ids"])
+        return inputs
+
+    def _arguments(self) -> dict[str, Any]:
+        job, options = self._job, self._job.options
+        arguments: dict[str, Any] = {
+            "max_new_tokens": job.max_tokens,
+            "eos_token_id": job.end_id if job.end_id >= 0 else None,
+            "pad_token_id": max(job.end_id, 0),
+            "bad_words_ids": job.bad_words or None,
+            "min_new_tokens": min(options.get("min_tokens", 0), job.max_tokens) or None,
+            "repetition_penalty": options.get("repetition_penalty", 1.0),
+            "do_sample": not job.greedy,
+        }
+        if not job.greedy:
+            arguments["temperature"] = options.get("temperature") or 1.0
+            arguments["top_k"] = options.get("runtime_top_k", 0)
+            arguments["top_p"] = options.get("runtime_top_p") or 1.0
+        if job.beam_width > 1:
+            arguments.update(num_beams=job.beam_width, num_return_sequences=job.sequences)
+            arguments.update(length_penalty=options.get("len_penalty", 1.0), return_dict_in_generate=True)
+            arguments["output_scores"] = "return_log_probs" in options
+        return arguments
+
+    def _processors(self) -> list[Any]:
+        options = self._job.options
+        processors: list[Any] = []
+        if "embedding_bias" in options:
+            processors.append(Bias(options["embedding_bias"]))
+        penalties = options.get("presence_penalty", 0.0), options.get("frequency_penalty", 0.0)
+        if any(penalties):
+            processors.append(Penalties(self._start, *penalties))
+        if "guided_decoding_guide_type" in options:
+            processors.append(Guide(self._backend.guides.matcher(self._job), self._start))
+        return processors
+
+    def __call__(self, ids: Any, _scores: Any, **_: Any) -> Any:
+        job = self._job
+        if job.beam_width > 1:
+            done = [job.hits_stop_word(beam) for beam in ids[:, self._start :].tolist()]
+        else:
+            # On a GPU, `generate` may run a step past the end before it looks.
+            self._ended = self._ended or self._step(int(ids[0, -1]))
+            done = [self._ended]
+        if self._sink.cancelled():
+            done = [True] * len(done)
+        elif not all(done):
+            self._backend.turns.give_way()
+        return torch.tensor(done, device=ids.device)
+
+    def _step(self, token: int) -> bool:
+        """Takes a token, and says whether the sequence has ended."""
+        job = self._job
+        if token == job.end_id:
+            return True
+        self._output.append(token)
+        if "return_log_probs" in job.options:
+            self._log_probs.append(float(self._backend.logits[0].float().log_softmax(-1)[token]))
+        if "return_generation_logits" in job.options:
+            self._logits.append(self._backend.logits[0].float().cpu().numpy())
+        if len(self._output) >= job.max_tokens or job.hits_stop_word(self._output):
+            return True
+        if job.streaming:
+            self._sink.send(self._unsent(), last=False)
+        return False
+
+    def _unsent(self) -> Chunk:
+        chunk = Chunk([self._output[self._sent :]], self._sequence, self._extras)
+        if "return_log_probs" in self._job.options:
+            chunk.extras["output_log_probs"] = np.array([self._log_probs[self._sent :]], dtype=np.float32)
+            chunk.extras["cum_log_probs"] = np.array([sum(self._log_probs)], dtype=np.float32)
+        if "return_generation_logits" in self._job.options:
+            logits = np.array(self._logits, dtype=np.float32)
+            chunk.extras["generation_logits"] = logits.reshape(1, len(self._logits), self._backend.vocab_size)
+        self._sent, self._logits, self._extras = len(self._output), [], {}
+        return chunk
+
+    def _beams(self, result: Any) -> Chunk:
+        job = self._job
+        beams = []
+        for padded, origins in zip(result.sequences[:, self._start :].tolist(), result.beam_indices, strict=True):
+            beam = padded[: int((origins >= 0).sum())]
+            beams.append(beam[: beam.index(job.end_id)] if job.end_id in beam else beam)
+        chunk = Chunk(beams, extras=self._extras)
+        if "return_log_probs" in job.options:
+            scores = self._backend.model.compute_transition_scores(result.sequences, result.scores, result.beam_indices)
+            log_probs = scores.float().cpu().numpy()[:, : max(map(len, beams))]
+            for row, beam in zip(log_probs, beams, strict=True):
+                row[len(beam) :] = 0
+            chunk.extras.update(output_log_probs=log_probs, cum_log_probs=log_probs.sum(axis=1))
+        return chunk

@@ -1,0 +1,89 @@
+"""Logits processors for the engine's options that transformers lacks."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from tritok.engines.job import Job
+from tritok.errors import RequestError, one_line
+
+
+class Bias:
+    def __init__(self, bias: Any) -> None:
+        self._bias = torch.tensor(bias)
+
+    def __call__(self, _: Any, scores: Any) -> Any:
+        return scores + self._bias.to(scores.device)
+
+
+class Penalties:
+    """Presence and frequency penalties, over the tokens generated so far."""
+
+    def __init__(self, start: int, presence: float, frequency: float) -> None:
+        self._start, self._presence, self._frequency = start, presence, frequency
+
+    def __call__(self, ids: Any, scores: Any) -> Any:
+        new = ids[:, self._start :]
+        counts = torch.zeros_like(scores).scatter_add(1, new, torch.ones_like(new, dtype=scores.dtype))
+        return scores - counts * self._frequency - (counts > 0) * self._presence
+
+
+class Guide:
+    """Masks the tokens that a grammar forbids next. It follows one sequence."""
+
+    def __init__(self, matcher: Any, start: int) -> None:
+        self._matcher = matcher
+        self._seen = start
+
+    def __call__(self, ids: Any, scores: Any) -> Any:
+        self._matcher.consume_tokens(ids[0, self._seen :].tolist())
+        self._seen = ids.shape[1]
+        bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)
+        if self._matcher.is_error():
+            raise RequestError(f"The guide cannot be followed: {one_line(self._matcher.get_error(), 200)}")
+        allowed = np.unpackbits(bits, count=scores.shape[1], bitorder="little").astype(bool)
+        return scores.masked_fill(~torch.from_numpy(allowed).to(scores.device), -torch.inf)
+
+
+class Guides:
+    """Compiles guides with llguidance."""
+
+    # Free white space lets a small model fill its whole budget with it.
+    _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}  # noqa: RUF012
+
+    def __init__(self, folder: Path, vocab_size: int, trust_remote_code: bool) -> None:
+        self._folder, self._vocab_size, self._trust = folder, vocab_size, trust_remote_code
+        self._vocabularies: dict[int, Any] = {}
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(self._folder, trust_remote_code=self._trust)
+
+    def matcher(self, job: Job) -> Any:
+        from llguidance import LLMatcher, grammar_from, hf
+
+        kind, guide = job.options["guided_decoding_guide_type"], job.options.get("guided_decoding_guide", "")
+        if job.beam_width > 1 or job.end_id < 0:
+            raise RequestError("The transformers backend cannot follow a guide with beam_width or ignore_eos.")
+        try:
+            if kind in ("json", "json_schema"):
+                schema = guide if kind == "json_schema" else {"type": "object"}
+                grammar = LLMatcher.grammar_from_json_schema(schema, defaults=self._JSON_STYLE)
+            else:
+                grammar = grammar_from({"regex": "regex", "ebnf_grammar": "gbnf"}[kind], guide)  # type: ignore[arg-type, unused-ignore]
+            if job.end_id not in self._vocabularies:
+                vocabulary = hf.from_tokenizer(self._tokenizer, n_vocab=self._vocab_size, eos_token=job.end_id)
+                self._vocabularies = {job.end_id: vocabulary}
+            matcher = LLMatcher(self._vocabularies[job.end_id], grammar, log_level=0)
+        except Exception as error:
+            raise RequestError(f"The {kind} guide cannot be used: {one_line(str(error), 300)}") from None
+        if matcher.is_error():
+            raise RequestError(f"The {kind} guide cannot be used: {one_line(matcher.get_error(), 300)}")
+        return matcher

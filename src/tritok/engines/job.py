@@ -1,0 +1,197 @@
+"""The engine's tensors -> jobs, checked as strictly as NVIDIA's backend checks them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+import numpy.typing as npt
+
+from tritok.errors import RequestError
+
+Array = npt.NDArray[Any]
+
+_OLD_SPELLINGS = {"random_seed": "seed", "min_length": "min_tokens"}
+_ARRAYS = frozenset(
+    (
+        *("embedding_bias", "decoder_input_ids", "multimodal_data", "prompt_embedding_table"),
+        *("prompt_table_extra_ids", "lora_weights", "lora_config"),
+    )
+)
+# Option, least value, greatest.
+_RANGES = (
+    ("runtime_top_k", 0, np.inf),
+    ("runtime_top_p", 0, 1),
+    ("temperature", 0, np.inf),
+    ("repetition_penalty", 1e-30, np.inf),
+    ("min_tokens", 0, np.inf),
+    ("beam_width", 1, np.inf),
+    ("num_return_sequences", 1, np.inf),
+)
+SAMPLING_OPTIONS = frozenset(
+    (
+        *("temperature", "runtime_top_k", "runtime_top_p", "seed", "min_tokens", "len_penalty"),
+        *("repetition_penalty", "presence_penalty", "frequency_penalty", "embedding_bias"),
+    )
+)
+
+
+@dataclass
+class Job:
+    """One row of a request."""
+
+    ids: npt.NDArray[np.int32]
+    max_tokens: int
+    # -1 for none.
+    end_id: int
+    pad_id: int
+    streaming: bool
+    exclude_input: bool
+    stop_words: list[list[int]]
+    bad_words: list[list[int]]
+    beam_width: int
+    # Separate sequences to generate; with beams, how many of them to return.
+    sequences: int
+    # Every other input that was given and is not off, under its newest name.
+    options: dict[str, Any]
+
+    @property
+    def greedy(self) -> bool:
+        top_k, top_p = self.options.get("runtime_top_k", 0), self.options.get("runtime_top_p", 0)
+        return bool(top_k == 1 or not (top_k or top_p))
+
+    def hits_stop_word(self, output: list[int]) -> bool:
+        return any(output[-len(word) :] == word for word in self.stop_words)
+
+
+@dataclass
+class Chunk:
+    """New tokens of one sequence, or all tokens of every beam. No end id; a stop word stays in."""
+
+    beams: list[list[int]]
+    sequence: int = 0
+    # Further outputs by name, such as `output_log_probs`, without their batch axis.
+    extras: dict[str, Array] = field(default_factory=dict)
+
+
+class Sink(Protocol):
+    """Takes a job's results, from any thread. Each sequence ends with one `last` chunk, or the job fails."""
+
+    def send(self, chunk: Chunk, last: bool) -> None: ...
+
+    def fail(self, error: Exception) -> None: ...
+
+    def cancelled(self) -> bool: ...
+
+
+class Backend(Protocol):
+    name: str
+    vocab_size: int
+    # Prompt plus reply; 0 for no limit.
+    window: int
+    encoder_decoder: bool
+    # Names in `Job.options` that it acts on. A job with any other is refused.
+    honours: frozenset[str]
+
+    def submit(self, job: Job, sink: Sink) -> None:
+        """Starts the job and returns. May raise `RequestError`."""
+
+    def close(self) -> None: ...
+
+
+def read_jobs(tensors: Mapping[str, Array], backend: Backend, exclude_input: bool = False) -> list[Job]:
+    ids = tensors.get("input_ids")
+    if ids is None or ids.ndim != 2:
+        raise RequestError("input_ids is missing, or its shape is not [batch, length].")
+    return [_read_job(tensors, row, backend, exclude_input) for row in range(len(ids))]
+
+
+def _read_job(tensors: Mapping[str, Array], row: int, backend: Backend, exclude_input: bool) -> Job:
+    options: dict[str, Any] = {}
+    for name, tensor in tensors.items():
+        if name in _ARRAYS:
+            if tensor[row].size:
+                options[name] = tensor[row]
+        elif name not in ("input_ids", "stop_words_list", "bad_words_list"):
+            value = tensor.item(row)
+            if value is not False:
+                options[_OLD_SPELLINGS.get(name, name)] = value.decode() if isinstance(value, bytes) else value
+    for name, least, most in _RANGES:
+        if name in options and not least <= options[name] <= most:
+            raise RequestError(f"{name} is {options[name]}, outside {least:g} to {most:g}.")
+
+    ids, length = tensors["input_ids"][row], options.pop("input_lengths")
+    # With one row, NVIDIA's backend takes the whole row as the prompt.
+    if len(tensors["input_ids"]) > 1:
+        if not 0 < length <= len(ids):
+            raise RequestError(f"input_lengths is {length} for a row of {len(ids)} ids.")
+        ids = ids[:length]
+    if not len(ids):
+        raise RequestError("input_ids is empty.")
+    decoder_length = options.pop("decoder_input_lengths", None)
+    if "decoder_input_ids" in options:
+        options["decoder_input_ids"] = options["decoder_input_ids"][:decoder_length]
+        # NVIDIA's ensemble always sends one placeholder id.
+        if not backend.encoder_decoder and len(options["decoder_input_ids"]) == 1:
+            del options["decoder_input_ids"]
+
+    job = Job(
+        ids=ids.copy(),
+        max_tokens=options.pop("request_output_len"),
+        end_id=options.pop("end_id", -1),
+        pad_id=options.pop("pad_id", -1),
+        streaming=options.pop("streaming", False),
+        exclude_input=options.pop(
+            "exclude_input_in_output", exclude_input and "exclude_input_in_output" not in tensors
+        ),
+        stop_words=_words("stop_words_list", tensors, row),
+        bad_words=_words("bad_words_list", tensors, row),
+        beam_width=options.pop("beam_width", 1),
+        sequences=options.pop("num_return_sequences", 0),
+        options=options,
+    )
+    job.sequences = job.sequences or job.beam_width
+    _check(job, backend)
+    return job
+
+
+def _check(job: Job, backend: Backend) -> None:
+    for name in sorted(job.options.keys() - backend.honours):
+        raise RequestError(f"The {backend.name} backend cannot honour {name}. Leave it out.")
+    size = backend.vocab_size
+    banned = [token for word in job.bad_words for token in word]
+    for name, least, most in (
+        ("input_ids", int(job.ids.min()), int(job.ids.max())),
+        ("bad_words_list", min(banned, default=0), max(banned, default=0)),
+        ("end_id", job.end_id + (job.end_id == -1), job.end_id),
+    ):
+        if least < 0 or most >= size:
+            raise RequestError(f"{name} has the id {least if least < 0 else most}, outside the vocabulary of {size}.")
+    if "embedding_bias" in job.options and len(job.options["embedding_bias"]) != size:
+        raise RequestError(
+            f"embedding_bias has {len(job.options['embedding_bias'])} values for a vocabulary of {size}."
+        )
+    if job.max_tokens < 1:
+        raise RequestError(f"request_output_len is {job.max_tokens}, but must be at least 1.")
+    if job.sequences > job.beam_width > 1:
+        raise RequestError(f"num_return_sequences is {job.sequences}, over beam_width {job.beam_width}.")
+    if backend.window:
+        if len(job.ids) >= backend.window + backend.encoder_decoder:
+            raise RequestError(f"Prompt length ({len(job.ids)}) exceeds maximum input length ({backend.window - 1}).")
+        job.max_tokens = min(job.max_tokens, backend.window - (1 if backend.encoder_decoder else len(job.ids)))
+
+
+def _words(name: str, tensors: Mapping[str, Array], row: int) -> list[list[int]]:
+    """Row 0 is all words' ids, joined. Row 1 is where each word ends, then -1."""
+    if name not in tensors:
+        return []
+    ids, ends = tensors[name][row].tolist()
+    count = ends.index(-1) if -1 in ends else len(ends)
+    starts = [0, *ends[:count]]
+    if any(end != -1 for end in ends[count:]) or any(
+        not a < b <= len(ids) for a, b in zip(starts, ends[:count], strict=False)
+    ):
+        raise RequestError(f"{name} has the offsets {ends[:20]}. They must rise up to {len(ids)}, then be -1.")
+    return [ids[start:end] for start, end in zip(starts, ends[:count], strict=False)]

@@ -1,0 +1,68 @@
+"""Finds a Triton server to run: an installed one, or the one in NVIDIA's `nvidia-pytriton` wheel."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+import sysconfig
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+
+from tritok.errors import TritokError
+
+_INSTALLED = "/opt/tritonserver/bin/tritonserver"
+
+
+@dataclass(frozen=True)
+class Binary:
+    command: list[str]
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+def find_triton(scratch: Path) -> Binary:
+    """`scratch` is a folder that lasts as long as the server."""
+    # Triton's Python stub ignores PYTHONPATH and PYTHONHOME, and takes the environment of the first python3 on PATH.
+    environment = {"PATH": _prepend(str(Path(sys.executable).parent), "PATH")}
+    installed = shutil.which("tritonserver") or shutil.which(_INSTALLED)
+    if installed:
+        return Binary([installed], environment)
+
+    spec = find_spec("pytriton")
+    if not spec or not spec.origin:
+        raise TritokError(
+            "There is no Triton server here. Run inside NVIDIA's tritonserver image, "
+            "or install tritok with its `local` extra (Linux, Python 3.10 to 3.12)."
+        )
+    if int(version("numpy").partition(".")[0]) >= 2:
+        raise TritokError(
+            f"numpy {version('numpy')} is installed, and the Triton in the nvidia-pytriton wheel silently misreads "
+            "tensors under numpy 2. Run: pip install 'numpy<2'"
+        )
+    root = Path(spec.origin).parent / "tritonserver"
+    python = sysconfig.get_python_version()
+    stub = root / "python_backend_stubs" / python / "triton_python_backend_stub"
+    library = f"libpython{python}.so.1.0"
+    places = [Path(place) for place in (sysconfig.get_config_var("LIBDIR"), f"{sys.base_prefix}/lib") if place]
+    places += [place / (sysconfig.get_config_var("MULTIARCH") or "") for place in places]
+    place = next((place for place in places if (place / library).exists()), None)
+    if not stub.exists():
+        raise TritokError(f"The nvidia-pytriton wheel cannot run Python {python}. Use Python 3.10 to 3.12.")
+    if not place:
+        raise TritokError(
+            f"Triton needs {library}, which this Python lacks. On Debian or Ubuntu, install libpython{python}; "
+            "otherwise use a Python built with --enable-shared."
+        )
+    backend = scratch / "backends" / "python"
+    backend.mkdir(parents=True)
+    (backend / stub.name).symlink_to(stub)
+    (backend / "libtriton_python.so").symlink_to(root / "backends/python/libtriton_python.so")
+    shutil.copy(root / "backends/python/triton_python_backend_utils.py", backend)
+    environment["LD_LIBRARY_PATH"] = _prepend(str(place), "LD_LIBRARY_PATH")
+    return Binary([str(root / "bin/tritonserver"), f"--backend-directory={backend.parent}"], environment)
+
+
+def _prepend(entry: str, variable: str) -> str:
+    return os.pathsep.join(filter(None, [entry, os.environ.get(variable)]))

@@ -1,0 +1,212 @@
+"""Every tensor of every model, declared once. Each `config.pbtxt` is written from here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+Release = tuple[int, int]
+
+PREPROCESSING, POSTPROCESSING, ENGINE = "preprocessing", "postprocessing", "tensorrt_llm"
+ENSEMBLE, ENSEMBLE_UNARY = "ensemble", "ensemble_unary"
+# Above the limit on rows, so that the refusal is ours; and no lower than that of any ensemble we drop into.
+MAX_BATCH_SIZE = 8192
+
+ONE, MANY, MATRIX, WORDS = (1,), (-1,), (-1, -1), (2, -1)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    type: str
+    # Without the batch axis.
+    dims: tuple[int, ...] = ONE
+    required: bool = False
+    # Triton reshapes it to a scalar before the model sees it.
+    scalar: bool = False
+    ragged: bool = False
+    # The first and last TensorRT-LLM release that has it.
+    since: Release = (0, 0)
+    until: Release = (99, 0)
+
+
+def _each(kind: str, names: str, dims: tuple[int, ...] = ONE, since: Release = (0, 0)) -> list[Tensor]:
+    return [Tensor(name, kind, dims, since=since) for name in names.split()]
+
+
+def _scalars(kind: str, names: str, since: Release = (0, 0), until: Release = (99, 0)) -> list[Tensor]:
+    return [Tensor(name, kind, scalar=True, since=since, until=until) for name in names.split()]
+
+
+def _ragged(name: str, kind: str, dims: tuple[int, ...], since: Release = (0, 0)) -> Tensor:
+    return Tensor(name, kind, dims, ragged=True, since=since)
+
+
+# --- tensorrt_llm: the part of NVIDIA's contract that an ensemble reaches.
+
+ENGINE_INPUTS = (
+    Tensor("input_ids", "INT32", MANY, required=True, ragged=True),
+    Tensor("input_lengths", "INT32", required=True, scalar=True),
+    Tensor("request_output_len", "INT32", required=True, scalar=True),
+    *_scalars("INT32", "end_id pad_id beam_width runtime_top_k prompt_vocab_size decoder_input_lengths"),
+    *_scalars("FP32", "temperature runtime_top_p len_penalty repetition_penalty presence_penalty frequency_penalty"),
+    *_scalars("BOOL", "streaming stop return_log_probs return_context_logits return_generation_logits"),
+    *_scalars("UINT64", "lora_task_id"),
+    _ragged("stop_words_list", "INT32", WORDS),
+    _ragged("bad_words_list", "INT32", WORDS),
+    _ragged("embedding_bias", "FP32", MANY),
+    _ragged("decoder_input_ids", "INT32", MANY),
+    _ragged("prompt_embedding_table", "FP16", MATRIX),
+    _ragged("lora_weights", "FP16", MATRIX),
+    _ragged("lora_config", "INT32", (-1, 3)),
+    _ragged("prompt_table_extra_ids", "UINT64", MANY, since=(0, 13)),
+    *_scalars("INT32", "num_return_sequences", since=(0, 14)),
+    *_scalars("BOOL", "exclude_input_in_output", since=(0, 14)),
+    *_scalars("BOOL", "return_kv_cache_reuse_stats", since=(0, 16), until=(0, 18)),
+    *_scalars("BOOL", "return_perf_metrics", since=(0, 19)),
+    _ragged("guided_decoding_guide_type", "STRING", ONE, since=(0, 19)),
+    _ragged("guided_decoding_guide", "STRING", ONE, since=(0, 19)),
+    *_scalars("UINT64", "random_seed", until=(0, 19)),
+    *_scalars("INT32", "min_length", until=(0, 19)),
+    *_scalars("UINT64", "seed", since=(0, 20)),
+    *_scalars("INT32", "min_tokens", since=(0, 20)),
+)
+# Newest name -> the name before 0.20.
+OLD_NAMES = {"seed": "random_seed", "min_tokens": "min_length"}
+# tritok's own backends take every name above, and media.
+MEDIA = _ragged("multimodal_data", "UINT8", MANY)
+PYTHON_ENGINE_INPUTS = (*ENGINE_INPUTS, MEDIA)
+
+# What `ensemble` passes on from the engine unchanged.
+RELAYED_OUTPUTS = (
+    Tensor("cum_log_probs", "FP32", MANY),
+    Tensor("output_log_probs", "FP32", MATRIX),
+    Tensor("context_logits", "FP32", MATRIX),
+    Tensor("generation_logits", "FP32", (-1, -1, -1)),
+    *_each("INT32", "kv_cache_alloc_new_blocks kv_cache_reused_blocks kv_cache_alloc_total_blocks", since=(0, 16)),
+    *_each(
+        "INT64",
+        "arrival_time_ns first_scheduled_time_ns first_token_time_ns last_token_time_ns",
+        since=(0, 19),
+    ),
+    *_each("FP32", "acceptance_rate", since=(0, 19)),
+    *_each("INT32", "total_accepted_draft_tokens total_draft_tokens", since=(0, 19)),
+)
+INDEX_OUTPUTS = (Tensor("batch_index", "INT32"), Tensor("sequence_index", "INT32", since=(0, 14)))
+ENGINE_OUTPUTS = (
+    Tensor("output_ids", "INT32", MATRIX),
+    Tensor("sequence_length", "INT32", MANY),
+    *RELAYED_OUTPUTS,
+    *INDEX_OUTPUTS,
+)
+
+# --- ensemble
+
+# What preprocessing reads.
+REQUEST_FIELDS = (
+    *_each("STRING", "text_input decoder_text_input messages tools tool_choice chat_template_kwargs"),
+    *_each("STRING", "mm_processor_kwargs logit_bias guided_decoding_guide_type guided_decoding_guide"),
+    *_each("STRING", "stop_words bad_words embedding_bias_words", MANY),
+    *_each("INT32", "prompt_ids end_id", MANY),
+    *_each("FP32", "embedding_bias_weights", MANY),
+    *_each(
+        "INT32",
+        "max_tokens min_tokens min_length pad_id top_k beam_width num_return_sequences prompt_vocab_size",
+    ),
+    *_each("FP32", "temperature top_p length_penalty repetition_penalty presence_penalty frequency_penalty"),
+    *_each("UINT64", "seed random_seed prompt_table_extra_id"),
+    *_each("BOOL", "stream truncate ignore_eos add_special_tokens skip_special_tokens include_stop_str_in_output"),
+    *_each("BOOL", "exclude_input_in_output add_generation_prompt continue_final_message parallel_tool_calls"),
+    *_each("BOOL", "return_log_probs return_context_logits return_generation_logits return_perf_metrics"),
+    *_each("BOOL", "return_kv_cache_reuse_stats return_num_input_tokens return_num_output_tokens"),
+)
+# What goes straight to the engine.
+PASSED_THROUGH = tuple(
+    Tensor(t.name, t.type, t.dims)
+    for t in ENGINE_INPUTS
+    if t.name in ("prompt_embedding_table", "lora_task_id", "lora_weights", "lora_config")
+)
+ENSEMBLE_INPUTS = (*REQUEST_FIELDS, *PASSED_THROUGH)
+
+# Reply tensor -> its name on `postprocessing`. Each has one value a sequence, and is flat, as NVIDIA's is.
+REPLY_NAMES = {
+    "text_output": "OUTPUT",
+    "reasoning_output": "REASONING_OUTPUT",
+    "tool_calls": "TOOL_CALLS",
+    "finish_reason": "FINISH_REASON",
+    "num_input_tokens": "NUM_INPUT_TOKENS",
+    "num_output_tokens": "NUM_OUTPUT_TOKENS",
+}
+REPLY_OUTPUTS = tuple(Tensor(name, "INT32" if name.startswith("num_") else "STRING", MANY) for name in REPLY_NAMES)
+ENSEMBLE_OUTPUTS = (*REPLY_OUTPUTS, *RELAYED_OUTPUTS, *INDEX_OUTPUTS)
+
+# --- preprocessing
+
+_STOCK_INPUTS = {
+    "text_input": "QUERY",
+    "decoder_text_input": "DECODER_QUERY",
+    "max_tokens": "REQUEST_OUTPUT_LEN",
+    "stop_words": "STOP_WORDS_DICT",
+    "bad_words": "BAD_WORDS_DICT",
+}
+# Request field -> its name on `preprocessing`.
+FIELD_NAMES = {t.name: _STOCK_INPUTS.get(t.name, t.name.upper()) for t in REQUEST_FIELDS}
+# NVIDIA's engine-based multimodal inputs. They are declared so that every release's ensemble loads, and refused.
+RETIRED_INPUTS = (
+    Tensor("IMAGE", "FP16", (3, 224, 224)),
+    Tensor("IMAGE_URL", "STRING"),
+    *_each("UINT8", "IMAGE_BYTES VIDEO_BYTES", (-1, -1, -1, -1)),
+)
+# Only 0.12's ensemble sends the prompt table through preprocessing.
+PROMPT_TABLE_IN = _ragged("PROMPT_EMBEDDING_TABLE", "FP16", MATRIX)
+PROMPT_TABLE_OUT = Tensor("OUT_PROMPT_EMBEDDING_TABLE", "FP16", MATRIX)
+PREPROCESSING_INPUTS = (
+    *(replace(t, name=FIELD_NAMES[t.name], ragged=t.dims == MANY) for t in REQUEST_FIELDS),
+    *RETIRED_INPUTS,
+    PROMPT_TABLE_IN,
+)
+
+# Engine input -> the output of `preprocessing` that feeds it: NVIDIA's, then ours.
+STOCK_OUTPUT_NAMES = {
+    "input_ids": "INPUT_ID",
+    "input_lengths": "REQUEST_INPUT_LEN",
+    "request_output_len": "REQUEST_OUTPUT_LEN",
+    "end_id": "OUT_END_ID",
+    "pad_id": "OUT_PAD_ID",
+    "stop_words_list": "STOP_WORDS_IDS",
+    "bad_words_list": "BAD_WORDS_IDS",
+    "embedding_bias": "EMBEDDING_BIAS",
+    "decoder_input_ids": "DECODER_INPUT_ID",
+    "decoder_input_lengths": "REQUEST_DECODER_INPUT_LEN",
+    "prompt_table_extra_ids": "OUT_PROMPT_TABLE_EXTRA_IDS",
+}
+_NOT_PREPARED = {"streaming", "stop", *OLD_NAMES.values(), *(t.name for t in PASSED_THROUGH)}
+_PREPARED = [t for t in PYTHON_ENGINE_INPUTS if t.name not in _NOT_PREPARED]
+PREPARED_NAMES = {t.name: STOCK_OUTPUT_NAMES.get(t.name, f"OUT_{t.name.upper()}") for t in _PREPARED}
+# JSON for `postprocessing`, in a true ensemble.
+REPLY_PLAN = Tensor("REPLY_PLAN", "STRING")
+# Every prompt of the request in one tensor, for the streaming `ensemble`. Its format is private.
+PACKED_PROMPTS = Tensor("PACKED_PROMPTS", "UINT8", MANY)
+PREPROCESSING_OUTPUTS = (
+    *(Tensor(PREPARED_NAMES[t.name], t.type, MANY if t.name == "request_output_len" else t.dims) for t in _PREPARED),
+    PROMPT_TABLE_OUT,
+    REPLY_PLAN,
+    PACKED_PROMPTS,
+)
+
+# --- postprocessing
+
+# Up to 0.13, NVIDIA's ensemble relays these through postprocessing, to outputs named OUT_*.
+POSTPROCESSING_RELAYS = tuple(
+    Tensor(t.name.upper(), t.type, t.dims, ragged=t.dims != ONE) for t in (*RELAYED_OUTPUTS[:4], INDEX_OUTPUTS[0])
+)
+POSTPROCESSING_INPUTS = (
+    Tensor("TOKENS_BATCH", "INT32", MATRIX, required=True, ragged=True),
+    _ragged("SEQUENCE_LENGTH", "INT32", MANY),
+    REPLY_PLAN,
+    Tensor("SKIP_SPECIAL_TOKENS", "BOOL"),
+    *POSTPROCESSING_RELAYS,
+)
+POSTPROCESSING_OUTPUTS = (
+    *(replace(t, name=REPLY_NAMES[t.name]) for t in REPLY_OUTPUTS),
+    *(Tensor(f"OUT_{t.name}", t.type, t.dims) for t in POSTPROCESSING_RELAYS),
+)

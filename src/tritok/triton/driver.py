@@ -1,0 +1,165 @@
+"""The streaming ensemble's work for one request: preprocessing, then the engine, then the postprocessing library."""
+
+from __future__ import annotations
+
+import asyncio
+import uuid
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import grpc
+import numpy as np
+
+from tritok.checkpoint.pieces import Detokenizer
+from tritok.engines.diagnose import explain
+from tritok.errors import FAILURE, REFUSAL, EngineError, RequestError, one_line
+from tritok.plan import Prompt
+from tritok.postprocessing.reply import Delta, Reply
+from tritok.triton import contract, tensors
+from tritok.triton.loopback import Line, Loopback, ModelError, ModelInfo, infer_request, outputs_of
+from tritok.triton.tensors import Array
+
+_RELAYED = {t.name: tensors.DTYPES[t.type] for t in contract.RELAYED_OUTPUTS}
+_PASSED_THROUGH = frozenset(t.name for t in contract.PASSED_THROUGH)
+
+
+@dataclass(slots=True)
+class Event:
+    """News of one sequence of one prompt."""
+
+    delta: Delta
+    row: int
+    sequence: int
+    extras: dict[str, Array] = field(default_factory=dict)
+
+
+Emit = Callable[[Event], None]
+
+
+class Driver:
+    def __init__(self, loopback: Loopback, vocabulary: Detokenizer) -> None:
+        self._loopback = loopback
+        self._vocabulary = vocabulary
+        self._engine: ModelInfo | None = None
+
+    async def prepare(self, inputs: Mapping[str, Array]) -> list[Prompt]:
+        fields = {contract.FIELD_NAMES[name]: array for name, array in inputs.items() if name not in _PASSED_THROUGH}
+        if not fields:
+            raise RequestError("Give exactly one of text_input and messages; this request has neither.")
+        request = infer_request(contract.PREPROCESSING, fields)
+        request.outputs.add(name=contract.PACKED_PROMPTS.name)
+        line = self._loopback.take()
+        try:
+            await line.send(request)
+            response = await line.receive(single=True)
+        except ModelError as error:
+            message = str(error)
+            if message.startswith(FAILURE) or "tub process" in message:
+                raise EngineError(f"preprocessing failed: {message.removeprefix(FAILURE)}") from None
+            # Preprocessing has counted this refusal.
+            raise RequestError(message, cause="") from None
+        except (grpc.RpcError, ConnectionError) as error:
+            raise self._unreachable(error) from None
+        finally:
+            self._loopback.give_back(line)
+        return tensors.unpack_prompts(response.raw_output_contents[0])
+
+    async def generate(self, prompts: list[Prompt], inputs: Mapping[str, Array], emit: Emit) -> None:
+        """Each prompt is its own request to the engine, so it gets the reply that it would get alone."""
+        try:
+            engine = self._engine = self._engine or await self._loopback.model_info(contract.ENGINE)
+            rows = [
+                _Row(n, prompt, {k: v[n : n + 1] for k, v in inputs.items() if k in _PASSED_THROUGH}, engine)
+                for n, prompt in enumerate(prompts)
+            ]
+            if len(rows) == 1:
+                return await self._run(rows[0], emit)
+            tasks = [asyncio.ensure_future(self._run(row, emit)) for row in rows]
+            try:
+                await asyncio.gather(*tasks)
+            finally:
+                for task in tasks:
+                    task.cancel()
+        except ModelError as error:
+            message = one_line(str(error).partition("\n\nAt:")[0], 400)
+            if message.startswith(REFUSAL):
+                raise RequestError(message.removeprefix(REFUSAL), "unsupported") from None
+            # The engine may have been loaded again, with other tensors.
+            self._engine = None
+            raise EngineError(f"{message.removeprefix(FAILURE)} {explain(message)}") from None
+        except (grpc.RpcError, ConnectionError) as error:
+            raise self._unreachable(error) from None
+
+    def _unreachable(self, error: Any) -> EngineError:
+        detail = error.details() if hasattr(error, "details") else error
+        return EngineError(f"ensemble cannot reach its models over gRPC at {self._loopback.address}: {detail}")
+
+    async def _run(self, row: _Row, emit: Emit) -> None:
+        replies = [Reply(self._vocabulary, row.prompt.reply) for _ in range(row.sequences)]
+        line = self._loopback.take()
+        try:
+            await line.send(row.request)
+            await row.follow(line, dict(enumerate(replies)), emit)
+        finally:
+            self._loopback.give_back(line)
+
+
+def sequences_of(prompt: Prompt) -> int:
+    return int(prompt.options.get("num_return_sequences") or prompt.options.get("beam_width", 1))
+
+
+class _Row:
+    """One prompt's exchange with the engine."""
+
+    def __init__(self, index: int, prompt: Prompt, passed: Mapping[str, Array], engine: ModelInfo) -> None:
+        self.index, self.prompt = index, prompt
+        self.sequences = sequences_of(prompt)
+        self._beams = "beam_width" in prompt.options
+        self._relays = any(name.startswith("return_") for name in prompt.options)
+        # Earlier tokens of a beam can still change. Unstreamed, only a stop string needs the tokens early.
+        wanted = prompt.stream or (bool(prompt.reply.stop_strings) and not self._relays)
+        streaming = wanted and engine.decoupled and not self._beams
+
+        inputs = {}
+        built = {name: tensors.engine_input(name, [prompt]) for name in tensors.needed_inputs(prompt)}
+        for name, array in {**built, **passed}.items():
+            spelling = name if name in engine.inputs else contract.OLD_NAMES.get(name, name)
+            if spelling not in engine.inputs:
+                raise tensors.cannot_honour(name)
+            inputs[spelling] = array.astype(tensors.DTYPES.get(engine.inputs[spelling], array.dtype), copy=False)
+        self._echoed = 0
+        if streaming:
+            inputs["streaming"] = np.ones((1, 1), dtype=np.bool_)
+        elif "exclude_input_in_output" in engine.inputs:
+            inputs["exclude_input_in_output"] = np.ones((1, 1), dtype=np.bool_)
+        elif engine.parameters.get("exclude_input_in_output", "").lower() not in ("true", "1"):
+            self._echoed = len(prompt.decoder_ids or prompt.ids)
+        self.request = infer_request(contract.ENGINE, inputs)
+        self.request.id = uuid.uuid4().hex
+        self.request.parameters["triton_enable_empty_final_response"].bool_param = True
+        self._single = not engine.decoupled
+
+    async def follow(self, line: Line, running: dict[int, Reply], emit: Emit) -> None:
+        """Returns when every sequence has ended. If the engine goes on, giving the line back cancels it."""
+        while running:
+            outputs = outputs_of(await line.receive(self._single))
+            if "output_ids" in outputs:
+                first = int(outputs["sequence_index"].item(0)) if "sequence_index" in outputs else 0
+                beams, lengths = outputs["output_ids"][0].tolist(), outputs["sequence_length"][0].tolist()
+                extras = self._extras(outputs) if self._relays else {}
+                for sequence, (ids, length) in enumerate(zip(beams, lengths, strict=True), first):
+                    if reply := running.get(sequence):
+                        delta = reply.feed(ids[self._echoed : length])
+                        if reply.ended or not line.busy:
+                            delta = delta.join(running.pop(sequence).finish())
+                        if delta.text or delta.reasoning or delta.finish_reason or extras:
+                            emit(Event(delta, self.index, sequence, extras))
+                            extras = {}
+            if not line.busy:
+                for sequence in list(running):
+                    emit(Event(running.pop(sequence).finish(), self.index, sequence))
+
+    @staticmethod
+    def _extras(outputs: Mapping[str, Array]) -> dict[str, Array]:
+        return {name: array.astype(_RELAYED[name], copy=False) for name, array in outputs.items() if name in _RELAYED}

@@ -1,0 +1,106 @@
+"""What every adapter does: load, read tensors, answer, fail."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import json
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from tritok.checkpoint.model import Checkpoint
+from tritok.errors import FAILURE, EngineError, RequestError, TritokError, one_line
+from tritok.preprocessing.request import check_unknown_keys
+from tritok.settings import Settings
+from tritok.triton import contract
+from tritok.triton.deployment import check_at_load
+from tritok.triton.launcher import LOG_PREFIX
+from tritok.triton.tensors import Array
+
+log = logging.getLogger("tritok")
+
+_FIELDS = [tensor.name for tensor in contract.ENSEMBLE_INPUTS]
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    repository: Path
+    settings: Settings
+    parameters: dict[str, str]
+    decoupled: bool
+
+    def checked(self, checkpoint: Checkpoint) -> Checkpoint:
+        check_at_load(self.settings, self.repository, self.name, checkpoint)
+        return checkpoint
+
+
+@contextlib.contextmanager
+def loading(args: Mapping[str, str]) -> Iterator[Model]:
+    """The body of `initialize`. A refusal fails the load with its own words."""
+    if not log.handlers:
+        log.addHandler(logging.StreamHandler())
+        log.handlers[0].setFormatter(logging.Formatter(LOG_PREFIX + "%(message)s"))
+        log.setLevel(logging.INFO)
+        log.propagate = False
+    config = json.loads(args["model_config"])
+    parameters = {key: value["string_value"] for key, value in config.get("parameters", {}).items()}
+    decoupled = bool(config.get("model_transaction_policy", {}).get("decoupled"))
+    try:
+        settings = Settings.from_parameters(parameters)
+        yield Model(args["model_name"], Path(args["model_repository"]).parent, settings, parameters, decoupled)
+    except TritokError as error:
+        raise pb_utils.TritonModelException(str(error)) from None
+    # Loading parses tens of megabytes of JSON. Give that memory back, and spare the collector what stays.
+    gc.collect()
+    gc.freeze()
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def inputs_of(request: Any) -> dict[str, Array]:
+    return {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+
+
+def check_parameters(request: Any) -> None:
+    """Triton turns a key that names no input into a parameter, so a typo would pass."""
+    try:
+        text = request.parameters()
+    except UnicodeDecodeError:
+        raise RequestError("An unknown key, or its value, is not valid UTF-8. Remove it.") from None
+    if len(text) > 2:
+        try:
+            keys = json.loads(text)
+        except ValueError:
+            raise RequestError("An unknown key has a value that is not valid JSON. Remove it.") from None
+        check_unknown_keys(keys, _FIELDS)
+
+
+def response(outputs: Mapping[str, Array]) -> Any:
+    return pb_utils.InferenceResponse([pb_utils.Tensor(name, array) for name, array in outputs.items()])
+
+
+def error_response(error: BaseException, refusal_prefix: str = "") -> Any:
+    """One line for the client. A fault of ours is logged in full, and the client learns only its kind."""
+    codes = pb_utils.TritonError
+    if isinstance(error, RequestError):
+        message, code = (
+            refusal_prefix + str(error),
+            codes.UNAVAILABLE if error.cause == "busy" else codes.INVALID_ARG,
+        )
+    elif isinstance(error, EngineError):
+        message, code = FAILURE + one_line(str(error)), codes.INTERNAL
+    else:
+        log.error("A request failed: %s", type(error).__name__, exc_info=error)
+        message, code = f"{FAILURE}{type(error).__name__}. The server's log has the details.", codes.INTERNAL
+    return pb_utils.InferenceResponse(error=codes(message, code))
+
+
+def send_last(sender: Any, last: Any) -> None:
+    sender.send(last, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)

@@ -1,0 +1,117 @@
+"""`preprocessing`: request tensors -> the engine's tensors."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from tritok.errors import RequestError
+from tritok.plan import Prompt
+from tritok.preprocessing.pipeline import Preprocessor, Row
+from tritok.triton import contract, tensors
+from tritok.triton.deployment import engine_capacity
+from tritok.triton.models import common
+from tritok.triton.models.metrics import Metrics
+from tritok.triton.tensors import Array
+
+_FIELDS = {inner: outer for outer, inner in contract.FIELD_NAMES.items()}
+_ENGINE_NAMES = {output: name for name, output in contract.PREPARED_NAMES.items()}
+
+
+class TritonPythonModel:
+    def initialize(self, args: Mapping[str, str]) -> None:
+        with common.loading(args) as model:
+            self._preprocessor = Preprocessor(model.settings, engine_capacity(model.settings, model.repository))
+            model.checked(self._preprocessor.checkpoint)
+            self._metrics = Metrics(model.name)
+            # One worker, so that the memory of slow requests does not add up.
+            self._slow_lane = ThreadPoolExecutor(1, thread_name_prefix="slow-lane")
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        return [self._take(request) for request in requests]
+
+    def finalize(self) -> None:
+        self._slow_lane.shutdown()
+        self._metrics.close()
+
+    def _take(self, request: Any) -> Any:
+        """The response, or None for a slow request: that is answered from a thread, and holds up no other."""
+        try:
+            common.check_parameters(request)
+            inputs = common.inputs_of(request)
+            table = inputs.pop(contract.PROMPT_TABLE_IN.name, None)
+            for name in inputs.keys() - _FIELDS.keys():
+                raise RequestError(
+                    f"{name} is not supported. Send media in messages, on --backend llmapi.", "unsupported"
+                )
+            rows = tensors.rows_of({_FIELDS[name]: array for name, array in inputs.items()})
+            wanted = request.requested_output_names()
+            if not self._preprocessor.is_slow(rows):
+                return self._answer(rows, wanted, table)
+        except Exception as error:
+            return self._refusal(error)
+        self._slow_lane.submit(self._answer_later, request.get_response_sender(), rows, wanted, table)
+        return None
+
+    def _answer_later(self, sender: Any, rows: Sequence[Row], wanted: Collection[str], table: Array | None) -> None:
+        try:
+            answer = self._answer(rows, wanted, table)
+        except Exception as error:
+            answer = self._refusal(error)
+        common.send_last(sender, answer)
+
+    def _refusal(self, error: Exception) -> Any:
+        if isinstance(error, RequestError):
+            self._metrics.count("refusals_total", cause=error.cause)
+        return common.error_response(error)
+
+    def _answer(self, rows: Sequence[Row], wanted: Collection[str], table: Array | None) -> Any:
+        started = time.perf_counter()
+        prompts = self._preprocessor.prepare(rows)
+        outputs = self._outputs(prompts, wanted)
+        if table is not None and contract.PROMPT_TABLE_OUT.name in wanted:
+            outputs[contract.PROMPT_TABLE_OUT.name] = table
+        self._metrics.observe("preprocessing_seconds", time.perf_counter() - started)
+        self._metrics.count("input_tokens_total", sum(len(prompt.ids) for prompt in prompts))
+        return common.response(outputs)
+
+    def _outputs(self, prompts: list[Prompt], wanted: Collection[str]) -> dict[str, Array]:
+        """Only what was asked for: each tensor costs more than tokenising a short prompt."""
+        packed, planned = contract.PACKED_PROMPTS.name in wanted, contract.REPLY_PLAN.name in wanted
+        if packed and not planned:
+            return {contract.PACKED_PROMPTS.name: tensors.pack_prompts(prompts)}
+        needed = {name for prompt in prompts for name in tensors.needed_inputs(prompt)}
+        if planned and not packed:
+            return self._for_true_ensemble(prompts, needed, wanted)
+        # NVIDIA's ensemble, or a client. One that names no output is given NVIDIA's.
+        names = [_ENGINE_NAMES[output] for output in wanted if output in _ENGINE_NAMES]
+        stock = contract.STOCK_OUTPUT_NAMES.keys() - {"prompt_table_extra_ids"}
+        return {
+            contract.PREPARED_NAMES[name]: tensors.engine_input(name, prompts)
+            for name in names
+            if name in stock or (name in needed and not (packed and name in prompts[0].options))
+        }
+
+    def _for_true_ensemble(self, prompts: list[Prompt], needed: set[str], wanted: Collection[str]) -> dict[str, Array]:
+        if prompts[0].stream:
+            raise RequestError("stream needs the streaming ensemble. Serve without --no-streaming.", "unsupported")
+        several = len(prompts) > 1 or ("num_return_sequences" in needed and "beam_width" not in needed)
+        if several and self._preprocessor.settings.backend == "tensorrtllm":
+            raise RequestError(
+                "With --no-streaming, the engine takes one prompt and returns one sequence. "
+                "Send separate requests, or serve without --no-streaming.",
+                "unsupported",
+            )
+        for name in sorted(needed):
+            if contract.PREPARED_NAMES[name] not in wanted:
+                raise tensors.cannot_honour(name)
+        outputs = {
+            output: tensors.engine_input(name, prompts)
+            for name, output in contract.PREPARED_NAMES.items()
+            if output in wanted and (name in needed or name == "exclude_input_in_output")
+        }
+        outputs[contract.REPLY_PLAN.name] = tensors.strings(json.dumps(vars(p.reply)) for p in prompts)[:, None]
+        return outputs

@@ -1,0 +1,59 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.data import SMOLLM, from_wheel, make_folder
+from tests.support.server import Served
+from tritok.checkpoint.locate import locate
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return locate(SMOLLM, weights=True)
+
+
+def qwen1(path, chat_format):
+    generation = {"chat_format": chat_format, "eos_token_id": 151643, "pad_token_id": 151643}
+    files = {
+        "qwen.tiktoken": from_wheel("dashscope==2.0.2", "dashscope/resources/qwen.tiktoken"),
+        "config.json": {"model_type": "qwen", "vocab_size": 151936, "max_position_embeddings": 8192},
+        "generation_config.json": generation | {"do_sample": True, "top_k": 0, "top_p": 0.8},
+        "tokenizer_config.json": {"auto_map": {"AutoTokenizer": ["tokenization_qwen.QWenTokenizer", None]}},
+    }
+    return make_folder(path, files)
+
+
+@pytest.fixture(scope="session")
+def qwen_chat(tmp_path_factory):
+    """Qwen-7B-Chat's tokenizer: a byte-level vocabulary."""
+    return qwen1(tmp_path_factory.mktemp("qwen_chat"), "chatml")
+
+
+@pytest.fixture(scope="session")
+def qwen_base(tmp_path_factory):
+    return qwen1(tmp_path_factory.mktemp("qwen_base"), "raw")
+
+
+@pytest.fixture(scope="session")
+def mistral(tmp_path_factory):
+    """Mistral 7B's `tokenizer.model` and nothing else: a SentencePiece vocabulary."""
+    model = from_wheel("mistral-common==1.13.1", "mistral_common/data/tokenizer.model.v1")
+    return make_folder(tmp_path_factory.mktemp("mistral"), {"tokenizer.model": model})
+
+
+@pytest.fixture(scope="session")
+def echo(qwen_chat):
+    """A server that replies with the prompt."""
+    with Served(qwen_chat, "--backend", "echo") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def smollm_server():
+    """The default deployment."""
+    with Served() as server:
+        yield server

@@ -1,0 +1,94 @@
+"""Where test data comes from: a folder of real checkpoints beside the checkout, and the makers' own wheels."""
+
+import json
+import os
+import subprocess
+import sys
+import zipfile
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from tritok.preprocessing.pipeline import Preprocessor
+from tritok.preprocessing.request import rows_of_body
+from tritok.settings import Settings
+
+ROOT = Path(__file__).resolve().parents[2]
+SHARED = ROOT.parent / "shared"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DOWNLOADS = Path(sys.prefix) / "test-downloads"
+
+
+def unavailable(reason):
+    """Skips the test, except in CI, where nothing may be missing."""
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+def shared(relative):
+    path = SHARED / relative
+    if not path.exists():
+        unavailable(f"needs ../shared/{relative} beside the checkout")
+    return path
+
+
+def checkpoint(name):
+    return shared(f"checkpoints/{name}")
+
+
+def from_wheel(requirement, member):
+    """One file out of a wheel on PyPI, without installing it."""
+    folder = DOWNLOADS / requirement
+    if not any(folder.glob("*.whl")):
+        subprocess.run(
+            [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", folder, requirement], check=True
+        )
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        return wheel.read(member)
+
+
+def make_folder(path, files=(), base=None):
+    """A checkpoint of links to `base`'s files, with `files` on top: bytes, text, JSON, or None to leave one out."""
+    files = dict(files)
+    path.mkdir(parents=True, exist_ok=True)
+    for source in Path(base).iterdir() if base else ():
+        if source.name not in files:
+            (path / source.name).symlink_to(source.resolve())
+    for name, content in files.items():
+        if content is not None:
+            text = content if isinstance(content, (bytes, str)) else json.dumps(content)
+            (path / name).parent.mkdir(exist_ok=True)
+            (path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return path
+
+
+def edited(base, name, **changes):
+    """`files` for `make_folder`: one of `base`'s configs with some keys changed."""
+    path = Path(base) / name
+    return {name: {**(json.loads(path.read_text()) if path.exists() else {}), **changes}}
+
+
+@cache
+def preprocessor(model, **settings):
+    return Preprocessor(Settings(model=str(model), **settings))
+
+
+def prepare(model, settings=(), **body):
+    """The first prompt of a /generate body."""
+    return preprocessor(model, **dict(settings)).prepare(rows_of_body(body))[0]
+
+
+def ids_of(model, settings=(), **body):
+    return prepare(model, settings, **body).ids.tolist()
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content):
+    return {"role": "assistant", "content": content}
+
+
+def system(content):
+    return {"role": "system", "content": content}
