@@ -20,7 +20,7 @@ def check_schema(name: str, schema: Any) -> None:
     if not isinstance(schema, dict):
         refuse(name, schema, "a JSON schema object")
     try:
-        validator = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
+        validator: Any = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
         validator.check_schema(schema, format_checker=None)
     except jsonschema.SchemaError as error:
         raise RequestError(f"{name} is not a valid JSON schema: at {error.json_path}, {error.message[:200]}.") from None
