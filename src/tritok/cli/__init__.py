@@ -9,17 +9,30 @@ import os
 import pkgutil
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from tritok import __version__
 from tritok.cli import commands
 from tritok.errors import TritokError
 
 
+class _CommandParser(argparse.ArgumentParser):
+    """Takes options between positionals, as in `encode MODEL --json TEXT`."""
+
+    _inside = False
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if self._inside or "--" in args:
+            return super().parse_known_args(args, namespace)
+        self._inside = True
+        return self.parse_known_intermixed_args(args, namespace)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0 for success and 1 for a refusal or a failed check. Wrong usage exits with 2."""
     parser = argparse.ArgumentParser(prog="tritok", description="The text front end for Triton + TensorRT-LLM.")
     parser.add_argument("--version", action="version", version=f"tritok {__version__}")
-    subcommands = parser.add_subparsers(metavar="COMMAND", required=True)
+    subcommands = parser.add_subparsers(metavar="COMMAND", required=True, parser_class=_CommandParser)
     for module in pkgutil.iter_modules(commands.__path__):
         importlib.import_module(f"{commands.__name__}.{module.name}").register(subcommands)
     options = parser.parse_args(arguments)
