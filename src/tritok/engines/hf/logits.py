@@ -45,9 +45,12 @@ class Guide:
         self._seen = ids.shape[1]
         bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)
         if self._matcher.is_error():
-            raise RequestError(f"The guide cannot be followed: {one_line(self._matcher.get_error(), 200)}")
+            raise RequestError(f"guided_decoding_guide cannot be followed: {one_line(self._matcher.get_error(), 200)}")
         allowed = np.unpackbits(bits, count=scores.shape[1], bitorder="little").astype(bool)
-        return scores.masked_fill(~torch.from_numpy(allowed).to(scores.device), -torch.inf)
+        scores = scores.masked_fill(~torch.from_numpy(allowed).to(scores.device), -torch.inf)
+        if scores.max() == -torch.inf:
+            raise RequestError("guided_decoding_guide allows only tokens that min_tokens or bad_words forbid.")
+        return scores
 
 
 class Guides:
@@ -83,7 +86,7 @@ class Guides:
                 self._vocabularies = {job.end_id: vocabulary}
             matcher = LLMatcher(self._vocabularies[job.end_id], grammar, log_level=0)
         except Exception as error:
-            raise RequestError(f"The {kind} guide cannot be used: {one_line(str(error), 300)}") from None
+            raise RequestError(f"guided_decoding_guide cannot be used: {one_line(str(error), 300)}") from None
         if matcher.is_error():
-            raise RequestError(f"The {kind} guide cannot be used: {one_line(matcher.get_error(), 300)}")
+            raise RequestError(f"guided_decoding_guide cannot be used: {one_line(matcher.get_error(), 300)}")
         return matcher

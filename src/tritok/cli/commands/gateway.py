@@ -1,0 +1,83 @@
+from __future__ import annotations
+
+import argparse
+import logging
+import os
+import re
+import signal
+import sys
+from importlib.util import find_spec
+
+from tritok.cli.options import Subcommands, add_command, positive
+from tritok.errors import TritokError
+from tritok.settings import MIB
+
+log = logging.getLogger(__name__)
+
+# Longer than a client's or a proxy's idle time, so that they never reuse a connection that is being closed.
+_KEEP_ALIVE_SECONDS = 75
+
+
+def register(subcommands: Subcommands) -> None:
+    parser = add_command(subcommands, "gateway", "serve OpenAI's API in front of a running Triton", run)
+    parser.add_argument(
+        "--url",
+        metavar="HOST:PORT",
+        type=_address,
+        default="127.0.0.1:8001",
+        help="Triton's gRPC address (default: %(default)s)",
+    )
+    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    parser.add_argument("--port", type=positive(int, 65535), default=9000, help="default: %(default)s")
+    # `tritok serve` passes its environment on, so each of these has a variable.
+    parser.add_argument(
+        "--api-key",
+        default=os.environ.get("TRITOK_API_KEY", ""),
+        help="the key that clients must send (or set TRITOK_API_KEY)",
+    )
+    parser.add_argument(
+        "--served-model-name",
+        metavar="NAME",
+        default=os.environ.get("TRITOK_SERVED_MODEL_NAME", ""),
+        help="the model's name in replies, if not the checkpoint's (or set TRITOK_SERVED_MODEL_NAME)",
+    )
+    parser.add_argument(
+        "--max-body-bytes",
+        metavar="N",
+        type=positive(int),
+        default=os.environ.get("TRITOK_MAX_BODY_BYTES") or 32 * MIB,
+        help="the largest request (default: 32 MiB; or set TRITOK_MAX_BODY_BYTES)",
+    )
+
+
+def _address(text: str) -> str:
+    match = re.fullmatch(r"(?:grpc://|http://)?((?:[\w.-]+|\[[\w:.%]+\]):(\d{1,5}))/?", text)
+    if not match or not 0 < int(match[2]) <= 65535:
+        raise argparse.ArgumentTypeError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:8001")
+    return match[1]
+
+
+def run(options: argparse.Namespace) -> None:
+    if not (find_spec("fastapi") and find_spec("uvicorn")):
+        raise TritokError("The gateway needs fastapi and uvicorn. Install tritok's `openai` extra.")
+    # Uvicorn lets running requests finish, and then raises the signal again.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+
+    import uvicorn
+
+    from tritok.openai.app import make_app
+    from tritok.triton.launcher import Endpoints, check_ports
+
+    check_ports(options.host, {"--port": options.port})
+    app = make_app(options.url, options.api_key.strip(), options.served_model_name, options.max_body_bytes)
+    log.info(
+        "The gateway is at http://%s/v1, for Triton at %s.", Endpoints(options.host).address(options.port), options.url
+    )
+    uvicorn.run(
+        app,
+        host=options.host,
+        port=options.port,
+        log_level="warning",
+        access_log=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+    )
