@@ -8,6 +8,7 @@ Release = tuple[int, int]
 
 PREPROCESSING, POSTPROCESSING, ENGINE = "preprocessing", "postprocessing", "tensorrt_llm"
 ENSEMBLE, ENSEMBLE_UNARY = "ensemble", "ensemble_unary"
+MODELS = (PREPROCESSING, POSTPROCESSING, ENGINE, ENSEMBLE, ENSEMBLE_UNARY)
 # Above the limit on rows, so that the refusal is ours; and no lower than that of any ensemble we drop into.
 MAX_BATCH_SIZE = 8192
 
@@ -97,6 +98,38 @@ ENGINE_OUTPUTS = (
     Tensor("sequence_length", "INT32", MANY),
     *RELAYED_OUTPUTS,
     *INDEX_OUTPUTS,
+)
+
+# The whole of NVIDIA's C++ backend: the above, and what only its direct clients and NVIDIA's own models send.
+NATIVE_INPUTS = (
+    *ENGINE_INPUTS,
+    _ragged("draft_input_ids", "INT32", MANY),
+    _ragged("draft_logits", "FP32", MATRIX),
+    *_scalars("FP32", "draft_acceptance_threshold runtime_top_p_min runtime_top_p_decay beam_search_diversity_rate"),
+    *_scalars("INT32", "runtime_top_p_reset_ids"),
+    *_scalars("BOOL", "early_stopping"),
+    _ragged("context_phase_params", "UINT8", MANY, since=(0, 14)),
+    _ragged("encoder_input_features", "FP16", MATRIX, since=(0, 15)),
+    *_scalars("INT32", "encoder_output_lengths", since=(0, 15)),
+    _ragged("cross_attention_mask", "BOOL", MATRIX, since=(0, 15)),
+    _ragged("skip_cross_attn_blocks", "BOOL", ONE, since=(0, 16)),
+    *(
+        _ragged(f"retention_token_range_{part}", "INT32", MANY, since=(0, 17))
+        for part in ("starts", "ends", "priorities", "durations_ms")
+    ),
+    *(_ragged(f"retention_decode_{part}", "INT32", ONE, since=(0, 17)) for part in ("priority", "duration_ms")),
+    Tensor("mrope_rotary_cos_sin", "FP32", MANY, since=(0, 19)),
+    Tensor("mrope_position_deltas", "INT64", since=(0, 19)),
+    *(
+        _ragged(f"lookahead_{part}_size", "INT32", ONE, since=(0, 19))
+        for part in ("window", "ngram", "verification_set")
+    ),
+    *_scalars("BOOL", "return_num_input_tokens return_num_output_tokens", since=(1, 0)),
+)
+NATIVE_OUTPUTS = (
+    *ENGINE_OUTPUTS,
+    Tensor("context_phase_params", "UINT8", MANY, since=(0, 14)),
+    *_each("INT32", "num_input_tokens num_output_tokens", since=(1, 0)),
 )
 
 # --- ensemble

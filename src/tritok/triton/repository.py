@@ -14,9 +14,8 @@ from tritonclient.grpc import model_config_pb2 as pb
 from tritok.errors import TritokError
 from tritok.settings import Settings
 from tritok.triton import contract
-from tritok.triton.contract import ENGINE, ENSEMBLE, ENSEMBLE_UNARY, POSTPROCESSING, PREPROCESSING, Tensor
+from tritok.triton.contract import ENGINE, ENSEMBLE, ENSEMBLE_UNARY, MODELS, POSTPROCESSING, PREPROCESSING, Tensor
 
-MODELS = (PREPROCESSING, POSTPROCESSING, ENGINE, ENSEMBLE, ENSEMBLE_UNARY)
 _HEADER = "# Written by `tritok init`. Its parameters are that command's options.\n"
 # These import paths are stored in every repository: keep them.
 _MODEL_PY = "from tritok.triton.models.{} import TritonPythonModel  # noqa: F401\n"
