@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
+from jinja2.compiler import CodeGenerator, Frame
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext
@@ -68,9 +69,32 @@ class _GenerationTag(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
+class _Compiler(CodeGenerator):
+    """Reads `message.role` from a plain dict in line. That is most of what a chat template does."""
+
+    def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
+        if isinstance(node.node, nodes.Name) and node.attr not in _DICT_ATTRIBUTES:
+            self._look_up(node.node, node.attr, frame, "getattr")
+        else:
+            super().visit_Getattr(node, frame)
+
+    def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:
+        if isinstance(node.node, nodes.Name) and isinstance(node.arg, nodes.Const) and type(node.arg.value) is str:
+            self._look_up(node.node, node.arg.value, frame, "getitem")
+        else:
+            super().visit_Getitem(node, frame)
+
+    def _look_up(self, name: nodes.Name, key: str, frame: Frame, method: str) -> None:
+        value = frame.symbols.ref(name.name)
+        self.write(f"({value}[{key!r}] if type({value}) is dict and {key!r} in {value} else environment.{method}(")
+        self.visit(name, frame)
+        self.write(f", {key!r}))")
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
     """Answers the common, safe look-ups directly: the general checks cost ten times a template's own work."""
 
+    code_generator_class = _Compiler
     intercepted_binops = frozenset(("*", "**"))
 
     def getattr(self, obj: Any, attribute: str) -> Any:

@@ -50,6 +50,9 @@ class Shield:
     def __bool__(self) -> bool:
         return self._suspect
 
+    def is_clean(self, text: str) -> bool:
+        return not (self._control.search(text) or (self._disguised and self._disguised(text)))
+
     def hide(self, text: str) -> str:
         if self._disguised and self._disguised(text):
             return self._mask(text)

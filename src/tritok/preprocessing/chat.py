@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any
 
 from tritok.checkpoint.fast import Ids
@@ -22,6 +23,8 @@ _ROLES = frozenset(("system", "developer", "user", "assistant", "tool"))
 # The operator writes the system message, and the model wrote the assistant's.
 _TRUSTED_ROLES = frozenset(("system", "developer", "assistant"))
 _TRUSTED_KEYS = ("role", "content", "reasoning_content", "thinking", "reasoning")
+_PLAIN_ROLES = frozenset(("system", "user", "assistant"))
+_ROLE, _CONTENT = itemgetter("role"), itemgetter("content")
 _CUT = "40718293650192837465"
 _MARK = "81726354091827"
 _MARKS = re.compile(_MARK + r"(\d{6})")
@@ -58,7 +61,10 @@ class TemplateChat:
     def render(self, conversation: Conversation) -> Rendered:
         shield = self._tokenizer.shield()
         habits = self._habits[bool(conversation.tools)]
-        messages = [self._adapt(n, message, habits, shield) for n, message in enumerate(conversation.messages)]
+        if habits.string_content and _is_plain(conversation.messages, shield):
+            messages = list(conversation.messages)
+        else:
+            messages = [self._adapt(n, message, habits, shield) for n, message in enumerate(conversation.messages)]
         adapted = replace(
             conversation,
             messages=messages,
@@ -132,9 +138,12 @@ class TemplateChat:
 
     def _check_nothing_dropped(self, conversation: Conversation, habits: Habits) -> None:
         """Renders the conversation's shape with marks for its text. A shape that passed is remembered."""
+        given = conversation.messages
         shape = hash(
             (
-                *[(m["role"], not m["content"], len(m), len(m.get("tool_calls", ()))) for m in conversation.messages],
+                *map(_ROLE, given),
+                *map(bool, map(_CONTENT, given)),
+                *[(n, *m, len(m.get("tool_calls", ()))) for n, m in enumerate(given) if len(m) > 2],
                 len(conversation.tools),
                 conversation.add_generation_prompt,
                 repr(conversation.variables),
@@ -173,6 +182,14 @@ class TemplateChat:
         if len(self._whole_shapes) >= _MOST_SHAPES:
             self._whole_shapes.clear()
         self._whole_shapes.add(shape)
+
+
+def _is_plain(messages: list[Message], shield: Shield) -> bool:
+    """The usual chat, which needs no adapting: usual roles, each with one string, and nothing to hide."""
+    if not _PLAIN_ROLES.issuperset(map(_ROLE, messages)) or max(map(len, messages)) > 2:
+        return False
+    contents = list(map(_CONTENT, messages))
+    return set(map(type, contents)) == {str} and shield.is_clean("\n".join(contents))
 
 
 def _append(content: Any, text: str) -> Any:

@@ -53,14 +53,15 @@ def _turns(conversation: Conversation, roles: tuple[str, ...], tools: bool) -> l
 
 def _chatml(conversation: Conversation) -> Iterator[Piece]:
     turns = _turns(conversation, ("system", "user", "assistant"), tools=False)
+    start, end, newline = Piece("<|im_start|>", True), Piece("<|im_end|>", True), Piece("\n")
     if turns[0]["role"] != "system":
         turns.insert(0, {"role": "system", "content": _QWEN_SYSTEM})
     for turn in turns:
-        yield from (Piece("<|im_start|>", True), Piece(turn["role"]), Piece("\n"), Piece(turn["content"]))
+        yield from (start, Piece(turn["role"]), newline, Piece(turn["content"]))
         if turn is not turns[-1] or not conversation.continue_final:
-            yield from (Piece("<|im_end|>", True), Piece("\n"))
+            yield from (end, newline)
     if conversation.add_generation_prompt:
-        yield from (Piece("<|im_start|>", True), Piece("assistant"), Piece("\n"))
+        yield from (start, Piece("assistant"), newline)
 
 
 def with_metadata_calls(conversation: Conversation) -> list[Message]:
@@ -138,7 +139,8 @@ class LayoutChat:
         self._layout, controls = _LAYOUTS[name]
         self._tokenizer = tokenizer
         self.metadata_calls = "<|observation|>" in controls
-        self._control_ids = {}
+        self._control_ids: dict[str, list[int]] = {}
+        self._common = {text: tokenizer.encode_plain(text).tolist() for text in ("\n", "system", "user", "assistant")}
         for text in controls:
             token = tokenizer.token_id(text)
             if token is None:
@@ -146,8 +148,8 @@ class LayoutChat:
             self._control_ids[text] = [token]
 
     def encode(self, conversation: Conversation) -> Ids:
-        parts = [
-            self._control_ids[piece.text] if piece.control else self._tokenizer.encode_plain(piece.text)
-            for piece in self._layout(conversation)
-        ]
-        return np.concatenate([np.array(self._tokenizer.prefix, dtype=np.int32), *parts], dtype=np.int32)
+        ids = list(self._tokenizer.prefix)
+        for text, control in self._layout(conversation):
+            known = self._control_ids[text] if control else self._common.get(text)
+            ids += known or self._tokenizer.encode_plain(text).tolist()
+        return np.array(ids, dtype=np.int32)

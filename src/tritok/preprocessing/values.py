@@ -6,6 +6,7 @@ import json
 import math
 import re
 from collections.abc import Callable
+from operator import countOf
 from typing import Any, NoReturn
 
 from tritok.errors import RequestError, show
@@ -108,11 +109,17 @@ def parse_json(name: str, source: str, settings: Settings) -> Any:
         raise over_limit(f"The nesting of {name}", "very deep", limit, "--max-json-depth") from None
     except ValueError as error:
         raise RequestError(f"{name} is not valid JSON: {error}.") from None
-    if source.count("[") + source.count("{") > limit and (depth := _depth(value)) > limit:
+    if _may_nest_deeper(source, value, limit) and (depth := _depth(value)) > limit:
         raise over_limit(f"The nesting of {name}", depth, limit, "--max-json-depth")
     if "\\u" in source and _ESCAPED_SURROGATE.search(source):
         text(name, json.dumps(value, ensure_ascii=False), settings)
     return value
+
+
+def _may_nest_deeper(source: str, value: Any, limit: int) -> bool:
+    """Each level needs a bracket. The items of the top list, such as messages, all share one level."""
+    siblings = countOf(map(type, value), dict) - 1 if type(value) is list else 0
+    return source.count("[") + source.count("{") - max(siblings, 0) > limit
 
 
 def _depth(value: Any) -> int:

@@ -186,6 +186,11 @@ class SplittingTokenizer(Tokenizer):
                 parts.append(self._encode_between(shield.reveal(part) if shield else part, not parts))
         return np.concatenate(parts, dtype=np.int32) if parts else np.empty(0, dtype=np.int32)
 
+    def encode_plain(self, text: str) -> Ids:
+        if text and not self._marker_pattern.search(text):
+            return self._encode_between(text, first=True)
+        return super().encode_plain(text)
+
     def _adopt(self, folder: Folder, family: Family, entries: int) -> None:
         """Takes the family's control tokens, then the checkpoint's own, which win."""
         by_id = {token.id: token for token in self.added.values()}
