@@ -17,6 +17,7 @@ import numpy.typing as npt
 import psutil
 
 from tritok.errors import one_line
+from tritok.memory import trim_heap
 from tritok.settings import MIB
 
 log = logging.getLogger(__name__)
@@ -91,11 +92,9 @@ class FastEncoder:
     def __init__(self, build: Callable[[], Encode], reference: Callable[[str], Ids]) -> None:
         self._build = build
         self._reference = reference
+        self._encode = build()
         self._lock = threading.Lock()
-        self._process = psutil.Process()
-        self._encode: Encode | None = None
         self._unchecked = self._resident = 0
-        self._start()
 
     @classmethod
     def checked(
@@ -105,7 +104,6 @@ class FastEncoder:
         around = (form.format(token) for token in added for form in ("{0}a{0}{0} b {0} \n{0}\nc", "a {0}"))
         try:
             encoder = cls(build, reference)
-            assert encoder._encode
             for probe in (*_PROBES, *around):
                 if encoder._encode(probe).tolist() != reference(probe).tolist():
                     raise ValueError(f"it gives other ids for {probe!r}")
@@ -121,21 +119,17 @@ class FastEncoder:
         if not _all_settled(text):
             return self._reference(text)
         with self._lock:
-            ids = self._encode(text) if self._encode else None
             self._unchecked += len(text)
             if self._unchecked > _CHARS_BETWEEN_CHECKS:
-                self._unchecked = 0
                 self._bound_cache()
-        return self._reference(text) if ids is None else ids.view(np.int32)
-
-    def _start(self) -> None:
-        encode = self._build()
-        self._resident = 0
-        self._encode = encode
+            return self._encode(text).view(np.int32)
 
     def _bound_cache(self) -> None:
-        resident = self._process.memory_info().rss
-        self._resident = self._resident or resident
-        if self._encode and resident > self._resident + CACHE_BYTES:
-            self._encode = None
-            threading.Thread(target=self._start, name="fast-encoder", daemon=True).start()
+        """The cache's size cannot be read, so the process's growth stands for it."""
+        self._unchecked = 0
+        resident = psutil.Process().memory_info().rss
+        self._resident = min(self._resident or resident, resident)
+        if resident > self._resident + CACHE_BYTES:
+            self._encode = self._build()
+            trim_heap()
+            self._resident = 0

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import gc
 import json
 import logging
@@ -16,6 +15,7 @@ import triton_python_backend_utils as pb_utils
 
 from tritok.checkpoint.model import Checkpoint
 from tritok.errors import FAILURE, EngineError, RequestError, TritokError, one_line
+from tritok.memory import trim_heap
 from tritok.preprocessing.request import check_unknown_keys
 from tritok.settings import Settings
 from tritok.triton import contract
@@ -60,8 +60,7 @@ def loading(args: Mapping[str, str]) -> Iterator[Model]:
     # Loading parses tens of megabytes of JSON. Give that memory back, and spare the collector what stays.
     gc.collect()
     gc.freeze()
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
+    trim_heap()
 
 
 def inputs_of(request: Any) -> dict[str, Array]:

@@ -1,0 +1,1 @@
+"""Benchmarks and the soak test. Run them with scripts/benchmark and scripts/soak."""
