@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -31,11 +31,14 @@ class ReplyPlan:
     # The format of tool calls to look for; empty for none.
     tool_parser: str = ""
     tool_names: Sequence[str] = ()
+    # Tool -> argument -> its JSON types, for the formats that write strings without quotes.
+    argument_types: Mapping[str, Mapping[str, Sequence[str]]] = field(default_factory=dict)
     # A guide makes the whole reply JSON: the arguments of `forced_tool`, or else a list of calls.
     forced_call: bool = False
     forced_tool: str = ""
     parallel_tool_calls: bool = True
-    # Where the reply starts: "" (no reasoning is parsed), "possible" (it may open a block) or "open".
+    # Where the reply starts: "" (no reasoning is parsed), "possible" (it may open a block), "open" (the prompt
+    # opened one) or "midway" (the prompt also began its text).
     reasoning: str = ""
 
 

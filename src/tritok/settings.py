@@ -41,7 +41,7 @@ class Settings:
     tool_parser: str = _setting(
         "auto",
         "the format of tool calls",
-        choices=("auto", "none", "hermes", "llama3_json", "mistral", "glm4"),
+        choices=("auto", "none", "hermes", "llama3_json", "mistral", "glm4", "glm45", "qwen3_xml"),
     )
     reasoning_parser: str = _setting("auto", "the format of reasoning", choices=("auto", "none", "think"))
     allowed_media_hosts: str = _setting("", "comma-separated hosts from which media URLs may be fetched")

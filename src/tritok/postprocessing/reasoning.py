@@ -18,9 +18,10 @@ class _State(Enum):
 class ReasoningParser:
     """A block counts only at the start of a reply. White space around its text is dropped."""
 
-    def __init__(self, already_open: bool) -> None:
-        self._already_open = already_open
-        self._state = _State.START
+    def __init__(self, start: str) -> None:
+        """`start` is the plan's `reasoning`."""
+        self._already_open = start == "open"
+        self._state = _State.REASONING if start == "midway" else _State.START
         self._leading: list[str] = []
         self._start = ""
         self._close = Scanner([CLOSE])

@@ -39,7 +39,7 @@ class Reply:
     def __init__(self, vocabulary: Detokenizer, plan: ReplyPlan) -> None:
         self._plan = plan
         self._stops = Scanner(plan.stop_strings) if plan.stop_strings else None
-        self._reasoning = reasoning.ReasoningParser(plan.reasoning == "open") if plan.reasoning else None
+        self._reasoning = reasoning.ReasoningParser(plan.reasoning) if plan.reasoning else None
         self._tools = ToolCallParser(plan) if plan.tool_parser or plan.forced_call else None
         keep = [reasoning.OPEN, reasoning.CLOSE] if self._reasoning else []
         keep += self._tools.markers if self._tools else ()

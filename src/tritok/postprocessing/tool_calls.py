@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from enum import Enum, auto
 
 from tritok.plan import ReplyPlan
-from tritok.postprocessing.call_formats import FORCED, FORMATS, Call, CallFormat
+from tritok.postprocessing.call_formats import FORCED, FORMATS, Call, CallFormat, Reading, after_space, ends_within
 from tritok.postprocessing.holdback import Scanner, TrailingSpace
+
+# A reading that finds no call may have gone through all the text. Bounding those keeps the work linear.
+_MOST_MISSES = 32
 
 
 class _State(Enum):
@@ -28,18 +30,20 @@ class ToolCallParser:
         # The format of a call that starts the reply without an opener.
         self._bare: CallFormat | None = FORCED if plan.forced_call else self._format
         self._starts = self._bare.starts(plan)
-        self.markers = self._format.markers if plan.tool_names else ()
-        self._openers = Scanner(self._format.openers if plan.tool_names else ())
+        self._opener = self._format.opener if plan.tool_names else ""
+        self.markers = (self._opener, *self._format.inner) if self._opener else ()
+        self._scanner = Scanner(self.markers[:1])
         self._trailing = TrailingSpace()
         self._state = _State.START
         self._start = ""
         self._gathered: list[str] = []
+        self._spoke = False
 
     def feed(self, text: str) -> str:
         if self._state is _State.START:
             if not self._start:
                 # GLM's first line is for a tool's name, and is no part of the answer.
-                if self._plan.tool_parser != "glm4":
+                if self._plan.tool_parser != "glm4" or self._plan.continues_text:
                     self._trailing.feed(text[: len(text) - len(text.lstrip())])
                 text = text.lstrip()
             self._start += text
@@ -53,51 +57,57 @@ class ToolCallParser:
         if self._state is _State.CALLS:
             self._gathered.append(text)
             return ""
-        before, opener, after = self._openers.feed(text)
+        before, opener, after = self._scanner.feed(text)
         if opener:
             self._state, self._gathered = _State.CALLS, [opener, after]
-        return self._trailing.feed(before)
+        if text := self._trailing.feed(before):
+            self._spoke = True
+        return text
 
     def finish(self, cut: bool) -> tuple[str, list[Call]]:
         """The rest of the answer, and the calls. A call that was `cut` short is dropped, markup and all."""
+        space = self._trailing.finish()
         if self._state is not _State.CALLS:
-            return self._trailing.finish() + self._start + self._openers.finish(), []
-        text = "".join(self._gathered)
-        calls, rest = self._read(text, cut)
-        if not self._plan.parallel_tool_calls:
-            calls = calls[:1]
-        if not calls and rest == text:
-            return self._trailing.finish() + rest, []
-        rest = rest.strip()
-        return (self._trailing.finish() + rest if rest else ""), calls
+            held = self._start + self._scanner.finish()
+            return ("" if cut and held else space + held), []
+        calls, rest, dropped = self._read("".join(self._gathered), cut)
+        if not (calls or dropped):
+            return space + rest, []
+        words = rest.strip()
+        if words and self._spoke:
+            words = space + words if space else rest.rstrip()
+        return words, calls if self._plan.parallel_tool_calls else calls[:1]
 
-    def _read(self, text: str, cut: bool) -> tuple[list[Call], str]:
-        """Text that only looks like a call stays text, so nothing that the model wrote is lost."""
-        openers = re.compile("|".join(map(re.escape, self._format.openers)) or "(?!)")
+    def _read(self, text: str, cut: bool) -> tuple[list[Call], str, bool]:
+        """The calls, the text around them, and whether half a call was dropped.
+
+        Text that only looks like a call stays text, so nothing that the model wrote is lost.
+        """
+        shown = "" if self._format.control and self._plan.skip_special_tokens else self._opener
         calls: list[Call] = []
         rest: list[str] = []
-        position, bare = 0, self._bare
+        position, misses, bare = 0, 0, self._bare
         while True:
-            opener = None if bare else openers.search(text, position)
-            if not (bare or opener):
-                tail = text[position:].strip()
-                half_call = cut and tail and any(s.startswith(tail) or tail.startswith(s) for s in self._beginnings())
-                return calls, "".join([*rest, "" if half_call else text[position:]])
-            start, body = opener.span() if opener else (0, 0)
-            rest.append(text[position:start])
-            reading = (bare or self._format).read(text, body, self._plan)
-            bare = None
-            if reading and (reading.closed or not cut):
-                calls += reading.calls
-                position = reading.end
-            elif cut and not openers.search(text, body) and not self._was_closed(text, body):
-                return calls, "".join(rest)
-            else:
-                rest.append(text[start:body])
-                position = body
-
-    def _beginnings(self) -> tuple[str, ...]:
-        return (*self._format.openers, *self._starts)
-
-    def _was_closed(self, text: str, body: int) -> bool:
-        return bool(self._format.closer) and self._format.closer in text[body:]
+            if not bare:
+                start = text.find(self._opener, position) if self._opener else -1
+                if start < 0:
+                    break
+                rest.append(text[position:start])
+                position = start + len(self._opener)
+            reading = (bare or self._format).read(text, position, self._plan) if misses < _MOST_MISSES else Reading()
+            if cut and reading.unfinished:
+                return calls, "".join(rest), True
+            if not reading.calls:
+                rest.append("" if bare else shown)
+                misses, bare = misses + 1, None
+                continue
+            calls += reading.calls
+            position = reading.end
+            # Another call may follow without an opener.
+            ahead = after_space(text, position)
+            follows = any(text.startswith(s, ahead) or ends_within(s, text, ahead) for s in self._starts)
+            bare = self._format if follows and not self._plan.forced_call else None
+        tail = text[position:]
+        if cut and self._opener:
+            tail = Scanner([self._opener]).feed(tail)[0]
+        return calls, "".join([*rest, tail]), position + len(tail) < len(text)

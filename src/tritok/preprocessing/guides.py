@@ -1,4 +1,4 @@
-"""Refuses a broken guide before it reaches an engine, where it would be a server error or be ignored."""
+"""Reads schemas, and refuses a broken guide before an engine makes it a server error or ignores it."""
 
 from __future__ import annotations
 
@@ -6,32 +6,99 @@ import re
 import warnings
 from typing import Any
 
-from tritok.errors import RequestError
+from tritok.errors import RequestError, show
 from tritok.preprocessing.values import refuse
 
 # Unicode classes and named groups, which the engines know and Python's `re` spells otherwise or lacks.
 _CLASS = re.compile(r"\\[pP](\{[\w=^ -]+\}|[A-Z])")
 _NAMED_GROUP = re.compile(r"\(\?<\w+>")
+_TYPES = {
+    str: "string",
+    int: "integer",
+    float: "number",
+    bool: "boolean",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+# References may form a loop.
+_MOST_BRANCHES = 32
 
 
 def check_schema(name: str, schema: Any) -> None:
     import jsonschema
+    from referencing import Registry
+    from referencing.jsonschema import DRAFT202012, specification_with
 
     if not isinstance(schema, dict):
         refuse(name, schema, "a JSON schema object")
     try:
         validator: Any = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
         validator.check_schema(schema, format_checker=None)
+        dialect = specification_with(schema.get("$schema", ""), default=DRAFT202012)
+        root = dialect.create_resource(schema)
+        # This registry fetches nothing. Uncrawled, it would go through the schema again for each anchor.
+        address = root.id() or ""
+        _check_parts(name, root, Registry().with_resource(address, root).crawl().resolver(address))
     except jsonschema.SchemaError as error:
         raise RequestError(f"{name} is not a valid JSON schema: at {error.json_path}, {error.message[:200]}.") from None
     except (AttributeError, TypeError, ValueError, RecursionError):
         refuse(name, schema, "a valid JSON schema")
 
 
-def check_regex(pattern: str) -> None:
+def _check_parts(name: str, part: Any, resolver: Any) -> None:
+    """What the meta-schema lets pass: a reference to nothing, and a broken pattern."""
+    from referencing.exceptions import Unresolvable
+
+    keywords = part.contents if isinstance(part.contents, dict) else {}
+    if "$ref" in keywords:
+        try:
+            resolver.lookup(keywords["$ref"])
+        except Unresolvable:
+            raise RequestError(f"{name} refers to {show(keywords['$ref'])}, which is no part of it.") from None
+    if "pattern" in keywords:
+        check_regex(f"{name} has a pattern that", keywords["pattern"])
+    for inner in part.subresources():
+        _check_parts(name, inner, resolver.in_subresource(inner))
+
+
+def check_regex(name: str, pattern: str) -> None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             re.compile(_NAMED_GROUP.sub("(", _CLASS.sub(r"\\w", pattern)))
     except (re.error, OverflowError, RecursionError) as error:
-        raise RequestError(f"guided_decoding_guide is not a valid regex: {error}.") from None
+        raise RequestError(f"{name} is not a valid regex: {error}.") from None
+
+
+def argument_types(parameters: dict[str, Any]) -> dict[str, list[str]]:
+    """The JSON types that each of a tool's arguments may have; none where the schema does not say.
+
+    The schema is not checked, since the model only reads it.
+    """
+    listed = parameters.get("properties")
+    return {key: _types(schema, parameters) for key, schema in listed.items()} if isinstance(listed, dict) else {}
+
+
+def _types(schema: Any, root: dict[str, Any]) -> list[str]:
+    found: set[str] = set()
+    waiting = [schema]
+    for _ in range(_MOST_BRANCHES):
+        if not waiting:
+            break
+        if not isinstance(part := waiting.pop(), dict):
+            continue
+        found.update(kind for kind in _listed(part, "type") if isinstance(kind, str) and kind in _TYPES.values())
+        found.update(_TYPES[type(value)] for value in _listed(part, "enum") + _listed(part, "const"))
+        waiting += [branch for key in ("anyOf", "oneOf", "allOf") for branch in _listed(part, key)]
+        if isinstance(part.get("$ref"), str):
+            target: Any = root
+            for step in part["$ref"].split("/", _MOST_BRANCHES)[1:]:
+                target = target.get(step) if isinstance(target, dict) else None
+            waiting.append(target)
+    return sorted(found)
+
+
+def _listed(schema: dict[str, Any], key: str) -> list[Any]:
+    value = schema.get(key, [])
+    return value[:_MOST_BRANCHES] if isinstance(value, list) else [value]

@@ -10,22 +10,26 @@ from typing import Any
 from tritok.checkpoint.fast import Ids
 from tritok.checkpoint.model import Checkpoint
 from tritok.checkpoint.template import Message
-from tritok.errors import RequestError
+from tritok.errors import RequestError, show
 from tritok.plan import ReplyPlan
-from tritok.preprocessing.guides import check_regex, check_schema
-from tritok.preprocessing.messages import Conversation
+from tritok.preprocessing.guides import argument_types, check_regex, check_schema
+from tritok.preprocessing.messages import Conversation, text_of
 from tritok.preprocessing.request import GUIDE_TYPES, Request
 from tritok.preprocessing.values import parse_json, refuse
 from tritok.settings import Settings
 
 log = logging.getLogger(__name__)
 
-# A format, what its templates contain, and what they do not: some newer ones put XML inside Hermes's tags.
-_TOOL_FORMATS = (
-    ("hermes", ("<tool_call>",), ("<arg_key>", "<function=")),
-    ("mistral", ("[TOOL_CALLS]",), ()),
-    ("llama3_json", ("<|start_header_id|>", '"parameters"'), ()),
-)
+# Each format, and what its templates contain. The first two put XML inside Hermes's tags.
+_XML_FORMATS = {"glm45": ("<tool_call>", "<arg_key>"), "qwen3_xml": ("<tool_call>", "<function=")}
+_TOOL_FORMATS = {
+    **_XML_FORMATS,
+    "hermes": ("<tool_call>",),
+    "mistral": ("[TOOL_CALLS]",),
+    "llama3_json": ("<|start_header_id|>", '"parameters"'),
+}
+# Keywords by which an object may have properties that its `properties` does not list.
+_OPEN_ENDED = frozenset(("allOf", "anyOf", "oneOf", "$ref", "patternProperties", "if", "minProperties"))
 _PROMPT_TAIL = 16
 
 
@@ -36,10 +40,7 @@ def tool_format(checkpoint: Checkpoint, settings: Settings, metadata_calls: bool
     if metadata_calls:
         return "glm4"
     text = checkpoint.template.text(tools=True) if checkpoint.template else ""
-    for name, needed, barred in _TOOL_FORMATS:
-        if all(sign in text for sign in needed) and not any(sign in text for sign in barred):
-            return name
-    return ""
+    return next((name for name, signs in _TOOL_FORMATS.items() if all(sign in text for sign in signs)), "")
 
 
 class Structure:
@@ -70,6 +71,11 @@ class Structure:
             if guide:
                 raise RequestError("tool_choice forces a call, so it cannot be used with another guide. Choose one.")
             guide = ("json_schema", json.dumps(_forced_schema(request, tools, reply), ensure_ascii=False))
+        elif guide and tools:
+            raise RequestError(
+                "guided_decoding_guide holds the whole reply, so none of the tools could be called. "
+                "Leave one of the two out, or set tool_choice to none."
+            )
         if guide:
             options["guided_decoding_guide_type"] = guide[0]
             if guide[1]:
@@ -82,6 +88,10 @@ class Structure:
             # GLM's replies open with a line for a tool's name, even when it is empty.
             if tools or (self._tool_format == "glm4" and conversation.add_generation_prompt):
                 reply.tool_parser = self._tool_format
+            if reply.tool_parser in _XML_FORMATS:
+                reply.argument_types = {
+                    tool["function"]["name"]: argument_types(tool["function"].get("parameters") or {}) for tool in tools
+                }
             if tools and not (self._tool_format or reply.forced_call or self._warned):
                 self._warned = True
                 log.warning("No parser knows this template's tool calls, so they stay text. See --tool-parser.")
@@ -90,9 +100,9 @@ class Structure:
 
     def _reasoning_state(self, conversation: Conversation | None, ids: Ids) -> str:
         if conversation and conversation.continue_final:
-            said = json.dumps(conversation.messages[-1]["content"])
-            if said.rfind("<think>") > said.rfind("</think>"):
-                return "open"
+            _, opened, thought = text_of(conversation.messages[-1]["content"]).rpartition("<think>")
+            if opened and "</think>" not in thought:
+                return "midway" if thought.strip() else "open"
         tail = self._tokenizer.decode(ids[-_PROMPT_TAIL:].tolist()).rstrip()
         if tail.endswith("<think>"):
             return "open"
@@ -112,7 +122,7 @@ class Structure:
         if kind == "json_schema":
             check_schema("guided_decoding_guide", parse_json("guided_decoding_guide", guide, self._settings))
         elif kind == "regex":
-            check_regex(guide)
+            check_regex("guided_decoding_guide", guide)
         return kind, guide
 
 
@@ -134,8 +144,13 @@ def _forced_schema(request: Request, tools: list[Message], reply: ReplyPlan) -> 
         raise RequestError("tool_choice asks for a call, but the request has no tools.")
     reply.forced_call = True
     for tool, schema in schemas.items():
-        check_schema(f"The parameters of the tool {tool[:60]}", schema)
-        if schema.get("properties") == {}:
+        where = f"The schema of {show(tool)} in tools"
+        check_schema(where, schema)
+        if schema["type"] != "object":
+            refuse(where, schema, "of the type object")
+        # A function takes no argument that it does not name.
+        listed = schema.get("properties")
+        if listed is not None and _OPEN_ENDED.isdisjoint(schema) and set(schema.get("required") or ()) <= set(listed):
             schema.setdefault("additionalProperties", False)
     if isinstance(name, str):
         if name not in schemas:
@@ -151,7 +166,11 @@ def _forced_schema(request: Request, tools: list[Message], reply: ReplyPlan) -> 
         }
         for n, tool in enumerate(schemas)
     ]
-    definitions = {f"tool{n}": _rebase(schema, f"#/$defs/tool{n}") for n, schema in enumerate(schemas.values())}
+    # An `$id` would make a schema the root of its own references again.
+    definitions = {
+        f"tool{n}": _rebase({k: v for k, v in schema.items() if k not in ("$id", "$schema")}, f"#/$defs/tool{n}")
+        for n, schema in enumerate(schemas.values())
+    }
     most = {} if request.parallel_tool_calls else {"maxItems": 1}
     return {"type": "array", "items": {"anyOf": calls}, "minItems": 1, **most, "$defs": definitions}
 
@@ -162,7 +181,7 @@ def _rebase(schema: Any, root: str) -> Any:
         return [_rebase(item, root) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    return {
-        key: root + value[1:] if key == "$ref" and isinstance(value, str) and value[:1] == "#" else _rebase(value, root)
-        for key, value in schema.items()
-    }
+    moved = {key: _rebase(value, root) for key, value in schema.items()}
+    if isinstance(target := moved.get("$ref"), str) and target[:2] in ("#", "#/"):
+        moved["$ref"] = root + target[1:]
+    return moved
