@@ -8,6 +8,7 @@ import tempfile
 
 import openai
 import requests
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.support.server import TRITOK, free_ports, wait_for
 
@@ -30,7 +31,7 @@ class Gateway:
     def streamed_chat(self, messages, **options):
         """The chunks, as the `openai` package joins them."""
         options = {"model": "ensemble", "stream_options": {"include_usage": True}, **options}
-        state = openai.lib.streaming.chat.ChatCompletionStreamState()
+        state = ChatCompletionStreamState()
         for chunk in self.client.chat.completions.create(messages=messages, stream=True, **options):
             state.handle_chunk(chunk)
         return state.current_completion_snapshot
