@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from importlib.util import find_spec
+from dataclasses import replace
+from pathlib import Path
 
 from tritok.checkpoint.locate import locate
 from tritok.checkpoint.model import Checkpoint
 from tritok.engines.echo import EchoBackend
+from tritok.engines.guard.engine import read_engine
+from tritok.engines.guard.runtime import package_folder
 from tritok.engines.job import Backend
 from tritok.errors import TritokError
 from tritok.settings import Settings
@@ -18,7 +21,7 @@ def choose_backend(settings: Settings) -> str:
         return settings.backend
     if settings.engine:
         return "tensorrtllm"
-    return "llmapi" if find_spec("tensorrt_llm") else "transformers"
+    return "llmapi" if package_folder() else "transformers"
 
 
 def start_backend(settings: Settings) -> Backend:
@@ -26,7 +29,13 @@ def start_backend(settings: Settings) -> Backend:
     name = choose_backend(settings)
     if name == "echo":
         checkpoint = Checkpoint.load(settings)
-        return EchoBackend(max(checkpoint.vocab_size, checkpoint.tokenizer.size), settings.echo_step_ms / 1000)
+        size = max(checkpoint.vocab_size, checkpoint.tokenizer.size)
+        size = read_engine(Path(settings.engine)).vocab_size if settings.engine else size
+        return EchoBackend(size, settings.echo_step_ms / 1000)
+    if name == "llmapi":
+        from tritok.engines.llmapi.backend import LlmApiBackend
+
+        return LlmApiBackend(replace(settings, model=str(locate(settings.model, weights=True))))
     if name == "transformers":
         from tritok.engines.hf.backend import TransformersBackend
 

@@ -26,6 +26,15 @@ _KNOWN = (
     (r"Missing kv_cache_type field", f"The engine is older than the runtime. {_REBUILD}"),
     (r"expected type \S+, provided type", f"The engine and the runtime disagree on a type. {_REBUILD}"),
     (
+        r"Assertion failed: d == a \+ length",
+        f"The engine and TensorRT-LLM's plugins come from different builds. {_REBUILD}",
+    ),
+    (
+        r"unable to find backend library for backend 'tensorrtllm'",
+        "This Triton has no tensorrtllm backend. Serve in NVIDIA's image whose tag ends in -trtllm-python-py3; "
+        "on TensorRT-LLM 1.3 and later, use --backend llmapi.",
+    ),
+    (
         r"exceeds maximum input length",
         "The prompt is longer than the engine takes. Shorten it, or set --max-input-tokens to that limit.",
     ),

@@ -9,6 +9,7 @@ import http.client
 import os
 import re
 import resource
+import shutil
 import signal
 import socket
 import subprocess
@@ -16,7 +17,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -96,6 +97,7 @@ class Server:
         self._said: set[str] = set()
         self._reader: threading.Thread | None = None
         self._signals = 0
+        self._ready = self._under_mpi = False
 
     def __enter__(self) -> Server:
         self._handlers = {n: signal.signal(n, self._on_signal) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
@@ -121,8 +123,29 @@ class Server:
     def _on_signal(self, *_: object) -> None:
         self._signals += 1
 
-    def command(self, repository: Path, extra: Sequence[str] = ()) -> list[str]:
-        """Triton's command line. `extra` comes last, so it wins."""
+    def command(self, repository: Path, extra: Sequence[str] = (), ranks: Mapping[str, int] | None = None) -> list[str]:
+        """The command line. `ranks` has, for each model that loads an engine, how many processes that takes."""
+        shared = {model: count for model, count in (ranks or {}).items() if count > 1}
+        # As an orchestrator, the backend starts its own ranks.
+        if not shared or os.environ.get("TRTLLM_ORCHESTRATOR", "0") != "0":
+            return self._triton(repository, extra)
+        if not shutil.which("mpirun"):
+            raise TritokError(
+                f"The engine has {max(shared.values())} ranks, which need mpirun, and there is none on PATH. "
+                "Serve in NVIDIA's TensorRT-LLM image."
+            )
+        self._under_mpi = True
+        # By default, mpirun would confine each rank to one core.
+        command = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+        command += ["-n", "1", *self._triton(repository, extra)]
+        # The other ranks never finish loading, so they never open their ports.
+        for rank in range(1, max(shared.values())):
+            only = ["--model-control-mode=explicit", *(f"--load-model={model}" for model in shared)]
+            command += [":", "-n", "1", *self._triton(repository, only, f"rank{rank}_")]
+        return command
+
+    def _triton(self, repository: Path, extra: Sequence[str], rank: str = "") -> list[str]:
+        """`extra` comes last, so it wins."""
         ends = self._endpoints
         return [
             *self._binary.command,
@@ -134,7 +157,7 @@ class Server:
             f"--grpc-port={ends.grpc_port}",
             f"--metrics-port={ends.metrics_port}",
             f"--exit-timeout-secs={self._drain}",
-            f"--backend-config=python,shm-region-prefix-name={self._memory_prefix}",
+            f"--backend-config=python,shm-region-prefix-name={self._memory_prefix}{rank}",
             "--disable-auto-complete-config",
             *extra,
         ]
@@ -172,14 +195,22 @@ class Server:
         assert stream
         for raw in stream:
             line = raw.decode(errors="replace").rstrip()
-            if self._verbose or (line.startswith(LOG_PREFIX) and line not in self._said):
-                with contextlib.suppress(OSError):
-                    print(line, file=sys.stderr, flush=True)
-                if not self._verbose and len(self._said) < 4096:
-                    self._said.add(line)
-            if explain(line) or (_ERROR_LINE.search(line) and not _NO_GPU_NOISE.search(line)):
+            if self._verbose:
+                _say(line)
+            elif line.startswith(LOG_PREFIX):
+                self._say_once(line)
+            # A true ensemble hands the engine's error to the client as it is.
+            if (advice := explain(line)) and self._ready:
+                self._say_once(f"{LOG_PREFIX}The engine failed a request. {advice}")
+            if advice or (_ERROR_LINE.search(line) and not _NO_GPU_NOISE.search(line)):
                 # Triton appends the Python stack to a model's error.
                 self._errors.append(_ERROR_LINE.sub("", line).strip(' "').partition("\\n\\nAt:")[0][:600])
+
+    def _say_once(self, line: str) -> None:
+        if line not in self._said:
+            _say(line)
+            if len(self._said) < 4096:
+                self._said.add(line)
 
     def wait_until_ready(self, port: int, path: str) -> bool:
         """False if a signal came first. Raises if a process ends."""
@@ -191,7 +222,7 @@ class Server:
             with contextlib.suppress(OSError, http.client.HTTPException), contextlib.closing(connection):
                 connection.request("GET", path)
                 if connection.getresponse().status == 200:
-                    self._stubs = _stubs(self._processes[0].pid)
+                    self._stubs, self._ready = _stubs(self._processes[0].pid), True
                     return True
             if time.monotonic() - told > 10:
                 told = time.monotonic()
@@ -215,9 +246,18 @@ class Server:
         # Companions go first, since their streams need Triton. A second signal ends the wait.
         deadline = time.monotonic() + self._drain + 10
         for process in reversed(self._processes):
-            process.terminate()
+            self._ask_to_end(process)
             while process.poll() is None and self._signals < 2 and time.monotonic() < deadline:
                 time.sleep(0.05)
+
+    def _ask_to_end(self, process: subprocess.Popen[bytes]) -> None:
+        """mpirun would kill its ranks a second after a signal. The first rank drains, then ends the others."""
+        first_rank = f"--backend-config=python,shm-region-prefix-name={self._memory_prefix}"
+        for member in _family(process.pid) if self._under_mpi else ():
+            with contextlib.suppress(psutil.Error):
+                if first_rank in member.cmdline():
+                    return member.terminate()
+        return process.terminate()
 
     def _obituary(self, what: str) -> str:
         status = next(process.returncode for process in self._processes if process.returncode is not None)
@@ -228,6 +268,11 @@ class Server:
         ending = [] if self._verbose else ["Run with --verbose for Triton's whole log."]
         how = f"signal {-status}" if status < 0 else f"exit status {status}"
         return "\n  ".join([f"{what} ({how}).", *reasons, *advice, *ending])
+
+
+def _say(line: str) -> None:
+    with contextlib.suppress(OSError):
+        print(line, file=sys.stderr, flush=True)
 
 
 def _family(pid: int) -> list[psutil.Process]:

@@ -43,11 +43,13 @@ def run(options: argparse.Namespace) -> int:
 def apply_image(options: argparse.Namespace) -> None:
     """For `init` and `serve`, where --image is another way to say --runtime-version."""
     from tritok.engines.guard.releases import parse_image
+    from tritok.triton.guard import VERSION_VARIABLE
 
     if options.image and options.runtime_version:
         options.parser.error("give --image or --runtime-version, not both")
     if options.image:
         options.runtime_version = str(parse_image(options.image).version)
+    options.runtime_version = options.runtime_version or os.environ.get(VERSION_VARIABLE) or None
 
 
 def _guard(options: argparse.Namespace) -> Guard:

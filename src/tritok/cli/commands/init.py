@@ -1,9 +1,16 @@
 from __future__ import annotations
 
 import argparse
+import logging
 from pathlib import Path
 
+from tritok.cli.commands.check import IMAGE_HELP, apply_image
 from tritok.cli.options import MODEL_HELP, Subcommands, add_command, add_settings, settings_of
+
+log = logging.getLogger(__name__)
+
+# These are about the machine that serves, which need not be this one.
+_ELSEWHERE = ("no-runtime", "gpus-unknown", "too-few-gpus")
 
 
 def register(subcommands: Subcommands) -> None:
@@ -11,14 +18,23 @@ def register(subcommands: Subcommands) -> None:
     parser.add_argument("model", metavar="MODEL", nargs="?", help=MODEL_HELP)
     parser.add_argument("-o", "--output", metavar="DIR", type=Path, required=True, help="where to write it")
     parser.add_argument("--force", action="store_true", help="replace models that are already there")
+    parser.add_argument("--image", metavar="TAG", help=IMAGE_HELP)
     add_settings(parser)
 
 
 def run(options: argparse.Namespace) -> None:
+    from tritok.engines.guard.runtime import find_runtime
     from tritok.triton.deployment import deployment_files, resolve
+    from tritok.triton.guard import Guard
     from tritok.triton.repository import write_repository
 
+    apply_image(options)
     settings = resolve(settings_of(options), serving=False)
-    write_repository(options.output, deployment_files(settings), options.force)
+    write_repository(options.output, deployment_files(settings, options.output), options.force)
+    guard = Guard(find_runtime(settings.runtime_version))
+    guard.check_repository(options.output)
+    for finding in guard.findings:
+        if finding.code not in _ELSEWHERE:
+            log.warning("warning: %s%s", "As it is, this will not serve. " * (finding.level == "error"), finding)
     print(f"Wrote {options.output}, with the backend {settings.backend}. To serve it:")
     print(f"  tritok serve --model-repository {options.output}")

@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tritok.cli.commands.check import IMAGE_HELP, apply_image
 from tritok.cli.options import (
     MODEL_HELP,
     Subcommands,
@@ -52,10 +53,12 @@ def register(subcommands: Subcommands) -> None:
     )
     parser.add_argument("--triton-arg", metavar="ARG", action="append", default=[], help="pass on to Triton")
     parser.add_argument("--verbose", action="store_true", help="show Triton's own log")
+    parser.add_argument("--image", metavar="TAG", help=IMAGE_HELP)
     add_settings(parser)
 
 
 def run(options: argparse.Namespace) -> None:
+    apply_image(options)
     if options.model_repository and (extra := sorted(given_settings(options).keys() - _GUARD_SETTINGS)):
         options.parser.error(f"--model-repository has its own settings; give {extra[0]} to `tritok init`")
     if options.api_key and not options.openai_port:
@@ -72,9 +75,10 @@ def run(options: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory(prefix="tritok-") as scratch:
         server = Server(Path(scratch), endpoints, options.verbose, options.drain_seconds)
         repository = _repository(options, Path(scratch))
+        command = server.command(repository, options.triton_arg, _guard(options, repository))
         with server:
             log.info("Starting Triton and loading the models.")
-            server.start(server.command(repository, options.triton_arg))
+            server.start(command)
             if server.wait_until_ready(endpoints.http_port, "/v2/health/ready") and _gateway(
                 server, endpoints, options
             ):
@@ -95,8 +99,29 @@ def _repository(options: argparse.Namespace, scratch: Path) -> Path:
     log.info("Reading %s.", settings.model)
     settings = resolve(settings, serving=True)
     log.info("Backend: %s.", settings.backend)
-    write_repository(scratch / "models", deployment_files(settings))
+    write_repository(scratch / "models", deployment_files(settings, scratch / "models"))
     return scratch / "models"
+
+
+def _guard(options: argparse.Namespace, repository: Path) -> dict[str, int]:
+    """Refuses what cannot work, and has the models judge alike when they load. Returns each engine's ranks."""
+    from tritok.engines.guard.runtime import find_runtime
+    from tritok.triton import contract, guard
+
+    runtime = find_runtime(options.runtime_version or "")
+    if not runtime.installed and runtime.version and (here := find_runtime().version):
+        log.warning("warning: Checking against TensorRT-LLM %s as told, but %s is installed.", runtime.version, here)
+    if options.runtime_version:
+        os.environ[guard.VERSION_VARIABLE] = options.runtime_version
+    if options.skip_version_check:
+        os.environ[guard.SKIP_VARIABLE] = "1"
+    chosen = {argument.removeprefix("--load-model=") for argument in options.triton_arg} - {*options.triton_arg}
+    if contract.ENSEMBLE in chosen:
+        chosen.update(contract.MODELS)
+    checks = guard.Guard(runtime)
+    checks.check_repository(repository, () if "*" in chosen else chosen)
+    checks.enforce(bool(options.skip_version_check))
+    return checks.ranks
 
 
 def _gateway(server: Server, endpoints: Endpoints, options: argparse.Namespace) -> bool:

@@ -30,8 +30,12 @@ class TritonPythonModel:
             }
             self._skip_special_tokens = model.settings.skip_special_tokens
             engine = read_config(model.repository, contract.ENGINE)
-            excludes = parameters_of(engine).get("exclude_input_in_output", "true") if engine else "true"
+            excludes = parameters_of(engine).get("exclude_input_in_output", "") if engine else "true"
             self._engine_echoes = excludes.lower() not in ("true", "1")
+            ensemble = read_config(model.repository, contract.ENSEMBLE)
+            self._sees_chunks = bool(
+                ensemble and ensemble.platform and engine and engine.model_transaction_policy.decoupled
+            )
             self._metrics = Metrics(model.name)
             del checkpoint
 
@@ -88,4 +92,6 @@ class TritonPythonModel:
             ids.pop()
         has_prompt = self._engine_echoes or (bool(ids) and ids[0] in self._vocabulary.special)
         plan = ReplyPlan(stop_ids=() if has_prompt else self._stop_ids, skip_special_tokens=self._skip_special_tokens)
+        # One token alone is most likely a step of a stream, whose words would run together without their spaces.
+        plan.continues_text = self._sees_chunks and len(ids) == 1
         return whole_reply(self._vocabulary, plan, ids)

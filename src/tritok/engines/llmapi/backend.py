@@ -1,0 +1,220 @@
+"""Runs jobs on `tensorrt_llm.LLM`, from one asyncio thread."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import importlib
+import os
+import re
+import sys
+import threading
+from typing import Any
+
+import numpy as np
+
+from tritok.checkpoint.model import Checkpoint
+from tritok.engines.guard.runtime import find_runtime
+from tritok.engines.job import SAMPLING_OPTIONS, Chunk, Job, Sink
+from tritok.engines.llmapi import request
+from tritok.engines.llmapi.arguments import llm_arguments
+from tritok.errors import EngineError, RequestError, TritokError, one_line
+from tritok.settings import Settings
+
+_POLL_SECONDS = 0.05
+# If Triton was started by mpirun, these would make LLM's own workers take themselves for ranks of that job.
+_MPI_JOB_VARIABLE = re.compile(r"OMPI_(?!MCA_|ALLOW_|VERSION)|OMPI_MCA_orte_|ORTE_|PMIX_(?!MCA_)|PMI_")
+# Until some time in 1.3's previews, the PyTorch sampler accepted bad_token_ids and ignored them.
+_HEEDS_BAD_WORDS = (1, 4)
+
+
+class LlmApiBackend:
+    name = "llmapi"
+    encoder_decoder = False
+
+    def __init__(self, settings: Settings) -> None:
+        checkpoint = Checkpoint.load(settings)
+        arguments = llm_arguments(settings, checkpoint)
+        self.vocab_size = checkpoint.vocab_size
+        self.window = arguments.get("max_seq_len") or 0
+        guides = {"guided_decoding_guide_type", "guided_decoding_guide"}
+        self.honours = SAMPLING_OPTIONS.union(
+            ["return_log_probs"], guides if arguments.get("guided_decoding_backend") else ()
+        )
+        self._end_id = checkpoint.ids.end.value
+        self._max_beam_width = arguments.get("max_beam_width") or 1
+        self._api = _import_api()
+        version = find_runtime().version
+        self._bans_by_bias = not version or version.release < _HEEDS_BAD_WORDS
+        try:
+            self._llm = self._api.LLM(**arguments)
+        except Exception as error:
+            raise TritokError(
+                f"tensorrt_llm.LLM did not start ({type(error).__name__}: {one_line(str(error), 400)}). "
+                f"Check the checkpoint {arguments['model']}, and --llm-args."
+            ) from error
+        self._running: dict[asyncio.Task[None], Sink] = {}
+        self._loop = asyncio.new_event_loop()
+        self._watcher = self._loop.create_task(self._watch())
+        self._thread = threading.Thread(target=self._loop.run_forever, name="llmapi", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: Job, sink: Sink) -> None:
+        if job.beam_width > self._max_beam_width:
+            raise RequestError(
+                f"beam_width is {job.beam_width}, over the limit of {self._max_beam_width}. "
+                "Set max_beam_width in --llm-args."
+            )
+        # Each sequence is its own request: LLM refuses several greedy ones, and cannot abort one of several.
+        count = job.sequences if job.beam_width == 1 else 1
+        inputs, sampling = request.prompt_inputs(job), [self._sampling(job, n) for n in range(count)]
+        for number, params in enumerate(sampling):
+            self._loop.call_soon_threadsafe(self._start, dict(inputs), params, _Sequence(job, sink, number))
+
+    def close(self) -> None:
+        asyncio.run_coroutine_threadsafe(self._end_all(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._llm.shutdown()
+
+    def _sampling(self, job: Job, sequence: int) -> Any:
+        fields = request.sampling_fields(job, sequence, self._end_id)
+        if (bias := request.bias_of(job, self.vocab_size, self._bans_by_bias)) is not None:
+            import torch
+
+            fields["embedding_bias"] = torch.tensor(bias, dtype=torch.float32)
+        try:
+            if guide := request.guide_fields(job):
+                fields["guided_decoding"] = _guide_class()(**guide)
+            return self._api.SamplingParams(**fields)
+        except ValueError as error:
+            raise RequestError(f"TensorRT-LLM refused the request: {error}") from None
+
+    def _start(self, inputs: dict[str, Any], params: Any, sequence: _Sequence) -> None:
+        """On the loop's thread, because a result can be awaited only in the loop that made it."""
+        try:
+            result = self._llm.generate_async(inputs, sampling_params=params, streaming=sequence.incremental)
+        except Exception as error:
+            # LLM has a RequestError of its own.
+            refused = isinstance(error, ValueError) or type(error).__name__ == "RequestError"
+            sequence.sink.fail(RequestError(f"TensorRT-LLM refused the request: {error}") if refused else error)
+            return
+        task = self._loop.create_task(sequence.follow(result))
+        self._running[task] = sequence.sink
+        task.add_done_callback(lambda _: self._finish(task, result, sequence))
+
+    def _finish(self, task: asyncio.Task[None], result: Any, sequence: _Sequence) -> None:
+        """The one way out, also for a task that was cancelled before it began."""
+        del self._running[task]
+        error = None if task.cancelled() else task.exception()
+        if not sequence.engine_done:
+            with contextlib.suppress(Exception):
+                result.abort()
+        if isinstance(error, Exception):
+            sequence.sink.fail(error)
+        else:
+            sequence.send(last=True)
+
+    async def _watch(self) -> None:
+        """A request that waits in LLM's queue, or does not stream, has no step at which to notice."""
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            for task, sink in list(self._running.items()):
+                if sink.cancelled():
+                    task.cancel()
+
+    async def _end_all(self) -> None:
+        tasks = [self._watcher, *self._running]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class _Sequence:
+    """LLM's outputs for one request -> chunks as NVIDIA's engine backend sends them."""
+
+    def __init__(self, job: Job, sink: Sink, number: int) -> None:
+        self.sink, self._job, self._number = sink, job, number
+        self._searches = job.beam_width > 1
+        # LLM matches stop words of one token only, and none with ignore_eos. The rest are matched here.
+        watches = any(len(word) > 1 or job.end_id < 0 for word in job.stop_words)
+        self.incremental = (job.streaming or watches) and not self._searches
+        self.engine_done = False
+        count = job.sequences if self._searches else 1
+        self._beams: list[list[int]] = [[] for _ in range(count)]
+        self._log_probs: list[list[float]] = [[] for _ in range(count)]
+        self._sent = 0
+
+    async def follow(self, result: Any) -> None:
+        if not self.incremental:
+            await result.aresult()
+            self._take(result.outputs)
+        else:
+            async for step in result:
+                if self._take(step.outputs) or self.sink.cancelled():
+                    return
+                if self._job.streaming and len(self._beams[0]) > self._sent:
+                    self.send(last=False)
+        self.engine_done = True
+
+    def _take(self, outputs: list[Any]) -> bool:
+        """Appends the new tokens. True when the sequence has ended."""
+        self.engine_done = all(output.finish_reason for output in outputs)
+        stopped = False
+        for ids, log_probs, output in zip(self._beams, self._log_probs, outputs, strict=False):
+            if output.finish_reason == "timeout":
+                raise EngineError("TensorRT-LLM timed out on the request.")
+            for token in map(int, output.token_ids[len(ids) :]):
+                if stopped := token == self._job.end_id:
+                    break
+                if "return_log_probs" in self._job.options:
+                    log_probs.append(_log_prob(output, len(ids), token))
+                ids.append(token)
+                if stopped := self._job.hits_stop_word(ids):
+                    break
+        return stopped or self.engine_done
+
+    def send(self, last: bool) -> None:
+        start, self._sent = self._sent, len(self._beams[0])
+        chunk = Chunk([ids[start:] for ids in self._beams], self._number)
+        if "return_log_probs" in self._job.options:
+            width = max(map(len, self._log_probs))
+            padded = [values[start:] + [0.0] * (width - len(values)) for values in self._log_probs]
+            chunk.extras["output_log_probs"] = np.array(padded, dtype=np.float32)
+            chunk.extras["cum_log_probs"] = np.array([sum(values) for values in self._log_probs], dtype=np.float32)
+        self.sink.send(chunk, last)
+
+
+def _log_prob(output: Any, position: int, token: int) -> float:
+    """An entry is a number, or maps the likeliest ids to theirs."""
+    entries = output.logprobs or ()
+    entry = entries[position] if position < len(entries) else None
+    entry = entry.get(token) if isinstance(entry, dict) else entry
+    if entry is None:
+        raise RequestError(
+            "This TensorRT-LLM gave no log-probability for a token it chose. Leave out return_log_probs."
+        )
+    return float(getattr(entry, "logprob", entry))
+
+
+def _import_api() -> Any:
+    for name in list(filter(_MPI_JOB_VARIABLE.match, os.environ)):
+        del os.environ[name]
+    # Triton's stub may ignore PYTHONPATH, where `serve` found a build from source.
+    sys.path += [
+        entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry and entry not in sys.path
+    ]
+    try:
+        return importlib.import_module("tensorrt_llm")
+    except ImportError as error:
+        raise TritokError(
+            f"The llmapi backend cannot import tensorrt_llm ({error}). "
+            "Serve in NVIDIA's TensorRT-LLM image with a GPU, or install tritok's `llmapi` extra."
+        ) from None
+
+
+def _guide_class() -> Any:
+    try:
+        return importlib.import_module("tensorrt_llm.llmapi").GuidedDecodingParams
+    except (AttributeError, ImportError):
+        return importlib.import_module("tensorrt_llm.sampling_params").GuidedDecodingParams
