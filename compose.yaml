@@ -1,0 +1,67 @@
+# On a GPU:    docker compose up
+# On the CPU:  docker compose -f compose.cpu.yaml up
+# The variables come from the shell or from .env. docs/deployment.md lists them.
+name: tritok
+
+services:
+  tritok:
+    image: tritok:gpu
+    pull_policy: build
+    build:
+      context: .
+      target: gpu
+      args:
+        GPU_IMAGE: ${TRITOK_GPU_IMAGE:-nvcr.io/nvidia/tritonserver:26.07-trtllm-python-py3}
+    environment:
+      TRITOK_MODEL:
+      TRITOK_ENGINE:
+      TRITOK_BACKEND:
+      TRITOK_MODEL_REPOSITORY:
+      TRITOK_OPTIONS:
+      TRITOK_SKIP_VERSION_CHECK:
+      TRITOK_RUNTIME_VERSION:
+      TRITOK_API_KEY:
+      TRITOK_HTTP_PORT:
+      TRITOK_GRPC_PORT:
+      TRITOK_METRICS_PORT:
+      TRITOK_OPENAI_PORT:
+      HF_TOKEN:
+    # The API key guards only the gateway, so that has an address of its own.
+    ports:
+      - ${TRITOK_BIND:-127.0.0.1}:${TRITOK_HTTP_PORT:-8000}:${TRITOK_HTTP_PORT:-8000}
+      - ${TRITOK_BIND:-127.0.0.1}:${TRITOK_GRPC_PORT:-8001}:${TRITOK_GRPC_PORT:-8001}
+      - ${TRITOK_BIND:-127.0.0.1}:${TRITOK_METRICS_PORT:-8002}:${TRITOK_METRICS_PORT:-8002}
+      - ${TRITOK_OPENAI_BIND:-127.0.0.1}:${TRITOK_OPENAI_PORT:-9000}:${TRITOK_OPENAI_PORT:-9000}
+    volumes:
+      - cache:/cache
+      - ${TRITOK_MODELS_DIR:-no-models}:/models:ro
+    user: ${TRITOK_USER:-1000:1000}
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+    init: true
+    # Tensors travel to the Python models through /dev/shm, and so do NCCL's messages between ranks.
+    shm_size: ${TRITOK_SHM_SIZE:-2gb}
+    # No `stack` here: NVIDIA's usual 64 MiB would cap the larger stack that tritok gives Triton.
+    ulimits:
+      memlock: -1
+    healthcheck:
+      test: [CMD, tritok-entrypoint, health]
+      interval: 10s
+      timeout: 35s
+      start_period: 30m
+    # The server exits when a model's process dies.
+    restart: unless-stopped
+    # Streams get 30 seconds to finish.
+    stop_grace_period: 45s
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              count: ${TRITOK_GPUS:-all}
+              capabilities: [gpu]
+
+volumes:
+  cache:
+  # Stays empty. It stands in for TRITOK_MODELS_DIR, where a default folder would be created and owned by root.
+  no-models:

@@ -1,0 +1,145 @@
+"""The Dockerfile, the Compose files, the entry point and the manifests, checked without an engine or a cluster."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from tests.support.containers import compose, program
+from tests.support.data import ROOT
+
+ENTRYPOINT = ROOT / "deploy/entrypoint"
+KUBERNETES = ROOT / "deploy/kubernetes"
+DRAIN_SECONDS = 30
+
+
+def test_hadolint():
+    # A skip in CI too, because neither Debian nor conda-forge packages it.
+    hadolint = shutil.which("hadolint") or pytest.skip("needs hadolint on PATH")
+    done = subprocess.run([hadolint, "Dockerfile"], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_shellcheck():
+    scripts = [ENTRYPOINT, ROOT / ".ci/run", *(ROOT / "scripts" / name for name in ("serve", "test", "venv.sh"))]
+    done = subprocess.run([program("shellcheck"), "-x", *scripts], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+def service(*files, **variables):
+    arguments = [part for name in files for part in ("-f", name)]
+    return json.loads(compose(*arguments, "config", "--format=json", **variables))["services"]["tritok"]
+
+
+def published(config):
+    return {(port["host_ip"], int(port["published"]), port["target"]) for port in config["ports"]}
+
+
+def test_compose_serves_on_a_gpu_by_default():
+    config = service()
+    assert config["build"]["target"] == "gpu"
+    assert f"ARG GPU_IMAGE={config['build']['args']['GPU_IMAGE']}\n" in (ROOT / "Dockerfile").read_text()
+    assert config["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+    assert published(config) == {("127.0.0.1", port, port) for port in (8000, 8001, 8002, 9000)}
+    assert int(config["stop_grace_period"].removesuffix("s")) > DRAIN_SECONDS
+
+
+@pytest.mark.parametrize("files", [["compose.cpu.yaml"], ["compose.yaml", "compose.cpu.yaml"]])
+def test_the_cpu_variant_differs_only_in_needing_no_gpu(files):
+    cpu, gpu = service(*files), service()
+    assert cpu["build"]["target"] == "cpu" and "nvidia" not in json.dumps(cpu)
+    assert {key for key in gpu if gpu[key] != cpu.get(key)} == {"image", "build", "deploy", "ulimits"}
+
+
+def test_publishing_the_gateway_leaves_triton_on_loopback(tmp_path):
+    config = service(TRITOK_OPENAI_BIND="0.0.0.0", TRITOK_OPENAI_PORT=9100, TRITOK_MODELS_DIR=tmp_path)
+    assert {port for port in published(config) if port[0] != "127.0.0.1"} == {("0.0.0.0", 9100, 9100)}
+    assert config["environment"]["TRITOK_OPENAI_PORT"] == "9100"
+    models = next(volume for volume in config["volumes"] if volume["target"] == "/models")
+    assert (models["source"], models["read_only"]) == (str(tmp_path), True)
+
+
+def test_compose_passes_on_every_variable_of_the_entry_point():
+    # Inside a container, the server must listen on every address for the published ports to reach it.
+    assert set(re.findall(r"TRITOK_[A-Z_]+", ENTRYPOINT.read_text())) - service()["environment"].keys() == {
+        "TRITOK_HOST"
+    }
+
+
+LISTEN = "--host=0.0.0.0 --http-port=8000 --openai-port=9000"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "expected"),
+    [
+        ([], {"MODEL": "", "ENGINE": "", "HTTP_PORT": ""}, f"serve {LISTEN}"),
+        (["--verbose"], {"MODEL": "m", "ENGINE": "/e"}, f"serve m --engine=/e {LISTEN} --verbose"),
+        (["serve", "m"], {"OPTIONS": " --a *\n--b"}, f"serve {LISTEN} --a * --b m"),
+        (
+            ["serve"],
+            {"MODEL_REPOSITORY": "/r", "OPENAI_PORT": "off", "GRPC_PORT": "2"},
+            "serve --model-repository=/r --host=0.0.0.0 --http-port=8000 --grpc-port=2",
+        ),
+        (["check", "--json"], {"MODEL": "m", "ENGINE": "/e"}, "check --model=m --engine=/e --json"),
+        (["health"], {}, "health --url=127.0.0.1:8000 --openai-url=127.0.0.1:9000"),
+        (["health"], {"HOST": "::", "HTTP_PORT": "1", "OPENAI_PORT": "off"}, "health --url=[::1]:1"),
+        (["tritok", "inspect", "m"], {"MODEL": "other"}, "inspect m"),
+    ],
+)
+def test_the_entry_point_turns_variables_into_options(tmp_path, arguments, variables, expected):
+    (tmp_path / "tritok").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    (tmp_path / "tritok").chmod(0o755)
+    environment = {"PATH": f"{tmp_path}:{os.defpath}"} | {f"TRITOK_{name}": text for name, text in variables.items()}
+    output = subprocess.check_output([ENTRYPOINT, *arguments], env=environment, cwd=tmp_path, text=True)
+    assert output.splitlines() == expected.split()
+
+
+@pytest.fixture(scope="module", params=["base", "engine"])
+def manifests(request):
+    text = subprocess.check_output([program("kustomize"), "build", KUBERNETES / request.param], text=True)
+    return {manifest["kind"]: manifest for manifest in yaml.safe_load_all(text)}
+
+
+@pytest.mark.parametrize("version", ["1.28", "1.37"])
+def test_the_manifests_fit_the_kubernetes_schemas(manifests, version):
+    assert manifests.keys() >= {"Deployment", "Service", "HorizontalPodAutoscaler"}
+    for manifest in manifests.values():
+        kubernetes_validate.validate(manifest, version, strict=True)
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate(manifests["Service"] | {"spec": {"port": 1}}, version, strict=True)
+
+
+def test_the_manifests_fit_each_other(manifests):
+    template = manifests["Deployment"]["spec"]["template"]
+    pod, service = template["spec"], manifests["Service"]["spec"]
+    (guard,), (server,) = pod["initContainers"], pod["containers"]
+    assert guard["args"] == ["check"]
+    # The guard must see what the server will.
+    assert (guard["image"], guard["envFrom"]) == (server["image"], server["envFrom"])
+    assert guard["resources"]["limits"] == server["resources"]["limits"]
+    assert guard["volumeMounts"] == [mount for mount in server["volumeMounts"] if mount["mountPath"] != "/dev/shm"]
+    assert server["envFrom"][0]["configMapRef"]["name"] == manifests["ConfigMap"]["metadata"]["name"]
+    assert {mount["name"] for mount in server["volumeMounts"]} == {volume["name"] for volume in pod["volumes"]}
+    assert service["selector"] == template["metadata"]["labels"]
+    assert {port["targetPort"] for port in service["ports"]} <= {port["name"] for port in server["ports"]}
+    pause = int(server["lifecycle"]["preStop"]["exec"]["command"][1])
+    assert pod["terminationGracePeriodSeconds"] > pause + DRAIN_SECONDS
+
+
+def test_the_probes_pass_on_a_real_server_which_then_has_the_autoscalers_metrics(manifests, echo):
+    (server,) = manifests["Deployment"]["spec"]["template"]["spec"]["containers"]
+    environment = os.environ | {"TRITOK_HTTP_PORT": str(echo.http_port), "TRITOK_OPENAI_PORT": "off"}
+    for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+        name, *arguments = server[probe]["exec"]["command"]
+        assert name == "tritok-entrypoint"
+        subprocess.run([ENTRYPOINT, *arguments], env=environment, check=True)
+
+    rules = yaml.safe_load((KUBERNETES / "prometheus-adapter.values.yaml").read_text())["rules"]["custom"]
+    series = {rule["name"]["as"]: rule["seriesQuery"].partition("{")[0] for rule in rules}
+    for metric in manifests["HorizontalPodAutoscaler"]["spec"]["metrics"]:
+        assert echo.metric(series[metric["pods"]["metric"]["name"]]) > 0
