@@ -24,7 +24,7 @@ BASELINE = ("baseline_preprocessing", "baseline_postprocessing")
 
 def write_rig(folder: Path, model: str) -> None:
     settings = resolve(Settings(model=model, backend="echo", max_sequence_tokens=300_000), serving=True)
-    write_repository(folder, deployment_files(settings))
+    write_repository(folder, deployment_files(settings, folder))
     inputs = [Tensor("QUERY", "STRING", required=True), Tensor("REQUEST_OUTPUT_LEN", "INT32", required=True)]
     outputs = [tensor for tensor in contract.PREPROCESSING_OUTPUTS if tensor.name in TEN.values()]
     tokens = [Tensor("TOKENS_BATCH", "INT32", (-1, -1), required=True), Tensor("SEQUENCE_LENGTH", "INT32", MANY, True)]
@@ -80,7 +80,9 @@ class FreshText:
     def __call__(self, tokens: int) -> str:
         rng = self._random
         words = [
-            " " + "".join(rng.choices(string.ascii_lowercase, k=rng.randint(4, 9))) if rng.random() < self._made_up else word
+            " " + "".join(rng.choices(string.ascii_lowercase, k=rng.randint(4, 9)))
+            if rng.random() < self._made_up
+            else word
             for word in rng.choices(self._words, k=tokens)
         ]
         return self._tokenizer.decode(self._tokenizer.encode("".join(words))[:tokens].tolist())

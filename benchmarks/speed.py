@@ -84,7 +84,9 @@ class Bench:
 
     def preprocessing(self, tokens, requests, outputs=NEEDED):
         def contender(model):
-            return lambda: self.infer(model, outputs, tokens, QUERY=[[self.text(tokens)]], REQUEST_OUTPUT_LEN=[[tokens]])
+            return lambda: self.infer(
+                model, outputs, tokens, QUERY=[[self.text(tokens)]], REQUEST_OUTPUT_LEN=[[tokens]]
+            )
 
         models = {"ours": "preprocessing", "baseline": "baseline_preprocessing", "floor": "floor"}
         return self.compare({name: contender(model) for name, model in models.items()}, requests)
@@ -151,12 +153,15 @@ def report(bench, only):
             print("| " + " | ".join(map(str, cells)) + " |", flush=True)
     print()
     if only in "memory":
-        print(f"Memory of the models' processes: ours {bench.memory(OURS):.0f} MB, baseline {bench.memory(BASELINE):.0f} MB.")
+        ours, baseline = bench.memory(OURS), bench.memory(BASELINE)
+        print(f"Memory of the models' processes: ours {ours:.0f} MB, baseline {baseline:.0f} MB.")
     for messages in (41, 81) if only in "chat" else ():
         costs = bench.chat(messages)
         print(f"A chat of {messages} messages costs {costs['chat'].cpu / costs['plain'].cpu:.2f} times plain text.")
     if only in "growth":
-        print("CPU a token: " + ", ".join(f"{1000 * cost.cpu:.2f} µs at {name}" for name, cost in bench.growth().items()))
+        print(
+            "CPU a token: " + ", ".join(f"{1000 * cost.cpu:.2f} µs at {name}" for name, cost in bench.growth().items())
+        )
     return results
 
 

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import uuid
+import itertools
+import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
-
-import grpc
-import numpy as np
 
 from tritok.checkpoint.pieces import Detokenizer
 from tritok.engines.diagnose import explain
@@ -17,10 +15,13 @@ from tritok.errors import FAILURE, REFUSAL, EngineError, RequestError, one_line
 from tritok.plan import Prompt
 from tritok.postprocessing.reply import Delta, Reply
 from tritok.triton import contract, tensors
-from tritok.triton.loopback import Line, Loopback, ModelError, ModelInfo, infer_request, outputs_of
+from tritok.triton.loopback import Line, Loopback, ModelError, ModelInfo, add_scalar, infer_request, outputs_of
 from tritok.triton.tensors import Array
 
 _RELAYED = {t.name: tensors.DTYPES[t.type] for t in contract.RELAYED_OUTPUTS}
+# NVIDIA's backend needs each request's id to be unique.
+_PROCESS = secrets.token_hex(8)
+_REQUEST_IDS = (f"{_PROCESS}-{n}" for n in itertools.count())
 _PASSED_THROUGH = frozenset(t.name for t in contract.PASSED_THROUGH)
 
 
@@ -38,7 +39,8 @@ Emit = Callable[[Event], None]
 
 
 class Driver:
-    def __init__(self, loopback: Loopback, vocabulary: Detokenizer) -> None:
+    def __init__(self, loopback: Loopback, vocabulary: Detokenizer, own_engine: bool) -> None:
+        self._own_engine = own_engine
         self._loopback = loopback
         self._vocabulary = vocabulary
         self._engine: ModelInfo | None = None
@@ -49,20 +51,21 @@ class Driver:
             raise RequestError("Give exactly one of text_input and messages; this request has neither.")
         request = infer_request(contract.PREPROCESSING, fields)
         request.outputs.add(name=contract.PACKED_PROMPTS.name)
-        line = self._loopback.take()
         try:
-            await line.send(request)
-            response = await line.receive(single=True)
+            line = await self._loopback.take()
+            try:
+                line.send(request)
+                response = await line.receive(single=True)
+            finally:
+                self._loopback.give_back(line)
         except ModelError as error:
             message = str(error)
             if message.startswith(FAILURE) or "tub process" in message:
                 raise EngineError(f"preprocessing failed: {message.removeprefix(FAILURE)}") from None
             # Preprocessing has counted this refusal.
             raise RequestError(message, cause="") from None
-        except (grpc.RpcError, ConnectionError) as error:
+        except OSError as error:
             raise self._unreachable(error) from None
-        finally:
-            self._loopback.give_back(line)
         return tensors.unpack_prompts(response.raw_output_contents[0])
 
     async def generate(self, prompts: list[Prompt], inputs: Mapping[str, Array], emit: Emit) -> None:
@@ -88,32 +91,52 @@ class Driver:
             # The engine may have been loaded again, with other tensors.
             self._engine = None
             raise EngineError(f"{message.removeprefix(FAILURE)} {explain(message)}") from None
-        except (grpc.RpcError, ConnectionError) as error:
+        except OSError as error:
             raise self._unreachable(error) from None
 
-    def _unreachable(self, error: Any) -> EngineError:
-        detail = error.details() if hasattr(error, "details") else error
-        return EngineError(f"ensemble cannot reach its models over gRPC at {self._loopback.address}: {detail}")
+    def _unreachable(self, error: OSError) -> EngineError:
+        return EngineError(f"ensemble cannot reach its models over gRPC at {self._loopback.address}: {error}")
 
     async def _run(self, row: _Row, emit: Emit) -> None:
-        replies = [Reply(self._vocabulary, row.prompt.reply) for _ in range(row.sequences)]
-        line = self._loopback.take()
+        """An engine that is still running at the end, for whatever reason, is stopped.
+
+        NVIDIA's backend and ours take the `stop` input. Cancelling the gRPC call has races before Triton 2.56, so
+        that is kept for other engines, on a stream of their own.
+        """
+        replies = {n: Reply(self._vocabulary, row.prompt.reply) for n in range(row.sequences)}
+        takes_stop = "stop" in row.engine.inputs and (self._own_engine or row.engine.backend == "tensorrtllm")
+        line = await (self._loopback.take() if takes_stop else self._loopback.new_line())
         try:
-            await line.send(row.request)
-            await row.follow(line, dict(enumerate(replies)), emit)
+            line.send(row.request)
+            await row.follow(line, replies, emit)
         finally:
-            self._loopback.give_back(line)
+            if takes_stop:
+                if line.busy and not line.call.ended:
+                    line.send(row.stop_request())
+                self._loopback.give_back(line)
+            elif line.busy:
+                line.call.cancel()
+            else:
+                line.call.hang_up()
 
 
 def sequences_of(prompt: Prompt) -> int:
     return int(prompt.options.get("num_return_sequences") or prompt.options.get("beam_width", 1))
 
 
+def _spelling(name: str, engine: ModelInfo) -> str:
+    """What this engine calls an input."""
+    spelling = name if name in engine.inputs else contract.OLD_NAMES.get(name, name)
+    if spelling not in engine.inputs:
+        raise tensors.cannot_honour(name)
+    return spelling
+
+
 class _Row:
     """One prompt's exchange with the engine."""
 
     def __init__(self, index: int, prompt: Prompt, passed: Mapping[str, Array], engine: ModelInfo) -> None:
-        self.index, self.prompt = index, prompt
+        self.index, self.prompt, self.engine = index, prompt, engine
         self.sequences = sequences_of(prompt)
         self._beams = "beam_width" in prompt.options
         self._relays = any(name.startswith("return_") for name in prompt.options)
@@ -121,27 +144,38 @@ class _Row:
         wanted = prompt.stream or (bool(prompt.reply.stop_strings) and not self._relays)
         streaming = wanted and engine.decoupled and not self._beams
 
-        inputs = {}
-        built = {name: tensors.engine_input(name, [prompt]) for name in tensors.needed_inputs(prompt)}
-        for name, array in {**built, **passed}.items():
-            spelling = name if name in engine.inputs else contract.OLD_NAMES.get(name, name)
-            if spelling not in engine.inputs:
-                raise tensors.cannot_honour(name)
-            inputs[spelling] = array.astype(tensors.DTYPES.get(engine.inputs[spelling], array.dtype), copy=False)
+        scalars = {**prompt.options, "input_lengths": len(prompt.ids)}
+        arrays = {
+            name: tensors.engine_input(name, [prompt]) for name in tensors.needed_inputs(prompt) if name not in scalars
+        }
         self._echoed = 0
         if streaming:
-            inputs["streaming"] = np.ones((1, 1), dtype=np.bool_)
+            scalars["streaming"] = True
         elif "exclude_input_in_output" in engine.inputs:
-            inputs["exclude_input_in_output"] = np.ones((1, 1), dtype=np.bool_)
+            scalars["exclude_input_in_output"] = True
         elif engine.parameters.get("exclude_input_in_output", "").lower() not in ("true", "1"):
             self._echoed = len(prompt.decoder_ids or prompt.ids)
-        self.request = infer_request(contract.ENGINE, inputs)
-        self.request.id = uuid.uuid4().hex
+
+        for name, array in passed.items():
+            arrays[name] = array.astype(tensors.DTYPES.get(engine.inputs.get(name, ""), array.dtype), copy=False)
+        self.request = infer_request(contract.ENGINE, {_spelling(name, engine): a for name, a in arrays.items()})
+        for name, value in scalars.items():
+            name = _spelling(name, engine)
+            add_scalar(self.request, name, engine.inputs[name], value)
+        self.request.id = next(_REQUEST_IDS)
         self.request.parameters["triton_enable_empty_final_response"].bool_param = True
         self._single = not engine.decoupled
 
+    def stop_request(self) -> Any:
+        """Triton demands the required inputs even here."""
+        request = infer_request(contract.ENGINE, {"input_ids": self.prompt.ids[None, :1]})
+        request.id = self.request.id
+        for name in ("input_lengths", "request_output_len", "stop"):
+            add_scalar(request, name, self.engine.inputs[name], 1)
+        return request
+
     async def follow(self, line: Line, running: dict[int, Reply], emit: Emit) -> None:
-        """Returns when every sequence has ended. If the engine goes on, giving the line back cancels it."""
+        """Returns when every sequence has ended."""
         while running:
             outputs = outputs_of(await line.receive(self._single))
             if "output_ids" in outputs:

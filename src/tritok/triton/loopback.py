@@ -7,29 +7,27 @@ from __future__ import annotations
 
 import asyncio
 import os
+import struct
 import time
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import grpc
 import numpy as np
 import psutil
-from tritonclient.grpc import service_pb2, service_pb2_grpc
+from tritonclient.grpc import service_pb2
 
 from tritok.errors import TritokError
+from tritok.triton.channel import Call, Channel
 from tritok.triton.tensors import DTYPES, Array
 
 _WIRE_TYPES = {np.dtype(dtype): "BYTES" if name == "STRING" else name for name, dtype in DTYPES.items()}
-_OPTIONS = (
-    ("grpc.max_send_message_length", -1),
-    ("grpc.max_receive_message_length", -1),
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.enable_retries", 0),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 1000),
-)
+_SCALARS = {
+    kind: struct.Struct(f"<{code}")
+    for kind, code in {"BOOL": "?", "INT32": "i", "UINT32": "I", "INT64": "q", "UINT64": "Q", "FP32": "f"}.items()
+}
+_SERVICE = "/inference.GRPCInferenceService/"
 # Newer Tritons wait for open streams when they shut down.
 _IDLE_SECONDS = 2.0
 
@@ -67,6 +65,16 @@ def infer_request(model: str, inputs: Mapping[str, Array]) -> Any:
     return request
 
 
+def add_scalar(request: Any, name: str, kind: str, value: Any) -> None:
+    """An input of shape [1, 1], at a fraction of an array's cost. `kind` is its type in the model's config."""
+    if kind == "STRING":
+        kind, data = "BYTES", len(text := value.encode()).to_bytes(4, "little") + text
+    else:
+        data = _SCALARS[kind].pack(value)
+    request.inputs.add(name=name, datatype=kind, shape=(1, 1))
+    request.raw_input_contents.append(data)
+
+
 def outputs_of(response: Any) -> dict[str, Array]:
     """A response's numeric outputs."""
     return {
@@ -84,28 +92,24 @@ class ModelInfo:
     inputs: dict[str, str]
     decoupled: bool
     parameters: dict[str, str]
+    backend: str
 
 
 class Line:
-    """One gRPC stream. It carries one request at a time, so that cancelling the stream cancels only that."""
+    """One gRPC stream. It carries one request at a time."""
 
-    def __init__(self, call: Any) -> None:
-        self._call = call
+    def __init__(self, call: Call) -> None:
+        self.call = call
         self.busy = False
         self.idle_since = 0.0
 
-    async def send(self, request: Any) -> None:
+    def send(self, request: Any) -> None:
         self.busy = True
-        try:
-            await self._call.write(request)
-        except asyncio.InvalidStateError:
-            raise ConnectionError(await self._call.details()) from None
+        self.call.send(request.SerializeToString())
 
     async def receive(self, single: bool = False) -> Any:
         """The next response. `busy` turns false with the last; `single` says that there is only one."""
-        message = await self._call.read()
-        if message is grpc.aio.EOF:
-            raise ConnectionError("the stream ended")
+        message = service_pb2.ModelStreamInferResponse.FromString(await self.call.receive())
         response = message.infer_response
         self.busy = not (single or response.parameters["triton_final_response"].bool_param)
         if message.error_message:
@@ -113,43 +117,66 @@ class Line:
             raise ModelError(message.error_message)
         return response
 
-    def close(self) -> None:
-        self._call.cancel()
-
 
 class Loopback:
-    """A pool of lines: opening a stream costs more than the request that it carries. Use it on one event loop."""
+    """A pool of lines: opening a stream costs Triton more than the request that it carries.
+
+    Use it on one event loop. A server that cannot be reached gives `OSError`.
+    """
 
     def __init__(self, address: str) -> None:
         self.address = address
-        self._channel = grpc.aio.insecure_channel(address, options=_OPTIONS)
-        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        self._channel: Channel | None = None
+        self._connecting = asyncio.Lock()
         self._idle: deque[Line] = deque()
 
-    def take(self) -> Line:
-        return self._idle.pop() if self._idle else Line(self._stub.ModelStreamInfer())
+    async def take(self) -> Line:
+        while self._idle:
+            if not (line := self._idle.pop()).call.ended:
+                return line
+        return await self.new_line()
+
+    async def new_line(self) -> Line:
+        return Line(await self._open("ModelStreamInfer"))
 
     def give_back(self, line: Line) -> None:
-        """Cancels the line's request, if that is still running."""
+        """A request that is still running is left to finish unheard.
+
+        A pooled stream is never cancelled. Triton can keep a finished request on the stream's list, and then cancels
+        whichever request has taken over its memory, and crashes.
+        """
         if line.busy:
-            line.close()
+            line.call.hang_up()
         else:
             line.idle_since = time.monotonic()
             self._idle.append(line)
 
-    def close_idle(self) -> None:
-        while self._idle and time.monotonic() - self._idle[0].idle_since > _IDLE_SECONDS:
-            self._idle.popleft().close()
+    def close_idle(self, seconds: float = _IDLE_SECONDS) -> None:
+        while self._idle and time.monotonic() - self._idle[0].idle_since >= seconds:
+            self._idle.popleft().call.hang_up()
+
+    async def _open(self, method: str) -> Call:
+        async with self._connecting:
+            if not (self._channel and self._channel.usable):
+                self._channel = await Channel.connect(self.address)
+            return self._channel.open(_SERVICE + method)
 
     async def model_info(self, model: str) -> ModelInfo:
-        reply = await self._stub.ModelConfig(service_pb2.ModelConfigRequest(name=model), wait_for_ready=True, timeout=5)
-        config = reply.config
+        call = await self._open("ModelConfig")
+        call.send(service_pb2.ModelConfigRequest(name=model).SerializeToString(), last=True)
+        try:
+            config = service_pb2.ModelConfigResponse.FromString(await call.receive()).config
+        except ConnectionError as error:
+            raise ConnectionError(f"Triton gave no config for {model}; is that model loaded? ({error})") from None
         types = config.input[0].DESCRIPTOR.fields_by_name["data_type"].enum_type.values_by_number
         return ModelInfo(
             {entry.name: types[entry.data_type].name.removeprefix("TYPE_") for entry in config.input},
             config.model_transaction_policy.decoupled,
             {key: value.string_value for key, value in config.parameters.items()},
+            config.backend,
         )
 
-    async def close(self) -> None:
-        await self._channel.close()
+    def close(self) -> None:
+        self.close_idle(0)
+        if self._channel:
+            self._channel.close()

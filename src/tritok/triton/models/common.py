@@ -6,6 +6,7 @@ import contextlib
 import gc
 import json
 import logging
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,7 @@ from tritok.triton.tensors import Array
 
 log = logging.getLogger("tritok")
 
+_OUR_MODEL_PY = re.compile(rb"from tritok\.triton\.models\.\w+ import TritonPythonModel( +#.*)?\s*")
 _FIELDS = [tensor.name for tensor in contract.ENSEMBLE_INPUTS]
 
 
@@ -35,6 +37,11 @@ class Model:
     settings: Settings
     parameters: dict[str, str]
     decoupled: bool
+
+    def is_ours(self, sibling: str) -> bool:
+        """Whether another model of this repository still has the `model.py` that `tritok init` wrote."""
+        sources = list((self.repository / sibling).glob("*/model.py"))
+        return len(sources) == 1 and _OUR_MODEL_PY.fullmatch(sources[0].read_bytes()) is not None
 
     def checked(self, checkpoint: Checkpoint) -> Checkpoint:
         check_at_load(self.settings, self.repository, self.name, checkpoint)

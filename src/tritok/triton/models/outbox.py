@@ -1,10 +1,10 @@
-"""Sends `ensemble`'s responses from one thread, and notices the clients that left."""
+"""Sends `ensemble`'s responses, and notices the clients that left."""
 
 from __future__ import annotations
 
-import threading
+import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from tritok.triton.tensors import Array
 
 # How often Triton is asked whether a client is still there: after a response, and while there is none.
 _BUSY_POLL_SECONDS = 0.015
-_QUIET_POLL_SECONDS = 0.1
+QUIET_POLL_SECONDS = 0.1
 
 
 class Client:
@@ -29,7 +29,7 @@ class Client:
         self.sender = sender
         self.rows = 0
         self.arrived = self.polled = time.monotonic()
-        self.cancel: Callable[[], object] = lambda: None
+        self.task: asyncio.Task[None] | None = None
         self.stream = self.answered = self.left = False
         self.sequences = [1]
         self.omit: Sequence[str] = ()
@@ -42,92 +42,76 @@ class Client:
         self.sequences = [sequences_of(prompt) for prompt in prompts]
         self.unfinished = sum(self.sequences)
 
+    def close(self) -> None:
+        """Ends the work for this client, which cancels the engine's request if that is still running."""
+        if self.task:
+            self.task.cancel()
+        # Triton frees a request only when its sender is gone, and an error's traceback refers back to here.
+        self.sender = self.task = self.error = None
+
 
 class Outbox:
-    """Sending is the slow step. Text that piles up meanwhile goes out as one event, so no token waits for another."""
+    """Sending is the slow step. Text that piles up meanwhile goes out as one event; no token waits for another.
 
-    def __init__(self, metrics: Metrics) -> None:
+    Use it on the event loop's thread.
+    """
+
+    def __init__(self, metrics: Metrics, loop: asyncio.AbstractEventLoop) -> None:
         self._metrics = metrics
-        self._changed = threading.Condition(threading.Lock())
-        self._clients: set[Client] = set()
+        self._loop = loop
+        self.clients: set[Client] = set()
+        self.rows_in_flight = 0
         # Used as an ordered set.
         self._ready: dict[Client, None] = {}
-        self._closing = False
-        self.rows_in_flight = 0
-        self._thread = threading.Thread(target=self._run, name="outbox", daemon=True)
-        self._thread.start()
 
     def open(self, client: Client) -> None:
-        with self._changed:
-            self._clients.add(client)
-            self.rows_in_flight += client.rows
-
-    def clients(self) -> list[Client]:
-        with self._changed:
-            return list(self._clients)
+        self.clients.add(client)
+        self.rows_in_flight += client.rows
 
     def put(self, client: Client, event: Event) -> None:
-        with self._changed:
-            if event.delta.finish_reason:
-                client.unfinished -= 1
-            waiting = client.waiting
-            for n in range(len(waiting) - 1, -1, -1):
-                earlier = waiting[n]
-                if (earlier.row, earlier.sequence) == (event.row, event.sequence):
-                    if not (client.stream and (earlier.extras or event.extras)):
-                        event.delta, event.extras = (
-                            earlier.delta.join(event.delta),
-                            event.extras or earlier.extras,
-                        )
-                        del waiting[n]
-                    break
-            waiting.append(event)
-            if client.stream or not client.unfinished:
-                self._wake(client)
+        if event.delta.finish_reason:
+            client.unfinished -= 1
+        waiting = client.waiting
+        for n in range(len(waiting) - 1, -1, -1):
+            earlier = waiting[n]
+            if earlier.row == event.row and earlier.sequence == event.sequence:
+                if not (client.stream and (earlier.extras or event.extras)):
+                    event.delta, event.extras = earlier.delta.join(event.delta), event.extras or earlier.extras
+                    del waiting[n]
+                break
+        waiting.append(event)
+        if client.stream or not client.unfinished:
+            self._schedule(client)
 
     def fail(self, client: Client, error: BaseException) -> None:
-        with self._changed:
-            if client.unfinished and not client.error:
-                client.error = error
-                self._wake(client)
+        if client.unfinished and not client.error:
+            client.error = error
+            self._schedule(client)
 
-    def close(self) -> None:
-        with self._changed:
-            self._closing = True
-            self._changed.notify()
-        self._thread.join()
+    def poll_quiet_clients(self) -> None:
+        for client in list(self.clients):
+            self._poll(client, QUIET_POLL_SECONDS)
 
-    def _wake(self, client: Client) -> None:
-        if client not in self._ready and client in self._clients:
-            self._ready[client] = None
-            self._changed.notify()
-
-    def _run(self) -> None:
-        swept = time.monotonic()
-        while True:
-            with self._changed:
-                if not self._ready:
-                    if self._closing:
-                        return
-                    self._changed.wait(_QUIET_POLL_SECONDS)
-                client = next(iter(self._ready), None)
-                if client:
-                    del self._ready[client]
-                    events, client.waiting = client.waiting, []
-                    if last := bool(client.error or not client.unfinished):
-                        self._clients.remove(client)
-                        self.rows_in_flight -= client.rows
+    def flush(self) -> None:
+        ready, self._ready = self._ready, {}
+        for client in ready:
+            events, client.waiting = client.waiting, []
+            if last := bool(client.error or not client.unfinished):
+                self.clients.remove(client)
+                self.rows_in_flight -= client.rows
             try:
-                if client:
-                    self._deliver(client, events, last)
-                if time.monotonic() - swept > _QUIET_POLL_SECONDS:
-                    swept = time.monotonic()
-                    for other in self.clients():
-                        self._poll(other, _QUIET_POLL_SECONDS)
+                self._deliver(client, events, last)
             except Exception as error:
                 common.log.error("A response could not be sent: %s", type(error).__name__, exc_info=error)
-                if client:
-                    client.cancel()
+                self.fail(client, error)
+            if last:
+                client.close()
+
+    def _schedule(self, client: Client) -> None:
+        if client in self.clients:
+            if not self._ready:
+                self._loop.call_soon(self.flush)
+            self._ready[client] = None
 
     def _deliver(self, client: Client, events: list[Event], last: bool) -> None:
         error = client.error if last else None
@@ -151,7 +135,6 @@ class Outbox:
             client.polled = now
             if client.sender.is_cancelled():
                 client.left = True
-                client.cancel()
                 self.fail(client, RequestError("The request was cancelled.", cause=""))
 
     def _record(self, client: Client, events: list[Event], error: BaseException | None) -> None:
