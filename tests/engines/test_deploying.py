@@ -1,6 +1,7 @@
 """`init` and `serve` with an engine, and the scripts that need a GPU."""
 
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -111,6 +112,12 @@ def test_the_override_is_loud_and_reaches_the_models(init, tmp_path):
         assert server.log.count("WARNING: the guard failed") == server.log.count("the runtime is 1.1.0") == 2
 
 
+def test_echo_takes_an_engines_limits_from_a_folder_of_any_name(tmp_path, mistral):
+    with Served(mistral, "--backend", "echo", "--engine", make_engine(tmp_path / "引擎"), "--no-streaming") as server:
+        assert server.generate(text_input="one", logit_bias={"32010": 1})["finish_reason"] == "stop"
+        assert "over the limit of 32" in server.refusal(text_input="one " * 40)
+
+
 def test_several_ranks_start_under_mpirun(tmp_path, mistral):
     engine = make_engine(tmp_path / "engine", ranks=2)
     mpirun = f"#!/bin/sh\nprintf '%s\\n' \"$@\" > {tmp_path}/arguments\nexit 3\n"
@@ -157,5 +164,7 @@ def test_build_engine_runs_itself_in_the_image_and_checks_the_result(tmp_path, m
 
 
 def test_gpu_smokes_checks_hold_for_a_real_model(smollm):
-    done = run_script("gpu_smoke", smollm, "--here", "--backend", "transformers")
+    done = run_script(
+        "gpu_smoke", smollm, "--here", "--backend", "transformers", env=os.environ | {"OMP_NUM_THREADS": "1"}
+    )
     assert done.returncode == 0 and "11 of 11 checks passed" in done.stdout, done.stdout + done.stderr

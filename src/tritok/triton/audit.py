@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from tritok.engines.guard.engine import as_path
 from tritok.engines.guard.findings import Finding, warning
 from tritok.engines.guard.releases import Version
 from tritok.errors import TritokError
@@ -126,7 +127,7 @@ def check_wiring(ensemble: Model, models: dict[str, Model]) -> Iterator[Finding]
 
 def check_paths(model: Model) -> Iterator[Finding]:
     info = model.config.parameter("xgrammar_tokenizer_info_path")
-    if model.is_native and info and model.config.parameter("guided_decoding_backend") and not Path(info).is_file():
+    if model.is_native and info and model.config.parameter("guided_decoding_backend") and not as_path(info).is_file():
         yield Finding(
             "file-missing",
             f"xgrammar_tokenizer_info_path in {model.path} is {info}, which does not exist.",
@@ -134,7 +135,7 @@ def check_paths(model: Model) -> Iterator[Finding]:
             "If the repository was moved, correct that path, or run `tritok init` where it is served.",
         )
     for key in ("tokenizer_dir", "gpt_model_path"):
-        if (text := model.config.parameter(key)) and not Path(text).is_absolute() and Path(text).is_dir():
+        if (text := model.config.parameter(key)) and not as_path(text).is_absolute() and as_path(text).is_dir():
             found = f"{key} in {model.path} is the relative path {text}."
             yield warning("relative-path", found, "a path that holds wherever Triton starts.", "Make it absolute.")
 

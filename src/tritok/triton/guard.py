@@ -11,7 +11,7 @@ from typing import Any
 
 from tritok.checkpoint.locate import locate
 from tritok.engines.guard import findings
-from tritok.engines.guard.engine import Engine, read_engine
+from tritok.engines.guard.engine import Engine, as_path, read_engine
 from tritok.engines.guard.findings import Finding, warning
 from tritok.engines.guard.releases import image_with
 from tritok.engines.guard.runtime import Runtime, count_gpus
@@ -116,7 +116,7 @@ class Guard:
         tokenizers = {stage: name for stage, name in {**named, "--model": model}.items() if name}
         first, *others = list(tokenizers.items()) or [("", "")]
         for stage, name in others:
-            same = Path(name).expanduser().resolve() == Path(first[1]).expanduser().resolve()
+            same = as_path(name).resolve() == as_path(first[1]).resolve()
             if not same and not (self.vocabulary(name) and self.vocabulary(name) == self.vocabulary(first[1])):
                 found = f"Two stages use different tokenizers: {first[0]} has {first[1]}, and {stage} has {name}."
                 fix = "Set tokenizer_dir to the same checkpoint in every config.pbtxt."

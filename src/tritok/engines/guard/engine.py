@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -62,9 +63,14 @@ class Engine:
         return tuple(header[24:]) if plausible else ()
 
 
+def as_path(text: str | Path) -> Path:
+    """A path from a config. Triton's Python stub takes file names for ASCII, whatever the locale."""
+    return Path(os.fsdecode(str(text).encode(errors="surrogateescape"))).expanduser()
+
+
 def read_engine(path: Path) -> Engine:
     """Raises `TritokError` for a folder that is no engine."""
-    path = path.expanduser().absolute()
+    path = as_path(path).absolute()
     if not path.is_dir():
         raise TritokError(f"{path} is a file, not an engine's folder." if path.exists() else f"{path} does not exist.")
     if not (path / "config.json").exists():
