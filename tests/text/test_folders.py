@@ -135,6 +135,14 @@ def test_damaged_weights_are_named(smollm, tmp_path):
             check_weights(make_folder(tmp_path / str(n), {"model.safetensors": content}))
 
 
+def test_an_ordinary_token_used_for_padding_stays_ordinary(smollm, tmp_path):
+    files = edited(smollm, "tokenizer_config.json", pad_token="!") | {"generation_config.json": None}
+    folder = make_folder(tmp_path, files, smollm)
+    assert ids_of(folder, messages=[user("Hi!!! !")]) == ids_of(smollm, messages=[user("Hi!!! !")])
+    tokenizer = preprocessor(folder).tokenizer
+    assert tokenizer.decode([resolved(folder)[1]], skip_special=True) == "!"
+
+
 def test_added_tokens_keep_their_ids_across_a_gap(tmp_path):
     folder = make_folder(tmp_path, {"added_tokens.json": {"<mine>": 151700}}, checkpoint("qwen3"))
     assert ids_of(folder, text_input="<mine></think>") == [151700, 151668]
@@ -171,6 +179,12 @@ class TestSentencePieceWithoutADummySpace:
         assert ids_of(folder, text_input="the tide</s>is") == [1] * bos + plain("the tide") + [2] + plain("is")
         assert not preprocessor(folder).tokenizer.detokenizer.dummy_space
         assert resolved(folder) == (2, 0, [2])
+
+    def test_undeclared_markers_are_control_tokens(self, tmp_path, model):
+        template = "{% for m in messages %}{{ m.content }}[UNUSED_TOKEN_145]{% endfor %}"
+        folder = self.folder(tmp_path, model, "BaichuanTokenizer", chat_template=template)
+        ids = ids_of(folder, messages=[user("the [UNUSED_TOKEN_145] tide")])
+        assert (ids[-1], ids.count(3), resolved(folder)[0]) == (3, 1, 3)
 
     def test_internlm_renames_spare_pieces_as_its_control_tokens(self, tmp_path, model):
         template = "{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}"

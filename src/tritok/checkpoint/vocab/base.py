@@ -45,15 +45,20 @@ class AddedToken:
         return self.special or not _ORDINARY.fullmatch(self.content)
 
 
-def declared_specials(folder: Folder) -> list[str]:
+def _declared_specials(folder: Folder) -> list[str]:
     """Every token that the tokenizer's configs call special."""
     keys = (*NAMED_TOKENS, "additional_special_tokens", "extra_special_tokens")
     return list(dict.fromkeys(text for key in keys for text, _ in folder.named_tokens(key)))
 
 
+def declared_markup(folder: Folder) -> list[str]:
+    """Those that can be told from text. A trainer's `pad_token = "!"` must not change how "!" is encoded or shown."""
+    return [text for text in _declared_specials(folder) if not _ORDINARY.fullmatch(text)]
+
+
 def declared_tokens(folder: Folder) -> list[AddedToken]:
     """The tokens that the configs add to the vocabulary file, with their ids."""
-    special = set(declared_specials(folder))
+    special = set(_declared_specials(folder))
     tokens: dict[int, AddedToken] = {}
     name = "added_tokens.json"
     try:
@@ -196,7 +201,8 @@ class SplittingTokenizer(Tokenizer):
         by_id = {token.id: token for token in self.added.values()}
         by_id |= {n: AddedToken(n, text) for n, text in enumerate(family.specials, entries)}
         for token in declared_tokens(folder):
-            was_special = token.id in by_id and by_id[token.id].content == token.content
+            known = by_id.get(token.id)
+            was_special = known is not None and known.special and known.content == token.content
             by_id[token.id] = replace(token, special=token.special or was_special)
         self.family = family
         self.added = {token.content: token for token in by_id.values()}

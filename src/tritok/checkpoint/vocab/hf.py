@@ -24,7 +24,7 @@ from tritok.checkpoint.pieces import (
     sentencepiece_bytes,
 )
 from tritok.checkpoint.shield import Shield
-from tritok.checkpoint.vocab.base import AddedToken, Tokenizer, declared_specials, declared_tokens
+from tritok.checkpoint.vocab.base import AddedToken, Tokenizer, declared_markup, declared_tokens
 
 _SENTENCEPIECE_STEPS = {"Replace", "ByteFallback", "Fuse", "Strip", "Metaspace"}
 
@@ -94,7 +94,7 @@ def _add_tokens(spec: Json, folder: Folder, tokens: list[AddedToken]) -> None:
     entries = spec["added_tokens"] = spec.get("added_tokens") or []
     vocab = spec["model"]["vocab"]
     if isinstance(vocab, dict):
-        tokens = tokens + [AddedToken(vocab[text], text) for text in declared_specials(folder) if text in vocab]
+        tokens = tokens + [AddedToken(vocab[text], text) for text in declared_markup(folder) if text in vocab]
     ids, texts = {entry["id"] for entry in entries}, {entry["content"] for entry in entries}
     for token in tokens:
         free = token.id >= len(vocab) or not isinstance(vocab, dict) or vocab.get(token.content) == token.id

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,11 @@ from tritok.checkpoint.families import recognise
 from tritok.checkpoint.fast import Ids
 from tritok.checkpoint.files import Folder, damaged, read_bytes
 from tritok.checkpoint.pieces import PieceTable, sentencepiece_bytes
-from tritok.checkpoint.vocab.base import AddedToken, SplittingTokenizer, declared_specials
+from tritok.checkpoint.vocab.base import AddedToken, SplittingTokenizer, declared_markup
 
 # Protobuf messages merge when joined. This is `normalizer_spec { add_dummy_prefix: false }`.
 _NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
+_RESERVED = re.compile(r"<reserved_\d+>|\[UNUSED_TOKEN_\d+\]|<unused\d+>|<\|\w+\|>|<(start|end)_of_\w+>")
 # Baichuan's role markers: ordinary pieces in the file, control tokens in use.
 _ROLE_KEYS = ("user_token_id", "assistant_token_id")
 
@@ -39,9 +41,10 @@ class SentencePieceTokenizer(SplittingTokenizer):
         self.eos = model.id_to_piece(model.eos_id()) if model.eos_id() >= 0 else ""
 
         control = {n for n in range(entries) if model.is_control(n) or model.is_unknown(n)}
-        control |= {model.piece_to_id(text) for text in declared_specials(folder)}
+        control |= {model.piece_to_id(text) for text in declared_markup(folder)}
         control |= {n for n in map(folder.generation_config.get, _ROLE_KEYS) if isinstance(n, int) and 0 <= n < entries}
         self.added = {model.id_to_piece(n): AddedToken(n, model.id_to_piece(n)) for n in sorted(control)}
+        self.added = self._reserved() | self.added
         self._adopt(folder, recognise(folder, "sentencepiece", entries), entries)
 
         if not self.family.prefix and config.get("add_bos_token", self.family.bos):
@@ -50,6 +53,18 @@ class SentencePieceTokenizer(SplittingTokenizer):
             self.suffix = self._named(folder, "eos_token", model.eos_id())
         self._first = self._bare if config.get("add_prefix_space") is False else model
         self._later = self._bare if config.get("legacy") is False else self._first
+
+    def _reserved(self) -> dict[str, AddedToken]:
+        """Markers that SentencePiece matches by itself, though no config declares them.
+
+        With a dummy space, cutting the text at them would change its ids, so there they stay SentencePiece's.
+        """
+        model = self._model
+        if model.encode("a") != self._bare.encode("a"):
+            return {}
+        pieces = enumerate(model.id_to_piece(list(range(model.get_piece_size()))))
+        marked = ((n, piece) for n, piece in pieces if _RESERVED.fullmatch(piece))
+        return {piece: AddedToken(n, piece, special=False) for n, piece in marked if model.encode(piece) == [n]}
 
     def _named(self, folder: Folder, key: str, default: int) -> tuple[int, ...]:
         named = [self.token_id(text) for text, _ in folder.named_tokens(key)]
