@@ -13,8 +13,20 @@ log = logging.getLogger(__name__)
 
 _ENSEMBLE_PREFIX = re.compile(r"^(in ensemble '[^']*', )?(\[request id: [^\]]*\] )?")
 # Triton's own errors on a stream, which carries no code.
-_NOT_READY = ("Request for unknown model", "Server is stopping", "Server not ready", "Exceeds maximum queue size")
-_BROKEN = ("Failed to process the request", "unexpected inference", "inference input", "Failed to increase the shared")
+_NOT_READY = (
+    "Request for unknown model",
+    "Server is stopping",
+    "Server not ready",
+    "GRPC server is shutting down",
+    "Exceeds maximum queue size",
+)
+_BROKEN = (
+    "The request was cancelled",
+    "Failed to process the request",
+    "unexpected inference",
+    "inference input",
+    "Failed to increase the shared",
+)
 _STATUS_OF_CODE = {"StatusCode.INVALID_ARGUMENT": 400, "StatusCode.UNAVAILABLE": 503, "StatusCode.NOT_FOUND": 503}
 # A quoted value is the client's own text, so no name is looked for in it.
 _NAME = re.compile(r"""(?<!\w)'[^']*'|"[^"]*"|(?<![\w.-])\w+""")

@@ -164,8 +164,11 @@ class Upstream:
 
     async def _results(self, inputs: list[Any], decoupled: bool) -> AsyncGenerator[Any, None]:
         if not decoupled:
-            # Unlike a stream, this gives an error's code.
-            yield await self._client.infer(contract.ENSEMBLE, inputs)
+            # Unlike a stream, this gives an error's code. It is never cancelled: that would not reach the engine,
+            # and older Tritons have races there.
+            call = asyncio.ensure_future(self._client.infer(contract.ENSEMBLE, inputs))
+            call.add_done_callback(lambda _: call.cancelled() or call.exception())
+            yield await asyncio.shield(call)
             return
 
         async def requests() -> AsyncIterator[dict[str, Any]]:
