@@ -9,6 +9,7 @@ from tritok.checkpoint import special_ids
 from tritok.checkpoint.files import Folder
 from tritok.checkpoint.habits import find_turn_end
 from tritok.checkpoint.locate import locate
+from tritok.checkpoint.modality import Modality, find_modality
 from tritok.checkpoint.special_ids import Sourced, SpecialIds
 from tritok.checkpoint.template import ChatTemplate, load_template
 from tritok.checkpoint.vocab import Tokenizer, load_tokenizer
@@ -45,11 +46,17 @@ class Checkpoint:
     # From generation_config.json: whether to sample, and with what.
     do_sample: bool
     sampling: dict[str, float]
+    # The images or audio that the model takes.
+    modality: Modality | None = None
 
     @classmethod
     def load(cls, settings: Settings) -> Checkpoint:
         folder = Folder(locate(settings.model))
         tokenizer = load_tokenizer(folder, settings.trust_remote_code)
+        modality = find_modality(folder)
+        if modality and modality.adds_bos:
+            named = (tokenizer.token_id(text) for text, _ in folder.named_tokens("bos_token")[:1])
+            tokenizer.prefix = tuple(token for token in named if token is not None) or tokenizer.prefix
         chat_format = special_ids.read_chat_format(folder)
         template = load_template(folder, _default_tokens(tokenizer), settings.chat_template)
         layout = ""
@@ -72,6 +79,7 @@ class Checkpoint:
             vocab_size=_count(folder.model_value("padded_vocab_size", "vocab_size")) or tokenizer.size,
             do_sample=str(folder.generation_config.get("do_sample")).lower() in ("true", "1"),
             sampling=_sampling(folder),
+            modality=modality,
         )
 
     @property

@@ -17,7 +17,7 @@ class EchoBackend:
     window = 0
     encoder_decoder = False
     # Each next token is certain, so sampling has nothing to change. A checkpoint's defaults must not be refused.
-    honours = SAMPLING_OPTIONS | {"return_log_probs"}
+    honours = SAMPLING_OPTIONS | {"return_log_probs", "multimodal_data"}
 
     def __init__(self, vocab_size: int, step_seconds: float = 0.0) -> None:
         self.vocab_size = vocab_size

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 from dataclasses import dataclass, replace
+from itertools import count
 from operator import itemgetter
 from typing import Any
 
+import numpy as np
+
 from tritok.checkpoint.fast import Ids
 from tritok.checkpoint.habits import Habits, learn_habits
+from tritok.checkpoint.modality import Modality
 from tritok.checkpoint.shield import Shield
 from tritok.checkpoint.template import ChatTemplate, Message
 from tritok.checkpoint.vocab import Tokenizer
@@ -40,7 +45,11 @@ class Rendered:
 
 
 class TemplateChat:
-    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, settings: Settings) -> None:
+    def __init__(
+        self, template: ChatTemplate, tokenizer: Tokenizer, settings: Settings, modality: Modality | None = None
+    ) -> None:
+        self._modality = modality
+        self._media_part = _media_part(template, modality) if modality else {}
         self._template = template
         self._tokenizer = tokenizer
         self._settings = settings
@@ -55,16 +64,24 @@ class TemplateChat:
         return self._habits[False].metadata_calls
 
     def encode(self, conversation: Conversation) -> Ids:
-        rendered = self.render(conversation)
-        return self._tokenizer.encode(rendered.text, rendered.shield)
+        return self.ids_of(self.render(conversation))
 
-    def render(self, conversation: Conversation) -> Rendered:
+    def ids_of(self, rendered: Rendered) -> Ids:
+        ids, prefix = self._tokenizer.encode(rendered.text, rendered.shield), self._tokenizer.prefix
+        # Unlike a tokenizer, a processor adds the BOS that its template leaves out.
+        if self._modality and prefix and tuple(ids[: len(prefix)]) != prefix:
+            return np.concatenate([prefix, ids], dtype=np.int32)
+        return ids
+
+    def render(self, conversation: Conversation, check: bool = True) -> Rendered:
+        """Each image or clip becomes one anchor. With `check`, a template that drops something is an error."""
         shield = self._tokenizer.shield()
         habits = self._habits[bool(conversation.tools)]
         if habits.string_content and _is_plain(conversation.messages, shield):
             messages = list(conversation.messages)
         else:
-            messages = [self._adapt(n, message, habits, shield) for n, message in enumerate(conversation.messages)]
+            messages = self._place_media(conversation.messages, habits) if self._modality else conversation.messages
+            messages = [self._adapt(n, message, habits, shield) for n, message in enumerate(messages)]
         adapted = replace(
             conversation,
             messages=messages,
@@ -75,7 +92,8 @@ class TemplateChat:
             # The space shows whether the template trims a message's end.
             messages[-1] = {**messages[-1], "content": _append(messages[-1]["content"], _CUT + " ")}
         text = self._run(adapted, habits)
-        self._check_nothing_dropped(adapted, habits)
+        if check:
+            self._check_nothing_dropped(adapted, habits)
         if conversation.continue_final:
             text, found, after = text.rpartition(_CUT)
             if not found:
@@ -100,13 +118,27 @@ class TemplateChat:
             self._settings.max_template_seconds,
         )
 
+    def _place_media(self, messages: list[Message], habits: Habits) -> list[Message]:
+        """Swaps each source for the part that the template knows or, if it takes only strings, for a `marker`."""
+        modality, numbers = self._modality, count(1)
+        assert modality
+
+        def place(part: Message) -> Message:
+            if "source" not in part:
+                return part
+            if habits.part_content:
+                return self._media_part
+            return {"marker": modality.marker.format(anchor=modality.anchor, n=next(numbers))}
+
+        return [m if isinstance(m["content"], str) else {**m, "content": [*map(place, m["content"])]} for m in messages]
+
     def _adapt(self, n: int, message: Message, habits: Habits, shield: Shield) -> Message:
         """One message in the form that the template needs, with untrusted control strings masked."""
         role, content = message["role"], message["content"]
         if role not in self._roles:
             refuse(f"messages[{n}].role", role, f"one of {', '.join(sorted(self._roles))}")
         trusted = role in _TRUSTED_ROLES
-        if isinstance(content, list) and not habits.part_content:
+        if isinstance(content, list) and not habits.part_content and all("text" in part for part in content):
             content = text_of(content)
         if isinstance(content, str):
             content = content if trusted else shield.hide(content)
@@ -115,6 +147,8 @@ class TemplateChat:
         elif not trusted:
             texts = iter(shield.hide_pieces([part["text"] for part in content if "text" in part]))
             content = [{**part, "text": next(texts)} if "text" in part else part for part in content]
+        if isinstance(content, list) and not habits.part_content and habits.string_content:
+            content = "".join(part.get("marker") or part["text"] for part in content)
         adapted = {
             "role": "system" if role == "developer" and not self._knows_developer else role,
             "content": content,
@@ -182,6 +216,19 @@ class TemplateChat:
         if len(self._whole_shapes) >= _MOST_SHAPES:
             self._whole_shapes.clear()
         self._whole_shapes.add(shape)
+
+
+def _media_part(template: ChatTemplate, modality: Modality) -> Message:
+    """Templates know media by the part's type or by one of its keys, in transformers' spelling or in OpenAI's."""
+    kind = modality.kind
+    parts = [
+        {"type": name, kind: kind, f"{kind}_url": {"url": kind}} for name in (kind, f"{kind}_url", f"input_{kind}")
+    ]
+    for part in parts:
+        with contextlib.suppress(RequestError):
+            if modality.anchor in template.render([{"role": "user", "content": [part]}]):
+                return part
+    return parts[0]
 
 
 def _is_plain(messages: list[Message], shield: Shield) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tritok.checkpoint.fast import Ids
+from tritok.checkpoint.modality import why_no_media
 from tritok.checkpoint.model import Checkpoint
 from tritok.checkpoint.pieces import PieceTable
 from tritok.errors import RequestError
@@ -17,7 +19,12 @@ from tritok.preprocessing import words
 from tritok.preprocessing.chat import TemplateChat
 from tritok.preprocessing.layouts import LayoutChat
 from tritok.preprocessing.length import Capacity, truncate_ids, truncate_turns
-from tritok.preprocessing.messages import Conversation, read_conversation, text_of
+from tritok.preprocessing.media.expand import Expanded, Items, Media, check_size
+from tritok.preprocessing.media.fetch import too_large
+from tritok.preprocessing.media.options import check_options
+from tritok.preprocessing.media.parts import mentions_media, sources_of
+from tritok.preprocessing.media.plain import PlainChat
+from tritok.preprocessing.messages import Conversation, Takes, read_conversation, text_of
 from tritok.preprocessing.request import Request, parse_request
 from tritok.preprocessing.sampling import engine_options
 from tritok.preprocessing.structure import Structure
@@ -55,9 +62,17 @@ class Preprocessor:
         )
         self.tokenizer = checkpoint.tokenizer
         self.tokenizer.accelerate()
-        self.chat: TemplateChat | LayoutChat | None = None
+        modality = checkpoint.modality
+        self.media = Media(checkpoint, self.settings) if modality else None
+        self._takes = Takes("", why_no_media(checkpoint.folder))
+        if modality:
+            self._takes = Takes(modality.kind, f"{modality.name} takes only text and {modality.kind} parts")
+        template = None
         if checkpoint.template:
-            self.chat = TemplateChat(checkpoint.template, self.tokenizer, self.settings)
+            template = TemplateChat(checkpoint.template, self.tokenizer, self.settings, modality)
+        self.chat: TemplateChat | LayoutChat | PlainChat | None = template
+        if modality and modality.plain:
+            self.chat = PlainChat(checkpoint, template)
         elif checkpoint.layout:
             self.chat = LayoutChat(checkpoint.layout, self.tokenizer)
         self._structure = Structure(checkpoint, self.settings, bool(self.chat and self.chat.metadata_calls))
@@ -74,26 +89,80 @@ class Preprocessor:
             not _SLOW_FIELDS.isdisjoint(row) for row in rows
         )
 
+    def has_media(self, rows: Sequence[Row]) -> bool:
+        """Whether a request may bring media to decode, or more of it than can be refused at once."""
+        return bool(self.media or size_of(rows) > self.settings.max_prompt_bytes) and mentions_media(rows)
+
     def prepare(self, rows: Sequence[Row]) -> list[Prompt]:
         """One prompt for each row of a request's fields. Raises `RequestError`."""
         settings = self.settings
         if len(rows) > settings.max_batch_rows:
             raise over_limit("The number of prompts", len(rows), settings.max_batch_rows, "--max-batch-rows")
+        if size_of(rows) > settings.max_prompt_bytes:
+            self._check_text_size(rows)
+        requests = [parse_request(row, settings) for row in rows]
+        if len(rows) > 1 and len({request.stream for request in requests}) > 1:
+            raise RequestError("stream differs between the prompts of one request. Give it one value.")
+        if not self.media:
+            return [self._prepare(request, self.conversation_of(request)) for request in requests]
+        conversations = [self.conversation_of(request) for request in requests]
+        self.load_media([conversation for conversation in conversations if conversation])
+        prompts: list[Prompt] = []
+        for request, conversation in zip(requests, conversations, strict=True):
+            prompts.append(self._prepare(request, conversation))
+            # The engine's input is padded to the largest row.
+            check_size(len(rows) * len(prompts[-1].media))
+        return prompts
+
+    def _check_text_size(self, rows: Sequence[Row]) -> None:
+        """For a request that is too large unless most of it is media, which has a limit of its own."""
+        settings = self.settings
+        if mentions_media(rows):
+            # Base64 adds a third, and JSON may escape some of that.
+            size = size_of([{"messages": row.get("messages")} for row in rows])
+            if self.media and size > settings.max_prompt_bytes + 2 * settings.max_media_bytes:
+                raise too_large(f"about {size * 3 // 4}", settings)
+            if size <= settings.max_prompt_bytes + 2 * settings.max_media_bytes:
+                rows = [self._without_media(row) for row in rows]
         if (size := size_of(rows)) > settings.max_prompt_bytes:
             largest = max(rows[0], key=lambda name: size_of([{name: row.get(name)} for row in rows]))
             what = f"The size in bytes of {largest} and the other text"
             raise over_limit(what, size, settings.max_prompt_bytes, "--max-prompt-bytes")
-        requests = [parse_request(row, settings) for row in rows]
-        if len(rows) > 1 and len({request.stream for request in requests}) > 1:
-            raise RequestError("stream differs between the prompts of one request. Give it one value.")
-        return [self._prepare(request) for request in requests]
 
-    def _prepare(self, request: Request) -> Prompt:
-        conversation = None
-        if request.messages is not None:
-            conversation = self._structure.offer_tools(request, read_conversation(request, self.settings))
+    def _without_media(self, row: Row) -> Row:
+        if "messages" not in row:
+            return row
+        request = parse_request({"messages": row["messages"]}, self.settings)
+        messages = read_conversation(request, self.settings, self._takes).messages
+        if not sources_of(messages):
+            return row
+        return {**row, "messages": json.dumps(messages, ensure_ascii=False, default=lambda _: "")}
+
+    def conversation_of(self, request: Request) -> Conversation | None:
+        if request.messages is None:
+            return None
+        if request.mm_processor_kwargs:
+            if not self.media:
+                raise RequestError(f"mm_processor_kwargs is for media, but {self._takes.otherwise}. Remove it.")
+            check_options(request.mm_processor_kwargs, self.media.modality, self.settings)
+        return self._structure.offer_tools(request, read_conversation(request, self.settings, self._takes))
+
+    def load_media(self, conversations: Sequence[Conversation]) -> None:
+        """Gets the files of one request's conversations."""
+        if self.media and (sources := [source for one in conversations for source in sources_of(one.messages)]):
+            self.media.load(sources)
+
+    def _prepare(self, request: Request, conversation: Conversation | None) -> Prompt:
         name = "messages" if conversation else "prompt_ids" if request.prompt_ids else "text_input"
-        ids = self._chat_ids(request, conversation) if conversation else self._text_ids(request)
+        expanded = None
+        if conversation:
+            kept, ids, items = self.fit(request, conversation)
+            anchored, expanded = ids, self.expand(kept, ids, items)
+            ids = expanded.ids if expanded else ids
+        else:
+            ids = self._text_ids(request)
+            if self.media and request.text_input:
+                self.media.check_count(name, ids, 0)
         if len(ids) > self.capacity.max_input:
             raise self.capacity.too_long(name, len(ids), request.truncate)
         if not len(ids):
@@ -129,6 +198,8 @@ class Preprocessor:
                 f"at most {reply.max_tokens}, the room left after the prompt",
             )
         prompt = Prompt(ids, options, reply, self.capacity.vocab_size, request.stream, request.prompt_table_extra_id)
+        if expanded and self.media:
+            prompt.ids, prompt.media = self.media.for_engine(anchored, expanded, request.mm_processor_kwargs or {})
         self._set_stops(request, prompt)
         self._structure.plan(request, conversation, ids, reply, options)
         if request.bad_words:
@@ -185,23 +256,41 @@ class Preprocessor:
             ids = np.concatenate([ids, suffix], dtype=np.int32)
         return ids
 
-    def _chat_ids(self, request: Request, conversation: Conversation) -> Ids:
-        chat = self.chat
-        if chat is None:
+    def require_chat(self) -> TemplateChat | LayoutChat | PlainChat:
+        if self.chat is None:
             raise RequestError(
                 "This checkpoint has no chat template, so it cannot take messages. "
                 "Send text_input, or serve with --chat-template FILE.",
                 "template",
             )
-        if not request.truncate:
-            if not self.tokenizer.is_fast:
-                text = "".join(text_of(message["content"]) for message in conversation.messages)
-                self.capacity.refuse_if_huge("messages", text, self.tokenizer)
-            return chat.encode(conversation)
-        ids, budget = chat.encode(conversation), self.capacity.budget(request.max_tokens)
-        if len(ids) > budget:
-            ids = chat.encode(truncate_turns(conversation, budget, lambda shorter: len(chat.encode(shorter))))
-        return ids
+        return self.chat
+
+    def fit(self, request: Request, conversation: Conversation, budget: int = 0) -> tuple[Conversation, Ids, Items]:
+        """What `truncate` leaves of a conversation, its ids with one anchor for each item, and the items."""
+        chat = self.require_chat()
+        if not request.truncate and not self.tokenizer.is_fast:
+            text = "".join(text_of(message["content"]) for message in conversation.messages)
+            self.capacity.refuse_if_huge("messages", text, self.tokenizer)
+        ids = chat.encode(conversation)
+        items: Items = {}
+        if self.media:
+            sources = sources_of(conversation.messages)
+            self.media.check_count("messages", ids, len(sources))
+            items = self.media.process(sources, request.mm_processor_kwargs or {})
+        if request.truncate:
+            budget = budget or self.capacity.budget(request.max_tokens)
+            if len(ids) + _growth(conversation, items) > budget:
+                conversation = truncate_turns(conversation, budget, lambda c: len(chat.encode(c)) + _growth(c, items))
+                ids = chat.encode(conversation)
+        return conversation, ids, items
+
+    def expand(self, conversation: Conversation, ids: Ids, items: Items) -> Expanded | None:
+        """None for a conversation without media."""
+        if not (self.media and items):
+            return None
+        kept = [items[source] for source in sources_of(conversation.messages)]
+        self.media.check_count("messages", ids, len(kept))
+        return self.media.expand(ids, kept) if kept else None
 
     def _set_stops(self, request: Request, prompt: Prompt) -> None:
         """The engine takes one end id. Every other stop id goes to it as a word of one token."""
@@ -226,6 +315,11 @@ class Preprocessor:
         prompt.options.update(end_id=end, pad_id=pad)
         singles = [[token] for token in stops if token not in (end, reply.opening_id)]
         prompt.stop_words = singles + [w for w in words.stop_sequences(strings, self.tokenizer) if w not in singles]
+
+
+def _growth(conversation: Conversation, items: Items) -> int:
+    """The ids that expansion adds."""
+    return sum(len(items[source].ids) - 1 for source in sources_of(conversation.messages)) if items else 0
 
 
 def _check_id(name: str, token: int, size: int) -> None:

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import sys
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +13,12 @@ from tritok.cli.options import MODEL_HELP, Subcommands, add_command, add_setting
 from tritok.errors import RequestError
 
 if TYPE_CHECKING:
-    from tritok.checkpoint.vocab import Tokenizer
     from tritok.plan import Prompt
+    from tritok.preprocessing.pipeline import Preprocessor
 
 _BACKGROUNDS = ("48;5;153;30", "48;5;222;30", "48;5;157;30", "48;5;218;30")
 _CONTROL = "1;97;48;5;90"
+_LABELLED, _IGNORED = "1;30;42", "30;47"
 
 
 def register(subcommands: Subcommands) -> None:
@@ -25,6 +27,7 @@ def register(subcommands: Subcommands) -> None:
     parser.add_argument("text", metavar="TEXT", nargs="?", help="a text_input; - is standard input")
     parser.add_argument("--request", metavar="FILE", help="a /generate body; - is standard input")
     parser.add_argument("--json", action="store_true", help="print JSON, with a 2-D input_ids")
+    parser.add_argument("--labels", action="store_true", help="show the ids and labels that the collator trains on")
     add_settings(parser)
 
 
@@ -38,12 +41,17 @@ def run(options: argparse.Namespace) -> None:
     rows = rows_of_body(_body(options))
     settings = settings_of(options)
     preprocessor = Preprocessor(settings, engine_capacity(settings))
+    if options.labels:
+        _show_labels(preprocessor, rows, options.json)
+        return
     prompts = preprocessor.prepare(rows)
     if options.json:
         print(json.dumps(_as_json(prompts)))
         return
     for prompt in prompts:
-        print(_coloured(prompt, preprocessor.tokenizer))
+        print(_coloured(prompt.ids.tolist(), preprocessor))
+        for name, array in _media_shapes(prompt).items():
+            print(f"{name}: {array['dtype']} {array['shape']}")
         print(f"{len(prompt.ids)} tokens; end_id {prompt.options['end_id']}, pad_id {prompt.options['pad_id']}")
 
 
@@ -78,18 +86,53 @@ def _as_json(prompts: list[Prompt]) -> dict[str, Any]:
         "pad_id": first.options["pad_id"],
         "stop_ids": list(first.reply.stop_ids),
         "max_tokens": first.reply.max_tokens,
+        **({"media": list(map(_media_shapes, prompts))} if any(prompt.media for prompt in prompts) else {}),
     }
 
 
-def _coloured(prompt: Prompt, tokenizer: Tokenizer) -> str:
-    colour = "FORCE_COLOR" in os.environ or (sys.stdout.isatty() and "NO_COLOR" not in os.environ)
+def _media_shapes(prompt: Prompt) -> dict[str, Any]:
+    from tritok.payload import unpack
+
+    arrays = unpack(prompt.media)[0] if prompt.media else {}
+    return {name: {"dtype": str(array.dtype), "shape": list(array.shape)} for name, array in sorted(arrays.items())}
+
+
+def _show_labels(preprocessor: Preprocessor, rows: list[dict[str, Any]], as_json: bool) -> None:
+    from tritok.preprocessing.request import parse_request
+    from tritok.training.examples import IGNORED, for_training
+    from tritok.triton.tensors import pad_rows
+
+    examples = [for_training(preprocessor, parse_request(row, preprocessor.settings)) for row in rows]
+    if as_json:
+        ids = pad_rows([example.ids for example in examples], [preprocessor.checkpoint.ids.pad.value] * len(rows))
+        labels = pad_rows([example.target for example in examples], [IGNORED] * len(rows))
+        lengths = [[len(example.ids)] for example in examples]
+        print(json.dumps({"input_ids": ids.tolist(), "input_lengths": lengths, "labels": labels.tolist()}))
+        return
+    for example in examples:
+        labelled = (example.target != IGNORED).tolist()
+        print(_coloured(example.ids.tolist(), preprocessor, labelled))
+        print(f"{len(labelled)} tokens; {sum(labelled)} labelled, shown {'in green' if _colour() else 'in [brackets]'}")
+
+
+def _colour() -> bool:
+    return "FORCE_COLOR" in os.environ or (sys.stdout.isatty() and "NO_COLOR" not in os.environ)
+
+
+def _coloured(ids: list[int], preprocessor: Preprocessor, labelled: list[bool] | None = None) -> str:
+    """A run of media placeholders is shown once, with its length."""
+    tokenizer, colour = preprocessor.tokenizer, _colour()
     control = {token.id for token in tokenizer.added.values() if token.is_control}
+    anchor = preprocessor.media.anchor if preprocessor.media else None
     cells = []
-    for n, token in enumerate(prompt.ids.tolist()):
-        text = repr(tokenizer.decode([token]))
+    for _, run in groupby(enumerate(ids), lambda pair: -1 if pair[1] == anchor else pair[0]):
+        (n, token), *rest = run
+        text, number = repr(tokenizer.decode([token])), f"{token}x{len(rest) + 1}" if rest else token
+        style = _CONTROL if token in control else _BACKGROUNDS[n % len(_BACKGROUNDS)]
+        if labelled:
+            style = _LABELLED if labelled[n] else _IGNORED
         if colour:
-            style = _CONTROL if token in control else _BACKGROUNDS[n % len(_BACKGROUNDS)]
-            cells.append(f"\x1b[{style}m{text[1:-1]}\x1b[0;2m{token}\x1b[0m")
+            cells.append(f"\x1b[{style}m{text[1:-1]}\x1b[0;2m{number}\x1b[0m")
         else:
-            cells.append(f"{text}:{token}")
+            cells.append(f"[{text}:{number}]" if labelled and labelled[n] else f"{text}:{number}")
     return " ".join(cells)

@@ -24,7 +24,9 @@ def run(options: argparse.Namespace) -> None:
     preprocessor = Preprocessor(settings, engine)
     checkpoint, tokenizer, capacity = preprocessor.checkpoint, preprocessor.tokenizer, preprocessor.capacity
     ids, template, chat = checkpoint.ids, checkpoint.template, preprocessor.chat
-    chat_source = template.source if template else f"built-in {checkpoint.layout} layout" if checkpoint.layout else None
+    modality = checkpoint.modality
+    layout = (modality and modality.plain) or checkpoint.layout
+    chat_source = template.source if template else f"built-in {layout} layout" if layout else None
     limits = "the engine" if engine else checkpoint.window.source
     generation = "generation_config.json"
     # Key -> value, and where it came from.
@@ -36,6 +38,10 @@ def run(options: argparse.Namespace) -> None:
         "vocab_size": (capacity.vocab_size, "the engine" if engine else "config.json, else the tokenizer"),
         "chat_format": (checkpoint.chat_format, generation if checkpoint.chat_format else ""),
         "chat_template": (chat_source, ""),
+        "media": (
+            modality and {"family": modality.name, "kind": modality.kind, "mm_processor_kwargs": [*modality.options]},
+            "config.json" if modality else "",
+        ),
         "prefix_ids": (list(tokenizer.prefix), tokenizer.source),
         "end_id": (ids.end.value, ids.end.source),
         "pad_id": (ids.pad.value, ids.pad.source),

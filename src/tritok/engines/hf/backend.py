@@ -11,9 +11,11 @@ import torch
 import transformers
 
 from tritok.checkpoint.files import Folder
+from tritok.checkpoint.modality import find_modality
 from tritok.engines.hf.logits import Bias, Guide, Guides, Penalties
 from tritok.engines.hf.turns import Turns
 from tritok.engines.job import SAMPLING_OPTIONS, Array, Chunk, Job, Sink
+from tritok.engines.media import model_inputs
 from tritok.errors import CheckpointError, RequestError, one_line
 from tritok.settings import MIB, Settings
 
@@ -64,6 +66,8 @@ class TransformersBackend:
             ),
             "decoder_input_ids" if self.encoder_decoder else "return_context_logits",
         }
+        if find_modality(Folder(folder)):
+            self.honours |= {"multimodal_data"}
         self.turns = Turns(model)
         self.guides = Guides(folder, self.vocab_size, settings.trust_remote_code)
         # The latest step's logits, before any processor. Whoever has the turn owns them.
@@ -134,6 +138,12 @@ class _Generation:
         inputs = {"input_ids": batch(self._job.ids), "attention_mask": batch(np.ones_like(self._job.ids))}
         if "decoder_input_ids" in self._job.options:
             inputs["decoder_input_ids"] = batch(self._job.options["decoder_input_ids"])
+        if "multimodal_data" in self._job.options:
+            model = self._backend.model
+            for name, array in model_inputs(self._job.options["multimodal_data"], len(self._job.ids)).items():
+                inputs[name] = torch.from_numpy(array).to(
+                    model.device, model.dtype if array.dtype.kind == "f" else None
+                )
         return inputs
 
     def _arguments(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import time
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,8 @@ from tritok.triton.tensors import Array
 
 _FIELDS = {inner: outer for outer, inner in contract.FIELD_NAMES.items()}
 _ENGINE_NAMES = {output: name for name, output in contract.PREPARED_NAMES.items()}
+_URL = re.compile(rb'"\s*https?:', re.IGNORECASE)
+_MOST_FETCHING = 32
 
 
 class TritonPythonModel:
@@ -29,12 +32,16 @@ class TritonPythonModel:
             self._metrics = Metrics(model.name)
             # One worker, so that the memory of slow requests does not add up.
             self._slow_lane = ThreadPoolExecutor(1, thread_name_prefix="slow-lane")
+            self._media_lane = ThreadPoolExecutor(2, thread_name_prefix="media-lane")
+            # These mostly wait, each for its own URLs. Whatever the lane, one item is decoded at a time.
+            self._fetch_lane = ThreadPoolExecutor(_MOST_FETCHING, thread_name_prefix="fetch-lane")
 
     def execute(self, requests: list[Any]) -> list[Any]:
         return [self._take(request) for request in requests]
 
     def finalize(self) -> None:
-        self._slow_lane.shutdown()
+        for lane in (self._slow_lane, self._media_lane, self._fetch_lane):
+            lane.shutdown()
         self._metrics.close()
 
     def _take(self, request: Any) -> Any:
@@ -49,12 +56,20 @@ class TritonPythonModel:
                 )
             rows = tensors.rows_of({_FIELDS[name]: array for name, array in inputs.items()})
             wanted = request.requested_output_names()
-            if not self._preprocessor.is_slow(rows):
+            if not (lane := self._lane(rows)):
                 return self._answer(rows, wanted, table)
         except Exception as error:
             return self._refusal(error)
-        self._slow_lane.submit(self._answer_later, request.get_response_sender(), rows, wanted, table)
+        lane.submit(self._answer_later, request.get_response_sender(), rows, wanted, table)
         return None
+
+    def _lane(self, rows: Sequence[Row]) -> ThreadPoolExecutor | None:
+        preprocessor = self._preprocessor
+        if not preprocessor.has_media(rows):
+            return self._slow_lane if preprocessor.is_slow(rows) else None
+        if preprocessor.settings.allowed_media_hosts and any(_URL.search(row.get("messages", b"")) for row in rows):
+            return self._fetch_lane
+        return self._media_lane
 
     def _answer_later(self, sender: Any, rows: Sequence[Row], wanted: Collection[str], table: Array | None) -> None:
         try:
@@ -75,7 +90,7 @@ class TritonPythonModel:
         if table is not None and contract.PROMPT_TABLE_OUT.name in wanted:
             outputs[contract.PROMPT_TABLE_OUT.name] = table
         self._metrics.observe("preprocessing_seconds", time.perf_counter() - started)
-        self._metrics.count("input_tokens_total", sum(len(prompt.ids) for prompt in prompts))
+        self._metrics.count("input_tokens_total", sum(prompt.reply.num_input_tokens for prompt in prompts))
         return common.response(outputs)
 
     def _outputs(self, prompts: list[Prompt], wanted: Collection[str]) -> dict[str, Array]:

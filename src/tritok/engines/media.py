@@ -1,0 +1,52 @@
+"""A job's `multimodal_data` -> what each backend hands to its model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tritok import payload
+from tritok.payload import Array
+
+# What processors return. Any other name would reach `generate` as an argument of the client's choosing.
+_PER_TOKEN = frozenset(("token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids"))
+_PER_ITEM = frozenset(
+    (
+        *("pixel_values", "pixel_attention_mask", "image_grid_thw", "image_sizes"),
+        *("image_patches", "input_features", "feature_attention_mask"),
+    )
+)
+
+
+def model_inputs(data: Array, length: int) -> dict[str, Array]:
+    """For transformers: the processor's arrays for a prompt of `length` ids, with its placeholders expanded."""
+    arrays, _ = payload.unpack(data)
+    for name, array in arrays.items():
+        if name not in _PER_ITEM and (name not in _PER_TOKEN or array.shape != (1, length)):
+            raise payload.not_ours()
+    return arrays
+
+
+def llm_inputs(data: Array) -> dict[str, Any]:
+    """For `LLM.generate_async`: the entries to put beside `prompt_token_ids`, which has one placeholder an item.
+
+    Images are PIL images, and clips are (samples, rate). A prompt without media gets no entries.
+    """
+    arrays, notes = payload.unpack(data)
+    if not arrays:
+        return {}
+    kind, options, rate = notes.get("kind"), notes.get("options"), notes.get("rate")
+    items = [arrays.get(str(n), np.empty(0)) for n in range(len(arrays))]
+    decoded: list[Any]
+    if kind == "image" and all(a.size and a.dtype == np.uint8 and a.shape[2:] == (3,) for a in items):
+        from PIL import Image
+
+        decoded = [Image.fromarray(item) for item in items]
+    elif kind == "audio" and type(rate) is int and all(a.dtype == np.float32 and a.ndim == 1 for a in items):
+        decoded = [(item, rate) for item in items]
+    else:
+        raise payload.not_ours()
+    if not isinstance(options, dict) or not options.keys() <= payload.PROCESSOR_OPTIONS:
+        raise payload.not_ours()
+    return {"multi_modal_data": {kind: decoded}, "mm_processor_kwargs": options}

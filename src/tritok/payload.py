@@ -1,0 +1,58 @@
+"""The bytes of the engine's `multimodal_data` input: their own length, then named arrays as safetensors.
+
+A batch pads them with zeros, and a client may send any bytes at all, so they hold nothing that runs.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from tritok.errors import RequestError
+
+Array = npt.NDArray[Any]
+
+# Every key of `mm_processor_kwargs` that some family takes.
+PROCESSOR_OPTIONS = frozenset(("min_pixels", "max_pixels", "size", "do_image_splitting"))
+
+_NOTES = "notes"
+_HEAD = 8
+
+
+def pack(arrays: Mapping[str, Array], **notes: Any) -> bytes:
+    """`notes` are JSON values."""
+    import safetensors.numpy
+
+    # A pixel mask comes as int64, which would nearly double an image's size.
+    masks = [name for name, a in arrays.items() if a.dtype == np.int64 and a.size and a.min() >= 0 and a.max() < 256]
+    stored = {name: np.ascontiguousarray(a, np.uint8 if name in masks else None) for name, a in arrays.items()}
+    stored[_NOTES] = np.frombuffer(json.dumps({**notes, "int64": masks}).encode(), dtype=np.uint8)
+    body: bytes = safetensors.numpy.save(stored)
+    return len(body).to_bytes(_HEAD, "little") + body
+
+
+def unpack(data: bytes | Array) -> tuple[dict[str, Array], dict[str, Any]]:
+    """The arrays and the notes. The row of a prompt without media is all padding, and has neither."""
+    import safetensors.numpy
+
+    view = memoryview(data if isinstance(data, bytes) else np.ascontiguousarray(data).data)
+    length = int.from_bytes(view[:_HEAD], "little")
+    if not length:
+        return {}, {}
+    try:
+        arrays = safetensors.numpy.load(bytes(view[_HEAD : _HEAD + length]))
+        notes = json.loads(arrays.pop(_NOTES).tobytes())
+        arrays |= {name: arrays[name].astype(np.int64) for name in notes.pop("int64")}
+    except Exception:
+        raise not_ours() from None
+    return arrays, notes
+
+
+def not_ours() -> RequestError:
+    return RequestError(
+        "multimodal_data is not what preprocessing makes for this backend. Send media in messages, to ensemble."
+    )

@@ -1,0 +1,63 @@
+"""Reads a message's image and audio parts. Nothing is decoded yet."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tritok.errors import RequestError
+
+# A part's type -> its kind. OpenAI's two APIs, vLLM and transformers each have their own.
+KINDS = {
+    **dict.fromkeys(("image_url", "input_image", "image"), "image"),
+    **dict.fromkeys(("input_audio", "audio_url", "audio"), "audio"),
+}
+_HOLDERS = (*KINDS, "url", "data", "base64", "bytes", "path")
+_EXAMPLES = {
+    "image": '{"type": "image_url", "image_url": {"url": "data:image/png;base64,..."}}',
+    "audio": '{"type": "input_audio", "input_audio": {"data": "BASE64", "format": "wav"}}',
+}
+# Inside a JSON string a quote is escaped, so prose does not match. An escaped letter could spell a type.
+_MENTION = re.compile(rf'"(?:{"|".join(KINDS)})"|\\u00[5-7]'.encode())
+
+
+@dataclass(eq=False)
+class Source:
+    """One image or clip, as it was given."""
+
+    where: str
+    # A URL or base64 text, and the file's bytes once it is loaded. The collator also takes decoded objects.
+    value: Any
+    # Whether the text is base64 even without `data:` before it.
+    bare: bool = False
+
+
+def read_part(where: str, part: Mapping[str, Any], kind: str) -> dict[str, Any]:
+    value: Any = part
+    key = ""
+    for _ in range(2):
+        if isinstance(value, Mapping) and "array" not in value:
+            key, value = next(((key, value[key]) for key in _HOLDERS if value.get(key) is not None), ("", None))
+    return {"type": kind, "source": Source(where, value, bare=key in ("data", "base64", "input_audio"))}
+
+
+def sources_of(messages: Sequence[Mapping[str, Any]]) -> list[Source]:
+    """In the order written."""
+    lists = (message["content"] for message in messages if type(message["content"]) is list)
+    return [part["source"] for content in lists for part in content if "source" in part]
+
+
+def check_given(sources: Sequence[Source], kind: str) -> None:
+    if empty := [source for source in sources if source.value is None]:
+        raise RequestError(
+            f"messages has {len(sources)} {kind} placeholder(s) and {len(sources) - len(empty)} {kind} item(s): "
+            f"{empty[0].where} holds none. Write it as {_EXAMPLES[kind]}."
+        )
+
+
+def mentions_media(rows: Sequence[Mapping[str, Any]]) -> bool:
+    """A quick look at `messages` before it is parsed. It may err only towards yes."""
+    given = (row["messages"] for row in rows if "messages" in row)
+    return any(type(messages) is not bytes or _MENTION.search(messages) for messages in given)

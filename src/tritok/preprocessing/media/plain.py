@@ -1,0 +1,98 @@
+"""A conversation -> ids, for models that take one prompt and give one answer.
+
+Their processors put the images first, wherever the text had them, and these layouts do the same.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from tritok.checkpoint.fast import Ids
+from tritok.checkpoint.model import Checkpoint
+from tritok.checkpoint.shield import Shield
+from tritok.errors import RequestError
+from tritok.preprocessing.chat import Rendered, TemplateChat
+from tritok.preprocessing.media.parts import sources_of
+from tritok.preprocessing.messages import Conversation, text_of
+
+# PaliGemma's words for places and masks. Its processor makes each one token, whether or not the files do.
+_PLACES = re.compile(r"(<loc\d{4}>|<seg\d{3}>)")
+# Pieces of Fuyu's vocabulary that draw the image's grid. Its files do not call them special.
+_GRID = ("|SPEAKER|", "|NEWLINE|")
+
+
+class PlainChat:
+    metadata_calls = False
+
+    def __init__(self, checkpoint: Checkpoint, template: TemplateChat | None) -> None:
+        assert checkpoint.modality
+        self._modality, self._tokenizer, self._template = checkpoint.modality, checkpoint.tokenizer, template
+        self._anchor = self._tokenizer.token_id(self._modality.anchor) or 0
+        self._bos = next((text for text, _ in checkpoint.folder.named_tokens("bos_token")), "<bos>")
+        self._grid = {token: text for text in _GRID if (token := self._tokenizer.token_id(text)) is not None}
+        self._layout = {"paligemma": self._paligemma, "fuyu": self._fuyu}[self._modality.plain]
+
+    def encode(self, conversation: Conversation) -> Ids:
+        prompt, answer = self.halves(conversation)
+        return np.array(prompt + answer, dtype=np.int32)
+
+    def halves(self, conversation: Conversation) -> tuple[list[int], list[int]]:
+        """The prompt, and the last message if it is the assistant's. They are encoded apart."""
+        *earlier, last = conversation.messages
+        answer = ""
+        if earlier and last["role"] == "assistant" and not conversation.add_generation_prompt:
+            if "tool_calls" in last:
+                raise self._no_place("tool calls")
+            answer = text_of(last["content"])
+            conversation = replace(conversation, messages=earlier, add_generation_prompt=True, continue_final=False)
+        prompt = self._layout(self._render(conversation), len(sources_of(conversation.messages)))
+        return prompt, self._with_places("", answer, None) if answer else []
+
+    def _render(self, conversation: Conversation) -> Rendered:
+        if self._template:
+            rendered = self._template.render(conversation)
+            return replace(rendered, text=rendered.text.replace(self._modality.anchor, ""))
+        if conversation.tools or conversation.variables:
+            raise self._no_place("tools or chat_template_kwargs")
+        if [message["role"] for message in conversation.messages] != ["user"]:
+            raise self._no_place("other messages")
+        shield = self._tokenizer.shield()
+        pieces = _PLACES.split(text_of(conversation.messages[0]["content"]))
+        return Rendered("".join(piece if n % 2 else shield.hide(piece) for n, piece in enumerate(pieces)), shield)
+
+    def _no_place(self, what: str) -> RequestError:
+        return RequestError(
+            f"{self._modality.name} takes one user message and gives one answer; it has no place for {what}. "
+            "Leave them out, or serve a model that was tuned to chat with its --chat-template.",
+            "template",
+        )
+
+    def _paligemma(self, rendered: Rendered, images: int) -> list[int]:
+        text = rendered.text.removeprefix(self._bos) + self._modality.closer
+        return [self._anchor] * images + self._with_places(self._bos, text, rendered.shield)
+
+    def _with_places(self, opening: str, text: str, shield: Shield | None) -> list[int]:
+        tokenizer, ids, pending = self._tokenizer, [], opening
+        skip = 0
+        for n, piece in enumerate(_PLACES.split(text)):
+            if n % 2 and (token := tokenizer.token_id(piece)) is not None:
+                ids += [*tokenizer.encode(pending, shield).tolist()[skip:], token]
+                # What follows must be encoded as text after a token, not as the start of a text.
+                pending, skip = self._bos, 1
+            else:
+                pending += piece
+        return [*ids, *tokenizer.encode(pending, shield).tolist()[skip:]]
+
+    def _fuyu(self, rendered: Rendered, images: int) -> list[int]:
+        """The text keeps its leading `▁` either way. The grid, which the processor supplies, has none before it."""
+        if images > 1:
+            raise RequestError(f"Fuyu takes 1 image in a prompt, and messages has {images}. Send one request for each.")
+        tokenizer = self._tokenizer
+        ids = [self._anchor] if images else list(tokenizer.prefix)
+        for token in tokenizer.encode(rendered.text + self._modality.closer * images, rendered.shield).tolist():
+            spelling = self._grid.get(token)
+            ids += [piece for char in spelling for piece in tokenizer.encode_fragment(char)] if spelling else [token]
+        return ids
