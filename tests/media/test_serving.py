@@ -95,11 +95,22 @@ class TestQwen2VL:
             release.set()
             assert [request.result() for request in waiting] == [inline] * 4
 
+    def test_the_lanes_work_side_by_side(self, server):
+        prompts = [asking(noise(56, 28 * n), "Hi") for n in (2, 3, 4)] + [asking("Hi")]
+
+        def ask(messages):
+            return server.generate(messages=messages, max_tokens=1, temperature=0)
+
+        with ThreadPoolExecutor(8) as pool:
+            assert list(pool.map(ask, prompts * 20)) == list(map(ask, prompts)) * 20
+
     def test_refusals(self, server):
         assert "cannot be decoded" in server.refusal(messages=asking(b"not an image"))
         assert "only text and image" in server.refusal(messages=asking(tone(1)))
 
-    @pytest.mark.parametrize("data", [b"\x09" * 40, payload.pack({"max_new_tokens": np.ones(1)})])
+    @pytest.mark.parametrize(
+        "data", [b"\x09" * 40, payload.pack({"max_new_tokens": np.ones(1)})], ids=["noise", "name"]
+    )
     def test_the_engine_takes_only_media_as_media(self, server, data):
         tensors = {"input_ids": [[1]], "input_lengths": [[1]], "request_output_len": [[1]]}
         with pytest.raises(tritonclient.utils.InferenceServerException, match="multimodal_data is not"):
