@@ -42,7 +42,7 @@ class TestQwen2VL:
     @pytest.fixture(scope="class")
     @staticmethod
     def server(family):
-        with Served(family("qwen2_vl").folder, "--allowed-media-hosts", "127.0.0.1") as server:
+        with Served(family("qwen2_vl").folder, "--allowed-media-hosts=127.0.0.1", "--max-fetch-seconds=120") as server:
             yield server
 
     def test_text_loads_no_torch(self, server):
