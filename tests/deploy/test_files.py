@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 
 import kubernetes_validate
@@ -19,9 +18,7 @@ DRAIN_SECONDS = 30
 
 
 def test_hadolint():
-    # A skip in CI too, because neither Debian nor conda-forge packages it.
-    hadolint = shutil.which("hadolint") or pytest.skip("needs hadolint on PATH")
-    done = subprocess.run([hadolint, "Dockerfile"], cwd=ROOT, capture_output=True, text=True)
+    done = subprocess.run([program("hadolint"), "Dockerfile"], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
