@@ -1,8 +1,8 @@
 """Every release, in real Triton with a strict stand-in: tritok's repository, and our two folders in NVIDIA's."""
 
+import contextlib
 import json
 import shutil
-from filecmp import cmpfiles
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ import requests
 from tests.support import nvidia
 from tests.support.data import ids_of
 from tests.support.nvidia import VERSIONS, VOCAB_SIZE, release
-from tests.support.server import Served, wait_for
+from tests.support.server import Served
 from tritok.cli import main
 
 TEXT = "one two three four five"
@@ -19,59 +19,34 @@ HALF = np.float16
 
 
 class Rig(Served):
-    """One Triton that loads one repository after another."""
+    """Writes a repository and serves it. Each gets its own Triton, since 2.51 cannot be relied on to unload."""
 
     def __init__(self, folder, model):
-        self.folder, self.model, self.repository = folder, model, folder / "served"
-        self.engine = nvidia.make_engine(folder / "engine")
-        nvidia.write_model(self.repository, "tensorrt_llm", nvidia.engine_config("1.2.1", {}))
-        super().__init__("--model-repository", self.repository, "--triton-arg=--model-control-mode=explicit")
+        self.model, self.repository, self.engine = model, folder / "models", folder / "engine"
+        self.stack = contextlib.ExitStack()
+        super().__init__("--model-repository", self.repository)
 
     def init(self, *options):
-        staged = self.folder / "staged"
-        assert main(["init", str(self.model), "-o", str(staged), "--force", *map(str, options)]) == 0
-        return staged
+        assert main(["init", str(self.model), "-o", str(self.repository), *map(str, options)]) == 0
+        shutil.rmtree(self.repository / "ensemble_unary", ignore_errors=True)
 
     def ours(self, version, *options):
         nvidia.make_engine(self.engine, version)
-        staged = self.init("--backend", "tensorrtllm", "--engine", self.engine, *options)
-        nvidia.put_stand_in(staged, version)
-        return self.load(staged)
+        self.init("--backend", "tensorrtllm", "--engine", self.engine, *options)
+        nvidia.put_stand_in(self.repository, version)
+        return self.stack.enter_context(self)
 
     def stock(self, version, **parameters):
         """Only NVIDIA's tensorrt_llm/config.pbtxt names the engine."""
         nvidia.make_engine(self.engine, version)
-        staged = self.init("--backend", "transformers")
-        nvidia.write_model(staged, "ensemble", nvidia.ensemble_config(version))
-        (staged / "ensemble/1/model.py").unlink()
+        self.init("--backend", "transformers")
+        nvidia.write_model(self.repository, "ensemble", nvidia.ensemble_config(version))
+        (self.repository / "ensemble/1/model.py").unlink()
         unfilled = ("tokenizer_dir", "guided_decoding_backend", "xgrammar_tokenizer_info_path", "sink_token_length")
         parameters = {name: f"${{{name}}}" for name in unfilled} | parameters
         parameters |= {"gpt_model_path": self.engine, "gpt_model_type": "inflight_fused_batching", "max_beam_width": 2}
-        nvidia.put_stand_in(staged, version, parameters)
-        return self.load(staged)
-
-    def load(self, staged):
-        """Preprocessing and postprocessing stay loaded while their files are the same, which saves time."""
-        names = ("preprocessing", "postprocessing", "tensorrt_llm", "ensemble")
-        same, _, _ = cmpfiles(staged, self.repository, [f"{name}/config.pbtxt" for name in names[:2]], shallow=False)
-        changed = [name for name in names if f"{name}/config.pbtxt" not in same]
-        self.unload(*changed)
-        for name in changed:
-            shutil.rmtree(self.repository / name, ignore_errors=True)
-            shutil.copytree(staged / name, self.repository / name)
-        for name in names:
-            answer = self.control(name, "load")
-            assert answer.status_code == 200, answer.text
-        return self
-
-    def unload(self, *names):
-        for name in reversed(names):
-            self.control(name, "unload")
-        index = f"{self.url}/v2/repository/index"
-        wait_for(lambda: all(model.get("state") != "UNLOADING" for model in requests.post(index, timeout=30).json()))
-
-    def control(self, model, action):
-        return requests.post(f"{self.url}/v2/repository/models/{model}/{action}", timeout=120)
+        nvidia.put_stand_in(self.repository, version, parameters)
+        return self.stack.enter_context(self)
 
     def seen(self):
         """The engine's last request."""
@@ -82,9 +57,10 @@ class Rig(Served):
         return list(self.infer_stream("ensemble", **{"text_input": [[TEXT]], "max_tokens": [[9]], **tensors}))
 
 
-@pytest.fixture(scope="module")
-def rig(tmp_path_factory, mistral):
-    with Rig(tmp_path_factory.mktemp("releases"), mistral) as server:
+@pytest.fixture
+def rig(tmp_path, mistral):
+    server = Rig(tmp_path, mistral)
+    with server.stack:
         yield server
 
 
@@ -202,15 +178,15 @@ def test_our_folders_in_nvidias_ensemble(rig, mistral, version):
 
 
 def test_chunked_context_lifts_the_prompt_limit(rig):
-    rig.unload("preprocessing", "ensemble")
     server = rig.stock("1.2.1", enable_chunked_context="true", exclude_input_in_output="true")
     assert texts(server.generate(text_input=" ".join(["one"] * 39), max_tokens=1)) == ["one"]
     assert "64 tokens, over the limit of 63" in server.refusal(text_input=" ".join(["one"] * 63), max_tokens=1)
 
 
 def test_a_models_own_load_runs_the_guard(rig):
-    rig.stock("1.2.1")
+    """The engine changes after `serve` has checked it, as if Triton had been started by hand."""
+    rig.command.append("--triton-arg=--model-control-mode=explicit")
+    rig.ours("1.2.1")
     nvidia.make_engine(rig.engine, model={"vocab_size": 31000})
-    rig.unload("preprocessing", "postprocessing", "ensemble")
-    for model in ("preprocessing", "postprocessing"):
-        assert "has 32000 ids" in rig.control(model, "load").text
+    for model in ("preprocessing", "postprocessing", "ensemble"):
+        assert "has 32000 ids" in requests.post(f"{rig.url}/v2/repository/models/{model}/load", timeout=120).text
