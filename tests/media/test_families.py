@@ -189,6 +189,15 @@ def test_processor_options_reach_the_processor(family, name, options):
     assert found["input_ids"].shape != served(model.folder, *items)["input_ids"].shape
 
 
+def test_a_processor_that_was_saved_alone(family, tmp_path):
+    model, items = family("qwen2_vl"), (noise(100, 70), "What is this?")
+    model.processor.tokenizer.save_pretrained(tmp_path)
+    files = edited(tmp_path, "tokenizer_config.json", processor_class="Qwen2VLProcessor")
+    files["processor_config.json"] = {"image_processor": model.processor.image_processor.to_dict()}
+    files["chat_template.jinja"] = model.processor.chat_template
+    assert_same(served(make_folder(tmp_path, files), *items), model.reference(*items))
+
+
 def test_smolvlm2_needs_nothing_that_only_video_needs(family, tmp_path):
     model = family("smolvlm")
     files = edited(model.folder, "config.json", model_type="smolvlm")

@@ -90,7 +90,7 @@ class TemplateChat:
         )
         if conversation.continue_final:
             # The space shows whether the template trims a message's end.
-            messages[-1] = {**messages[-1], "content": _append(messages[-1]["content"], _CUT + " ")}
+            messages[-1] = {**messages[-1], "content": append_text(messages[-1]["content"], _CUT + " ")}
         text = self._run(adapted, habits)
         if check:
             self._check_nothing_dropped(adapted, habits)
@@ -204,7 +204,7 @@ class TemplateChat:
                 calls = [named(call, f"the tool calls of {where}") for call in message["tool_calls"]]
                 message = {**message, "tool_calls": calls}
             elif text_of(message["content"]):
-                message = {**message, "content": _append(message["content"], mark(where))}
+                message = {**message, "content": append_text(message["content"], mark(where))}
             messages.append(message)
         text = self._run(replace(conversation, messages=messages, tools=tools), habits)
         for number in sorted(expected.keys() - set(_MARKS.findall(text))):
@@ -239,7 +239,7 @@ def _is_plain(messages: list[Message], shield: Shield) -> bool:
     return set(map(type, contents)) == {str} and shield.is_clean("\n".join(contents))
 
 
-def _append(content: Any, text: str) -> Any:
+def append_text(content: Any, text: str) -> Any:
     """`content` with `text` after its last words."""
     if isinstance(content, str):
         return content + text

@@ -8,7 +8,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from difflib import SequenceMatcher
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from tritok.checkpoint.fast import Ids
 from tritok.checkpoint.model import Checkpoint
 from tritok.checkpoint.template import Message
 from tritok.errors import RequestError
-from tritok.preprocessing.chat import TemplateChat
+from tritok.preprocessing.chat import TemplateChat, append_text
 from tritok.preprocessing.layouts import LayoutChat
 from tritok.preprocessing.media.plain import PlainChat
 from tritok.preprocessing.messages import Conversation, text_of
@@ -26,8 +25,6 @@ _MARK = "60481729503817264950"
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 # A token that closes a turn in mid-conversation need not be one that stops a reply, as in gpt-oss.
 _CLOSER = re.compile(r"(?<![a-z])(end|eo[mst])(?![a-z])", re.IGNORECASE)
-# Characters in which a turn's header is looked for.
-_HEADER = 300
 
 
 @dataclass(frozen=True)
@@ -112,15 +109,14 @@ class _InTemplate:
         self.ids: list[int] = chat.ids_of(self._rendered).tolist()
 
     def spans(self) -> Iterator[tuple[int, int]]:
-        floor = 0
         for n in _assistants(self._conversation):
             before, after = self._around(n)
-            floor = start = self._start(n, before, after is not None, floor)
+            start = self._start(n, before, after is not None)
             first = self._token_at(start)
             plain = "tool_calls" not in self._conversation.messages[n]
             if plain and after is not None and self._text.endswith(after):
-                floor = max(start, len(self._text) - len(after))
-                yield first, self._with_closer(self._token_at(floor, round_up=True))
+                end = max(start, len(self._text) - len(after))
+                yield first, self._with_closer(self._token_at(end, round_up=True))
             else:
                 yield first, self._end_of_calls(n, first)
 
@@ -148,27 +144,32 @@ class _InTemplate:
         before, _, after = text.partition(_MARK)
         return before, after
 
-    def _start(self, n: int, before: str, is_content: bool, floor: int) -> int:
+    def _start(self, n: int, before: str, is_content: bool) -> int:
         """Where the content starts. With reasoning or calls in its place, where the generation prompt ends."""
         text, messages = self._text, self._conversation.messages
         limit = _shared(before, text)
-        header = self._header_end(self._render(messages[:n], prompt=True), floor, limit)
+        header = min(self._header_end(n) or limit, limit)
         content = text_of(messages[n]["content"]).strip()
         # What a template puts before any content, such as Qwen3's empty reasoning, is not the assistant's.
         inserted = is_content and limit == len(before) and text[header:limit].strip()
         return limit if inserted and not (content and text.startswith(content, header)) else header
 
-    def _header_end(self, prompt: str, floor: int, limit: int) -> int:
-        text = self._text
+    def _header_end(self, n: int) -> int | None:
+        """Where the generation prompt before message `n` ends, or as much of it as the template kept."""
+        text, messages = self._text, self._conversation.messages
+        prompt = self._render(messages[:n], prompt=True)
         if prompt and text.startswith(prompt):
-            return min(len(prompt), limit)
-        # The template has rewritten an earlier turn, so only the prompt's end is still there.
-        start = max(floor, limit - 2 * _HEADER)
-        tail = prompt[-_HEADER:]
-        match = SequenceMatcher(None, tail, text[start:limit], autojunk=False).find_longest_match()
-        if not match.size:
-            return limit
-        return text.rindex(tail[match.a : match.a + match.size], start, limit) + match.size
+            return len(prompt)
+        if not n:
+            return None
+        # The template has rewritten an earlier turn, so count from the end of the previous message.
+        marked = [*messages[: n - 1], {**messages[n - 1], "content": append_text(messages[n - 1]["content"], _MARK)}]
+        _, found, header = self._render(marked, prompt=True).rpartition(_MARK)
+        whole = self._render(marked + messages[n:])
+        if not found or _MARK not in whole:
+            return None
+        start = _shared(whole, text)
+        return start + _shared(header, text[start:])
 
     def _token_at(self, position: int, round_up: bool = False) -> int:
         """The index of the token that holds a character. `round_up` passes one that starts before it."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tritok.errors import RequestError
+from tritok.preprocessing.values import as_json_text
 
 # A part's type -> its kind. OpenAI's two APIs, vLLM and transformers each have their own.
 KINDS = {
@@ -59,5 +60,5 @@ def check_given(sources: Sequence[Source], kind: str) -> None:
 
 def mentions_media(rows: Sequence[Mapping[str, Any]]) -> bool:
     """A quick look at `messages` before it is parsed. It may err only towards yes."""
-    given = (row["messages"] for row in rows if "messages" in row)
-    return any(type(messages) is not bytes or _MENTION.search(messages) for messages in given)
+    given = (as_json_text("messages", row["messages"]) for row in rows if "messages" in row)
+    return any(_MENTION.search(text if isinstance(text, bytes) else text.encode(errors="replace")) for text in given)

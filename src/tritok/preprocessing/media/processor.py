@@ -129,8 +129,12 @@ def _load(folder: Folder, modality: Modality, trust_remote_code: bool) -> Any:
             return named.from_pretrained(folder.path, **options)
         # Loading the video part needs torchvision, and a processor refuses to be built without one.
         still = type(named.__name__, (named,), {"check_argument_for_proper_class": lambda *_: None})
+        # Some exports name the areas in `size` in a way that transformers 4.57 refuses.
+        saved, sizes = folder.json("preprocessor_config.json"), {}
+        if "max_pixels" in (saved.get("size") or ()) and {"min_pixels", "max_pixels"} <= saved.keys():
+            sizes["size"] = {"shortest_edge": saved["min_pixels"], "longest_edge": saved["max_pixels"]}
         return still(
-            image_processor=transformers.AutoImageProcessor.from_pretrained(folder.path, **options),
+            image_processor=transformers.AutoImageProcessor.from_pretrained(folder.path, **options, **sizes),
             tokenizer=transformers.AutoTokenizer.from_pretrained(folder.path, **options),
         )
     finally:
