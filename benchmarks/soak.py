@@ -84,7 +84,7 @@ class Client:
         await self.good(text, text)
 
     async def long(self):
-        text = self.text(2000)
+        text = self.text(self.rng.choice([200, 2000]))
         await self.good(" a" * 5 + " " + text, " a" * 5, "length", max_tokens=5)
 
     async def stop_string(self):
@@ -104,7 +104,7 @@ class Client:
         assert status == 400 and "\n" not in reply["error"] and "internal" not in reply["error"], reply
 
     async def run(self, deadline):
-        kinds = {self.short: 40, self.long: 10, self.stop_string: 20, self.disconnect: 10, self.bad: 20}
+        kinds = {self.short: 30, self.long: 20, self.stop_string: 20, self.disconnect: 10, self.bad: 20}
         while time.monotonic() < deadline:
             (kind,) = self.rng.choices(list(kinds), list(kinds.values()))
             self.result.counts[kind.__name__] += 1

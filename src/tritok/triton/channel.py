@@ -9,26 +9,39 @@ from __future__ import annotations
 import asyncio
 import struct
 from collections import deque
+from functools import cache
 from typing import cast
+from urllib.parse import unquote
+
+import hpack
 
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 # A frame starts with its length (3 bytes) and type (1), its flags, and its stream.
 _HEAD = struct.Struct(">IBI")
 _SETTING = struct.Struct(">HI")
-_DATA, _HEADERS, _RST_STREAM, _SETTINGS, _PING, _GOAWAY, _WINDOW_UPDATE = 0, 1, 3, 4, 6, 7, 8
-_END_STREAM, _ACK, _END_HEADERS, _PADDED = 1, 1, 4, 8
+_DATA, _HEADERS, _RST_STREAM, _SETTINGS, _PING, _GOAWAY, _WINDOW_UPDATE, _CONTINUATION = 0, 1, 3, 4, 6, 7, 8, 9
+_END_STREAM, _ACK, _END_HEADERS, _PADDED, _PRIORITY = 1, 1, 4, 8, 32
 _ENABLE_PUSH, _INITIAL_WINDOW_SIZE, _MAX_FRAME_SIZE = 2, 4, 5
 _CANCEL = 8
 _DEFAULT_WINDOW, _DEFAULT_FRAME_SIZE = 65_535, 16_384
 _OUR_WINDOW = 1 << 26
 _MOST_STREAM_ID = 1 << 30
-_FIXED_HEADERS = ((b":authority", b"localhost"), (b"content-type", b"application/grpc"), (b"te", b"trailers"))
+# gRPC's status for an error of no known kind.
+_UNKNOWN = 2
 # A gRPC message is a flag, its length in four bytes, and its content.
 _PREFIX = 5
 
 
 def _frame(kind: int, flags: int, stream_id: int, payload: bytes | memoryview = b"") -> bytes:
     return _HEAD.pack(len(payload) << 8 | kind, flags, stream_id) + payload
+
+
+@cache
+def _request_headers(path: str) -> bytes:
+    """Never indexed, so the same bytes serve every call."""
+    headers = {":method": "POST", ":scheme": "http", ":path": path, ":authority": "localhost"}
+    headers |= {"content-type": "application/grpc", "te": "trailers"}
+    return hpack.Encoder().encode([(name, value, True) for name, value in headers.items()], huffman=False)
 
 
 def _number(payload: bytes) -> int:
@@ -41,7 +54,9 @@ class Call:
     def __init__(self, channel: Channel, stream_id: int, window: int) -> None:
         self._channel = channel
         self.stream_id = stream_id
+        # Why the call is over, and gRPC's status if the server gave one.
         self.ended = ""
+        self.status = 0
         self.unsent = memoryview(b"")
         self.last = self._abandoned = False
         # Flow control: bytes that may still be sent, and bytes received since the server was last told.
@@ -103,6 +118,9 @@ class Channel(asyncio.Protocol):
         self._calls: dict[int, Call] = {}
         self._next_id = 1
         self._unread = bytearray()
+        self._headers = hpack.Decoder()
+        self._header_block = b""
+        self._ends_stream = False
         self._window = self._first_window = _DEFAULT_WINDOW
         self._frame_size = _DEFAULT_FRAME_SIZE
         self._received = 0
@@ -119,10 +137,7 @@ class Channel(asyncio.Protocol):
         call = self._calls[self._next_id] = Call(self, self._next_id, self._first_window)
         self._next_id += 2
         self.usable &= self._next_id < _MOST_STREAM_ID
-        # Each header as a literal that is never indexed (RFC 7541, 6.2.3). All are shorter than 127 bytes.
-        headers = ((b":method", b"POST"), (b":scheme", b"http"), (b":path", path.encode()), *_FIXED_HEADERS)
-        block = b"".join(b"\x10%c%s%c%s" % (len(name), name, len(value), value) for name, value in headers)
-        self._write(_frame(_HEADERS, _END_HEADERS, call.stream_id, block))
+        self._write(_frame(_HEADERS, _END_HEADERS, call.stream_id, _request_headers(path)))
         return call
 
     def transmit(self, call: Call) -> None:
@@ -183,21 +198,20 @@ class Channel(asyncio.Protocol):
 
     def _handle(self, kind: int, flags: int, stream_id: int, payload: bytes) -> None:
         call, size = self._calls.get(stream_id), len(payload)
+        if flags & _PADDED and kind in (_DATA, _HEADERS):
+            payload = payload[1 : size - payload[0]]
         if kind == _DATA:
             self._received = self._acknowledge(0, self._received + size)
             if call:
                 call.received = self._acknowledge(stream_id, call.received + size)
-                call.feed(payload[1 : size - payload[0]] if flags & _PADDED else payload)
+                call.feed(payload)
         elif kind == _WINDOW_UPDATE:
             if call:
                 call.window += _number(payload)
             elif not stream_id:
                 self._window += _number(payload)
-        elif kind == _HEADERS:
-            # Their content is not needed: Triton puts an inference's error in a message.
-            if call and flags & _END_STREAM:
-                call.hang_up()
-                self._finish(stream_id, "the server ended the call")
+        elif kind in (_HEADERS, _CONTINUATION):
+            self._on_headers(kind, flags, call, payload)
         elif kind == _RST_STREAM:
             self._finish(stream_id, "the server cancelled the call")
         elif kind == _PING and not flags & _ACK:
@@ -208,6 +222,19 @@ class Channel(asyncio.Protocol):
             self.usable = False
             for unseen in [n for n in self._calls if n > _number(payload)]:
                 self._finish(unseen, "the server is shutting down")
+
+    def _on_headers(self, kind: int, flags: int, call: Call | None, payload: bytes) -> None:
+        if kind == _HEADERS:
+            self._header_block, self._ends_stream = b"", bool(flags & _END_STREAM)
+            payload = payload[5:] if flags & _PRIORITY else payload
+        self._header_block += payload
+        if flags & _END_HEADERS:
+            # Every block is decoded, since later ones refer to it.
+            headers = {str(name): str(value) for name, value in self._headers.decode(self._header_block)}
+            if call and self._ends_stream:
+                call.hang_up()
+                call.status = int(headers.get("grpc-status", _UNKNOWN))
+                self._finish(call.stream_id, unquote(headers.get("grpc-message", "")) or "the server ended the call")
 
     def _on_settings(self, settings: dict[int, int]) -> None:
         self._frame_size = settings.get(_MAX_FRAME_SIZE, self._frame_size)

@@ -15,7 +15,7 @@ from tritok.errors import FAILURE, REFUSAL, EngineError, RequestError, one_line
 from tritok.plan import Prompt
 from tritok.postprocessing.reply import Delta, Reply
 from tritok.triton import contract, tensors
-from tritok.triton.loopback import Line, Loopback, ModelError, ModelInfo, add_scalar, infer_request, outputs_of
+from tritok.triton.loopback import Loopback, ModelError, ModelInfo, add_scalar, infer_request, outputs_of
 from tritok.triton.tensors import Array
 
 _RELAYED = {t.name: tensors.DTYPES[t.type] for t in contract.RELAYED_OUTPUTS}
@@ -52,15 +52,10 @@ class Driver:
         request = infer_request(contract.PREPROCESSING, fields)
         request.outputs.add(name=contract.PACKED_PROMPTS.name)
         try:
-            line = await self._loopback.take()
-            try:
-                line.send(request)
-                response = await line.receive(single=True)
-            finally:
-                self._loopback.give_back(line)
+            response = await self._loopback.infer(request)
         except ModelError as error:
             message = str(error)
-            if message.startswith(FAILURE) or "tub process" in message:
+            if not error.refused:
                 raise EngineError(f"preprocessing failed: {message.removeprefix(FAILURE)}") from None
             # Preprocessing has counted this refusal.
             raise RequestError(message, cause="") from None
@@ -104,11 +99,15 @@ class Driver:
         that is kept for other engines, on a stream of their own.
         """
         replies = {n: Reply(self._vocabulary, row.prompt.reply) for n in range(row.sequences)}
+        if not row.engine.decoupled:
+            row.take(await self._loopback.infer(row.request), True, replies, emit)
+            return
         takes_stop = "stop" in row.engine.inputs and (self._own_engine or row.engine.backend == "tensorrtllm")
         line = await (self._loopback.take() if takes_stop else self._loopback.new_line())
         try:
             line.send(row.request)
-            await row.follow(line, replies, emit)
+            while replies:
+                row.take(await line.receive(), not line.busy, replies, emit)
         finally:
             if takes_stop:
                 if line.busy and not line.call.ended:
@@ -163,8 +162,8 @@ class _Row:
             name = _spelling(name, engine)
             add_scalar(self.request, name, engine.inputs[name], value)
         self.request.id = next(_REQUEST_IDS)
-        self.request.parameters["triton_enable_empty_final_response"].bool_param = True
-        self._single = not engine.decoupled
+        if engine.decoupled:
+            self.request.parameters["triton_enable_empty_final_response"].bool_param = True
 
     def stop_request(self) -> Any:
         """Triton demands the required inputs even here."""
@@ -174,25 +173,24 @@ class _Row:
             add_scalar(request, name, self.engine.inputs[name], 1)
         return request
 
-    async def follow(self, line: Line, running: dict[int, Reply], emit: Emit) -> None:
-        """Returns when every sequence has ended."""
-        while running:
-            outputs = outputs_of(await line.receive(self._single))
-            if "output_ids" in outputs:
-                first = int(outputs["sequence_index"].item(0)) if "sequence_index" in outputs else 0
-                beams, lengths = outputs["output_ids"][0].tolist(), outputs["sequence_length"][0].tolist()
-                extras = self._extras(outputs) if self._relays else {}
-                for sequence, (ids, length) in enumerate(zip(beams, lengths, strict=True), first):
-                    if reply := running.get(sequence):
-                        delta = reply.feed(ids[self._echoed : length])
-                        if reply.ended or not line.busy:
-                            delta = delta.join(running.pop(sequence).finish())
-                        if delta.text or delta.reasoning or delta.finish_reason or extras:
-                            emit(Event(delta, self.index, sequence, extras))
-                            extras = {}
-            if not line.busy:
-                for sequence in list(running):
-                    emit(Event(running.pop(sequence).finish(), self.index, sequence))
+    def take(self, response: Any, last: bool, running: dict[int, Reply], emit: Emit) -> None:
+        """Feeds one response to the replies, and removes those that have ended from `running`."""
+        outputs = outputs_of(response)
+        if "output_ids" in outputs:
+            first = int(outputs["sequence_index"].item(0)) if "sequence_index" in outputs else 0
+            beams, lengths = outputs["output_ids"][0].tolist(), outputs["sequence_length"][0].tolist()
+            extras = self._extras(outputs) if self._relays else {}
+            for sequence, (ids, length) in enumerate(zip(beams, lengths, strict=True), first):
+                if reply := running.get(sequence):
+                    delta = reply.feed(ids[self._echoed : length])
+                    if reply.ended or last:
+                        delta = delta.join(running.pop(sequence).finish())
+                    if delta.text or delta.reasoning or delta.finish_reason or extras:
+                        emit(Event(delta, self.index, sequence, extras))
+                        extras = {}
+        if last:
+            for sequence in list(running):
+                emit(Event(running.pop(sequence).finish(), self.index, sequence))
 
     @staticmethod
     def _extras(outputs: Mapping[str, Array]) -> dict[str, Array]:

@@ -27,6 +27,7 @@ _SCALARS = {
     kind: struct.Struct(f"<{code}")
     for kind, code in {"BOOL": "?", "INT32": "i", "UINT32": "I", "INT64": "q", "UINT64": "Q", "FP32": "f"}.items()
 }
+_INVALID_ARGUMENT = 3
 _SERVICE = "/inference.GRPCInferenceService/"
 # Newer Tritons wait for open streams when they shut down.
 _IDLE_SECONDS = 2.0
@@ -34,6 +35,11 @@ _IDLE_SECONDS = 2.0
 
 class ModelError(Exception):
     """The model that was called answered with an error."""
+
+    def __init__(self, message: str, refused: bool = False) -> None:
+        super().__init__(message)
+        # The request was at fault. A stream does not say.
+        self.refused = refused
 
 
 def own_grpc_address() -> str:
@@ -96,7 +102,7 @@ class ModelInfo:
 
 
 class Line:
-    """One gRPC stream. It carries one request at a time."""
+    """One gRPC stream to a decoupled model. It carries one request at a time."""
 
     def __init__(self, call: Call) -> None:
         self.call = call
@@ -107,15 +113,13 @@ class Line:
         self.busy = True
         self.call.send(request.SerializeToString())
 
-    async def receive(self, single: bool = False) -> Any:
-        """The next response. `busy` turns false with the last; `single` says that there is only one."""
+    async def receive(self) -> Any:
+        """The next response. `busy` turns false with the last."""
         message = service_pb2.ModelStreamInferResponse.FromString(await self.call.receive())
-        response = message.infer_response
-        self.busy = not (single or response.parameters["triton_final_response"].bool_param)
         if message.error_message:
-            self.busy = not single
             raise ModelError(message.error_message)
-        return response
+        self.busy = not message.infer_response.parameters["triton_final_response"].bool_param
+        return message.infer_response
 
 
 class Loopback:
@@ -161,13 +165,23 @@ class Loopback:
                 self._channel = await Channel.connect(self.address)
             return self._channel.open(_SERVICE + method)
 
-    async def model_info(self, model: str) -> ModelInfo:
-        call = await self._open("ModelConfig")
-        call.send(service_pb2.ModelConfigRequest(name=model).SerializeToString(), last=True)
+    async def _unary(self, method: str, request: Any) -> bytes:
+        call = await self._open(method)
+        call.send(request.SerializeToString(), last=True)
         try:
-            config = service_pb2.ModelConfigResponse.FromString(await call.receive()).config
+            return await call.receive()
         except ConnectionError as error:
-            raise ConnectionError(f"Triton gave no config for {model}; is that model loaded? ({error})") from None
+            if call.status:
+                raise ModelError(str(error), refused=call.status == _INVALID_ARGUMENT) from None
+            raise
+
+    async def infer(self, request: Any) -> Any:
+        """For a model that is not decoupled. On a stream, Triton 2.51 can mark the wrong request done, and crash."""
+        return service_pb2.ModelInferResponse.FromString(await self._unary("ModelInfer", request))
+
+    async def model_info(self, model: str) -> ModelInfo:
+        reply = await self._unary("ModelConfig", service_pb2.ModelConfigRequest(name=model))
+        config = service_pb2.ModelConfigResponse.FromString(reply).config
         types = config.input[0].DESCRIPTOR.fields_by_name["data_type"].enum_type.values_by_number
         return ModelInfo(
             {entry.name: types[entry.data_type].name.removeprefix("TYPE_") for entry in config.input},
