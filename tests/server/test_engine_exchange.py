@@ -1,5 +1,7 @@
 """What passes between `ensemble` and the engine."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
@@ -7,6 +9,7 @@ from tritonclient.utils import InferenceServerException
 from tests.support.data import checkpoint, ids_of, user
 from tests.support.scripted import Scripted
 from tests.support.server import Served
+from tritok.triton.loopback import as_type, infer_request
 
 FOUNDING_REPORT = {
     "text_input": "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
@@ -124,6 +127,23 @@ def test_stock_options_are_carried_to_the_engine(engine):
     assert (seen["prompt_table_extra_ids"], seen["prompt_vocab_size"]) == ([[0, 9, 9]], [2])
     assert (seen["lora_task_id"], seen["lora_config"], seen["len_penalty"]) == ([5], [[[0, 1, 8]]], [0.5])
     assert (seen["min_tokens"], seen["seed"]) == ([1], [2**64 - 1])
+
+
+def test_a_prompt_table_is_converted_for_a_bfloat16_engine():
+    import torch
+
+    table = np.random.default_rng(0).normal(size=(1, 50, 8)).astype(np.float16)
+    request = infer_request("tensorrt_llm", {"prompt_embedding_table": as_type(table, "BF16")})
+    assert request.inputs[0].datatype == "BF16"
+    assert request.raw_input_contents[0] == torch.tensor(table).bfloat16().view(torch.int16).numpy().tobytes()
+
+
+def test_an_engine_that_bursts_can_be_cancelled_many_times(engine):
+    engine.say([17453, 624] + [HI] * 20)
+    with ThreadPoolExecutor(8) as pool:
+        texts = pool.map(lambda _: engine.stream(text_input="Hi", stop_words=["\n"])["text_output"], range(200))
+        assert set(texts) == {"Done."}
+    engine.seen(200)
 
 
 def test_usage_and_length(echo, qwen_chat):

@@ -58,6 +58,11 @@ def test_when_a_model_dies_streams_end_with_an_error_and_serve_fails(mistral, mo
         assert gone(family)
 
 
+def test_a_folder_may_have_any_name(tmp_path, mistral):
+    with Served(make_folder(tmp_path / "模型 é", base=mistral), "--backend", "echo") as server:
+        assert server.generate(text_input="Hi")["text_output"] == "Hi"
+
+
 def test_a_busy_port_is_named(mistral):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         port = busy.getsockname()[1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from pathlib import Path
 
@@ -14,7 +15,8 @@ _OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*", "original/*", "runs/*", "c
 
 def locate(model: str, *, weights: bool = False, progress: bool = False) -> Path:
     """The checkpoint's folder, downloaded if need be. Weights are fetched only when asked for."""
-    path = Path(model).expanduser()
+    # Inside Triton's stub, Python takes file names for ASCII.
+    path = Path(os.fsdecode(model.encode(errors="surrogateescape"))).expanduser()
     if model and path.is_dir():
         return path.absolute()
     if path.is_file():

@@ -15,7 +15,7 @@ from tritok.errors import FAILURE, REFUSAL, EngineError, RequestError, one_line
 from tritok.plan import Prompt
 from tritok.postprocessing.reply import Delta, Reply
 from tritok.triton import contract, tensors
-from tritok.triton.loopback import Loopback, ModelError, ModelInfo, add_scalar, infer_request, outputs_of
+from tritok.triton.loopback import Loopback, ModelError, ModelInfo, add_scalar, as_type, infer_request, outputs_of
 from tritok.triton.tensors import Array
 
 _RELAYED = {t.name: tensors.DTYPES[t.type] for t in contract.RELAYED_OUTPUTS}
@@ -114,7 +114,8 @@ class Driver:
                     line.send(row.stop_request())
                 self._loopback.give_back(line)
             elif line.busy:
-                line.call.cancel()
+                # Without a stop string or a client that left, the engine is about to end by itself.
+                self._loopback.cancel(line, patient=not (replies or row.prompt.reply.stop_strings))
             else:
                 line.call.hang_up()
 
@@ -156,7 +157,7 @@ class _Row:
             self._echoed = len(prompt.decoder_ids or prompt.ids)
 
         for name, array in passed.items():
-            arrays[name] = array.astype(tensors.DTYPES.get(engine.inputs.get(name, ""), array.dtype), copy=False)
+            arrays[name] = as_type(array, engine.inputs.get(name, ""))
         self.request = infer_request(contract.ENGINE, {_spelling(name, engine): a for name, a in arrays.items()})
         for name, value in scalars.items():
             name = _spelling(name, engine)

@@ -23,6 +23,7 @@ from tritok.triton.channel import Call, Channel
 from tritok.triton.tensors import DTYPES, Array
 
 _WIRE_TYPES = {np.dtype(dtype): "BYTES" if name == "STRING" else name for name, dtype in DTYPES.items()}
+_WIRE_TYPES[np.dtype(np.uint16)] = "BF16"
 _SCALARS = {
     kind: struct.Struct(f"<{code}")
     for kind, code in {"BOOL": "?", "INT32": "i", "UINT32": "I", "INT64": "q", "UINT64": "Q", "FP32": "f"}.items()
@@ -69,6 +70,16 @@ def infer_request(model: str, inputs: Mapping[str, Array]) -> Any:
         else:
             contents.append(array.tobytes())
     return request
+
+
+def as_type(array: Array, kind: str) -> Array:
+    """An array in the type that a model declares. numpy has no BF16, so its bits travel as uint16."""
+    if kind != "BF16":
+        return array.astype(DTYPES.get(kind, array.dtype), copy=False)
+    bits = array.astype(np.float32).view(np.uint32)
+    # To the nearest, and ties to even.
+    rounded: Array = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return rounded.astype(np.uint16)
 
 
 def add_scalar(request: Any, name: str, kind: str, value: Any) -> None:
@@ -122,6 +133,18 @@ class Line:
         return message.infer_response
 
 
+async def _cancel_in_a_pause(line: Line, pause: float, at_most: float) -> None:
+    deadline = time.monotonic() + at_most
+    try:
+        while line.busy and time.monotonic() < deadline:
+            await asyncio.wait_for(line.receive(), pause)
+    except asyncio.TimeoutError:
+        pass
+    except (ModelError, ConnectionError):
+        line.busy = False
+    line.call.cancel() if line.busy else line.call.hang_up()
+
+
 class Loopback:
     """A pool of lines: opening a stream costs Triton more than the request that it carries.
 
@@ -133,6 +156,7 @@ class Loopback:
         self._channel: Channel | None = None
         self._connecting = asyncio.Lock()
         self._idle: deque[Line] = deque()
+        self._cancelling: set[asyncio.Task[None]] = set()
 
     async def take(self) -> Line:
         while self._idle:
@@ -154,6 +178,12 @@ class Loopback:
         else:
             line.idle_since = time.monotonic()
             self._idle.append(line)
+
+    def cancel(self, line: Line, patient: bool) -> None:
+        """Cancels a line from `new_line`, in a pause: a cancellation that meets a response can crash Triton."""
+        task = asyncio.ensure_future(_cancel_in_a_pause(line, *((0.1, 0.1) if patient else (0.005, 0.04))))
+        self._cancelling.add(task)
+        task.add_done_callback(self._cancelling.discard)
 
     def close_idle(self, seconds: float = _IDLE_SECONDS) -> None:
         while self._idle and time.monotonic() - self._idle[0].idle_since >= seconds:

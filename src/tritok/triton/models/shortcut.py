@@ -42,7 +42,7 @@ class Shortcut:
         if sum(array.size for array in fields.values()) > _MOST_BYTES // 16:
             return None
         rows = tensors.rows_of(fields)
-        if size_of(rows) > _MOST_BYTES or self._preprocessor.is_slow(rows):
+        if size_of(rows) > _MOST_BYTES or self._preprocessor.is_slow(rows) or self._preprocessor.has_media(rows):
             return None
         started = time.perf_counter()
         prompts = self._preprocessor.prepare(rows)
