@@ -6,9 +6,11 @@ import os
 
 import numpy as np
 import pytest
+from PIL import Image
 from tritonclient.utils import InferenceServerException
 
-from tests.support.data import ROOT, ids_of, make_folder
+from tests.media.samples import asking
+from tests.support.data import ROOT, checkpoint, ids_of, make_folder
 from tests.support.server import Served, tritok, wait_for
 from tritok.checkpoint.model import Checkpoint
 from tritok.engines.llmapi.arguments import llm_arguments
@@ -64,6 +66,16 @@ def test_streamed_and_whole_replies(server, options, text, reason, count):
     reply = server.generate(text_input=TEXT, **options)
     assert (reply["text_output"].strip(), reply["finish_reason"], reply["num_output_tokens"]) == (text, reason, count)
     assert server.stream(text_input=TEXT, **options) == reply
+
+
+def test_media_goes_to_llm_decoded_beside_one_placeholder_an_item(tmp_path):
+    messages = asking("Colour?", Image.new("RGB", (56, 56), "red"), Image.new("RGB", (84, 56), "blue"))
+    with WithDouble(tmp_path, checkpoint("qwen2-vl"), "max_seq_len: 512") as vision:
+        reply = vision.generate(messages=messages, max_tokens=1, mm_processor_kwargs={"max_pixels": 50176})
+        [call] = vision.calls()
+    assert call["images"] == [[56, 56, 255, 0, 0], [84, 56, 0, 0, 255]]
+    assert (call["prompt"].count(151655), call["mm_processor_kwargs"]) == (2, {"max_pixels": 50176})
+    assert reply["num_input_tokens"] == len(call["prompt"]) - 2 + 4 + 6
 
 
 def test_ids_go_in_and_sampling_is_explicit(server, mistral):

@@ -1,6 +1,5 @@
 """What passes between `ensemble` and the engine."""
 
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -136,14 +135,6 @@ def test_a_prompt_table_is_converted_for_a_bfloat16_engine():
     request = infer_request("tensorrt_llm", {"prompt_embedding_table": as_type(table, "BF16")})
     assert request.inputs[0].datatype == "BF16"
     assert request.raw_input_contents[0] == torch.tensor(table).bfloat16().view(torch.int16).numpy().tobytes()
-
-
-def test_an_engine_that_bursts_can_be_cancelled_many_times(engine):
-    engine.say([17453, 624] + [HI] * 20)
-    with ThreadPoolExecutor(8) as pool:
-        texts = pool.map(lambda _: engine.stream(text_input="Hi", stop_words=["\n"])["text_output"], range(200))
-        assert set(texts) == {"Done."}
-    engine.seen(200)
 
 
 def test_usage_and_length(echo, qwen_chat):

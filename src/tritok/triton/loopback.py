@@ -181,7 +181,7 @@ class Loopback:
 
     def cancel(self, line: Line, patient: bool) -> None:
         """Cancels a line from `new_line`, in a pause: a cancellation that meets a response can crash Triton."""
-        task = asyncio.ensure_future(_cancel_in_a_pause(line, *((0.1, 0.1) if patient else (0.005, 0.04))))
+        task = asyncio.ensure_future(_cancel_in_a_pause(line, *((0.1, 0.1) if patient else (0.004, 0.25))))
         self._cancelling.add(task)
         task.add_done_callback(self._cancelling.discard)
 

@@ -39,7 +39,10 @@ class LlmApiBackend:
         self.window = arguments.get("max_seq_len") or 0
         guides = {"guided_decoding_guide_type", "guided_decoding_guide"}
         self.honours = SAMPLING_OPTIONS.union(
-            ["return_log_probs"], guides if arguments.get("guided_decoding_backend") else ()
+            ["return_log_probs"],
+            guides if arguments.get("guided_decoding_backend") else (),
+            # LLM runs the processor again, which takes its tokenizer.
+            () if arguments.get("skip_tokenizer_init") else ["multimodal_data"],
         )
         self._end_id = checkpoint.ids.end.value
         self._max_beam_width = arguments.get("max_beam_width") or 1

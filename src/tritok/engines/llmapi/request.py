@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tritok.engines.job import Array, Job
+from tritok.engines.media import llm_inputs
 from tritok.errors import RequestError, show
 
 _NAMES = {
@@ -21,7 +22,8 @@ _GUIDE_FIELDS = {"json_schema": "json", "regex": "regex", "ebnf_grammar": "gramm
 
 def prompt_inputs(job: Job) -> dict[str, Any]:
     """The argument `inputs`."""
-    return {"prompt_token_ids": job.ids.tolist()}
+    media = llm_inputs(job.options["multimodal_data"]) if "multimodal_data" in job.options else {}
+    return {"prompt_token_ids": job.ids.tolist(), **media}
 
 
 def sampling_fields(job: Job, sequence: int, default_end_id: int) -> dict[str, Any]:

@@ -156,6 +156,10 @@ class LLM:
         if (bias := params.embedding_bias) is not None:
             assert str(bias.dtype) == "torch.float32"
             fields["embedding_bias"] = {"size": len(bias), **{n: v for n, v in enumerate(bias.tolist()) if v}}
+        if isinstance(inputs, dict) and "multi_modal_data" in inputs:
+            assert not arguments.skip_tokenizer_init, "media needs a tokenizer"
+            fields["images"] = [[*image.size, *image.getpixel((0, 0))] for image in inputs["multi_modal_data"]["image"]]
+            fields["mm_processor_kwargs"] = inputs.get("mm_processor_kwargs")
         record("generate", prompt=prompt, streaming=streaming, **fields)
         return RequestOutput(prompt, params, streaming)
 
