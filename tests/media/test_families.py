@@ -8,7 +8,7 @@ import pytest
 import tritok
 from tests.media.families import BUILDERS, assert_same
 from tests.media.samples import asking, noise, text, tone
-from tests.support.data import assistant, edited, ids_of, make_folder, prepare, user
+from tests.support.data import assistant, checkpoint, edited, ids_of, make_folder, prepare, user
 from tritok import RequestError
 from tritok.engines.hf.backend import TransformersBackend
 from tritok.engines.job import read_jobs
@@ -189,6 +189,14 @@ def test_processor_options_reach_the_processor(family, name, options):
     assert found["input_ids"].shape != served(model.folder, *items)["input_ids"].shape
 
 
+def test_the_makers_qwen2_audio_files_pad_as_the_processor_does(family):
+    """Their `chat_format` gives an engine another pad id."""
+    prompts = [(tone(1), "What is this?"), ("Hi",)]
+    collator = tritok.Collator.from_pretrained(checkpoint("qwen2-audio"), mode="eval")
+    batch = collator([{"messages": asking(*items)} for items in prompts])
+    assert batch["input_ids"].tolist() == family("qwen2_audio").batch(prompts)["input_ids"].tolist()
+
+
 def test_a_processor_that_was_saved_alone(family, tmp_path):
     model, items = family("qwen2_vl"), (noise(100, 70), "What is this?")
     model.processor.tokenizer.save_pretrained(tmp_path)
@@ -196,6 +204,10 @@ def test_a_processor_that_was_saved_alone(family, tmp_path):
     files["processor_config.json"] = {"image_processor": model.processor.image_processor.to_dict()}
     files["chat_template.jinja"] = model.processor.chat_template
     assert_same(served(make_folder(tmp_path, files), *items), model.reference(*items))
+
+
+def test_emu3_takes_an_image_of_one_pixel(family):
+    assert served(family("emu3").folder, noise(1, 1))["pixel_values"].shape == (1, 3, 32, 32)
 
 
 def test_smolvlm2_needs_nothing_that_only_video_needs(family, tmp_path):

@@ -245,7 +245,7 @@ def test_audio_limits():
     for settings, clip, match in (
         ({"max_audio_seconds": 1.0}, tone(2), r"2\.0, over the limit of 1\b.*--max-audio-seconds"),
         ({}, tone(31), r"31\.0, over the 30 that this model hears"),
-        ({}, tone(0.005), "too small"),
+        ({}, tone(0.05), "too small"),
         ({}, tone(0), "no samples"),
         ({}, np.full(900, np.nan, np.float32), "not numbers"),
         ({}, b"RIFF and then nothing", "cannot be decoded as audio"),

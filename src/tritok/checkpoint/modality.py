@@ -29,6 +29,10 @@ class Modality:
     nested: bool = False
     # The processor opens every prompt with BOS, although the tokenizer does not.
     adds_bos: bool = False
+    # Unless told, the processor takes the rows of an image that is 1 or 3 pixels high for its channels.
+    guesses_channels: bool = False
+    # The fewest placeholders of one item. Qwen2-Audio's model takes a single one for a prompt not yet expanded.
+    least_tokens: int = 1
     # For a model that takes one prompt and gives one answer, the layout in `preprocessing/media/plain.py`.
     plain: str = ""
     # What the processor writes after a prompt that has media.
@@ -53,6 +57,7 @@ MODALITIES = (
         "<|AUDIO|>",
         "Audio {n}: <|audio_bos|>{anchor}<|audio_eos|>\n",
         kind="audio",
+        least_tokens=2,
         frame=("audio_bos_token", "audio_eos_token"),
     ),
     # SmolVLM 2's own processor differs from this one only for video.
@@ -69,7 +74,7 @@ MODALITIES = (
         "PaliGemma", ("paligemma",), "PaliGemmaProcessor", "<image>", plain="paligemma", closer="\n", marks_answer=True
     ),
     Modality("Fuyu", ("fuyu",), "FuyuProcessor", "|SPEAKER|", plain="fuyu", closer="<0x04>", pads_left=True, pad_id=0),
-    Modality("Emu3", ("emu3",), "Emu3Processor", "<image>", adds_bos=True),
+    Modality("Emu3", ("emu3",), "Emu3Processor", "<image>", adds_bos=True, guesses_channels=True),
     Modality(
         "ERNIE-4.5-VL",
         ("ernie4_5_vl_moe", "ernie4_5_vl", "ernie4_5_moe_vl"),

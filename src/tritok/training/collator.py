@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tritok.checkpoint.model import Checkpoint
 from tritok.errors import RequestError, TritokError, show
 from tritok.payload import Array
 from tritok.preprocessing.media.parts import KINDS, read_part
@@ -143,9 +144,7 @@ class Collator:
         return Request(messages=_with_columns(messages, example), truncate=self.truncate, **options)
 
     def _arrays(self, rows: Sequence[Example], evaluating: bool) -> dict[str, Array]:
-        media, pad = self._preprocessor.media, self._preprocessor.checkpoint.ids.pad.value
-        if media and media.modality.pad_id is not None:
-            pad = media.modality.pad_id
+        media, pad = self._preprocessor.media, _pad_id(self._preprocessor.checkpoint)
         usual = "left" if evaluating or (media and media.modality.pads_left) else "right"
         left, step = (self.padding_side or usual) == "left", self.pad_to_multiple_of or 1
 
@@ -168,6 +167,15 @@ class Collator:
         else:
             batch["labels"] = padded((row.target for row in rows), IGNORED)
         return batch
+
+
+def _pad_id(checkpoint: Checkpoint) -> int:
+    """A multimodal model's is its processor's, which may not be the one that an engine is given."""
+    choices = []
+    if checkpoint.modality:
+        named = checkpoint.folder.named_tokens("pad_token")
+        choices = [checkpoint.modality.pad_id, *(checkpoint.tokenizer.token_id(text) for text, _ in named)]
+    return next((token for token in choices if token is not None), checkpoint.ids.pad.value)
 
 
 def _choose(name: str, value: Any, choices: Iterable[Any]) -> Any:

@@ -64,10 +64,12 @@ class Processor:
         modality = self._modality
         if modality.kind == "audio":
             decoded = files.samples_of(source, self.rate, self._heard_seconds, self._settings)
-            given = {"audio": [decoded], "sampling_rate": self.rate}
+            given: dict[str, Any] = {"audio": [decoded], "sampling_rate": self.rate}
         else:
             decoded = files.image_of(source, self._settings)
             given = {"images": [decoded]}
+            if modality.guesses_channels:
+                given["input_data_format"] = "channels_last"
         before, after = (getattr(self._processor, name) for name in modality.frame) if modality.frame else ("", "")
         # Fuyu's processor writes the anchor itself.
         text = "" if modality.plain == "fuyu" else before + modality.anchor + after
@@ -82,8 +84,8 @@ class Processor:
         arrays = normalise(output)
         ids = arrays["input_ids"][0]
         start, end = self._span(ids.tolist())
-        if anchor not in ids[start:end]:
-            raise RequestError(f"{source.where} is too small to fill one token of this model. Send a larger one.")
+        if np.count_nonzero(ids[start:end] == anchor) < modality.least_tokens:
+            raise RequestError(f"{source.where} is too small for this model. Send a larger one.")
         kept = {name: array for name, array in arrays.items() if name not in _NOT_MEDIA}
         marks = {name: np.pad(kept.pop(name)[0], 1)[start : end + 2] for name in list(kept) if is_per_token(name)}
         return Item(ids[start:end], marks, {"file": np.asarray(decoded)} if keep_file else kept)
