@@ -1,6 +1,5 @@
 """What passes between `ensemble` and the engine."""
 
-
 import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException

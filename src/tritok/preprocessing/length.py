@@ -52,7 +52,9 @@ class Capacity:
         window = settings.max_sequence_tokens or base.window
         if settings.max_input_tokens > window and not settings.max_sequence_tokens:
             window += settings.max_input_tokens
-        longest = window if base.encoder_decoder else window - 1
+        longest = window - 1
+        if base.encoder_decoder:
+            longest = engine.max_input if engine else window
         return replace(base, window=window, max_input=min(settings.max_input_tokens or base.max_input, longest))
 
     def room(self, prompt: int) -> int:

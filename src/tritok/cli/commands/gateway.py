@@ -45,8 +45,8 @@ def register(subcommands: Subcommands) -> None:
         "--max-body-bytes",
         metavar="N",
         type=positive(int),
-        default=os.environ.get("TRITOK_MAX_BODY_BYTES") or 32 * MIB,
-        help="the largest request (default: 32 MiB; or set TRITOK_MAX_BODY_BYTES)",
+        default=os.environ.get("TRITOK_MAX_BODY_BYTES") or 48 * MIB,
+        help="the largest request (default: 48 MiB; or set TRITOK_MAX_BODY_BYTES)",
     )
 
 

@@ -12,10 +12,13 @@ import threading
 import time
 from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Iterable
 from itertools import accumulate
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
+
+from tritok.plan import Prompt
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +45,7 @@ class Metrics:
         self._model = model
         self._families: dict[str, Any] = {}
         self._series: dict[_Series, Any] = {}
+        # Triton crashes when two threads update one metric at once.
         self._sending = threading.Lock()
         self._lock = threading.Lock()
         self._unsent: dict[_Series, float] = defaultdict(float)
@@ -60,6 +64,10 @@ class Metrics:
             self._observed[name][bisect_left(_BOUNDS, seconds)] += 1
         self._add((name, "_count", ()), 1)
         self._add((name, "_sum", ()), seconds)
+
+    def prepared(self, prompts: Iterable[Prompt], seconds: float) -> None:
+        self.observe("preprocessing_seconds", seconds)
+        self.count("input_tokens_total", sum(prompt.reply.num_input_tokens for prompt in prompts))
 
     def close(self) -> None:
         self._closed = True

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-import threading
 import time
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -31,8 +30,6 @@ class TritonPythonModel:
             self._preprocessor = Preprocessor(model.settings, engine_capacity(model.settings, model.repository))
             model.checked(self._preprocessor.checkpoint)
             self._metrics = Metrics(model.name)
-            # Triton crashes when two threads update one metric at once.
-            self._counting = threading.Lock()
             # One worker, so that the memory of slow requests does not add up.
             self._slow_lane = ThreadPoolExecutor(1, thread_name_prefix="slow-lane")
             self._media_lane = ThreadPoolExecutor(2, thread_name_prefix="media-lane")
@@ -83,8 +80,7 @@ class TritonPythonModel:
 
     def _refusal(self, error: Exception) -> Any:
         if isinstance(error, RequestError):
-            with self._counting:
-                self._metrics.count("refusals_total", cause=error.cause)
+            self._metrics.count("refusals_total", cause=error.cause)
         return common.error_response(error)
 
     def _answer(self, rows: Sequence[Row], wanted: Collection[str], table: Array | None) -> Any:
@@ -93,9 +89,7 @@ class TritonPythonModel:
         outputs = self._outputs(prompts, wanted)
         if table is not None and contract.PROMPT_TABLE_OUT.name in wanted:
             outputs[contract.PROMPT_TABLE_OUT.name] = table
-        with self._counting:
-            self._metrics.observe("preprocessing_seconds", time.perf_counter() - started)
-            self._metrics.count("input_tokens_total", sum(prompt.reply.num_input_tokens for prompt in prompts))
+        self._metrics.prepared(prompts, time.perf_counter() - started)
         return common.response(outputs)
 
     def _outputs(self, prompts: list[Prompt], wanted: Collection[str]) -> dict[str, Array]:

@@ -14,7 +14,7 @@ from tritok.triton.models.metrics import Metrics
 from tritok.triton.repository import parameters_of, read_config
 from tritok.triton.tensors import Array
 
-# The reference tokenizer takes under a millisecond for this much, so it holds up no stream.
+# Even a reference tokenizer takes under a millisecond for this much, so it holds up no stream.
 _MOST_BYTES = 1024
 
 
@@ -46,6 +46,5 @@ class Shortcut:
             return None
         started = time.perf_counter()
         prompts = self._preprocessor.prepare(rows)
-        self._metrics.observe("preprocessing_seconds", time.perf_counter() - started)
-        self._metrics.count("input_tokens_total", sum(len(prompt.ids) for prompt in prompts))
+        self._metrics.prepared(prompts, time.perf_counter() - started)
         return prompts
