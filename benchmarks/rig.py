@@ -6,7 +6,9 @@ import string
 from pathlib import Path
 
 from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2
 
+from tests.support import nvidia
 from tritok.checkpoint.model import Checkpoint
 from tritok.settings import Settings
 from tritok.triton import contract
@@ -25,8 +27,10 @@ BASELINE = ("baseline_preprocessing", "baseline_postprocessing")
 def write_rig(folder: Path, model: str) -> None:
     settings = resolve(Settings(model=model, backend="echo", max_sequence_tokens=300_000), serving=True)
     write_repository(folder, deployment_files(settings, folder))
-    inputs = [Tensor("QUERY", "STRING", required=True), Tensor("REQUEST_OUTPUT_LEN", "INT32", required=True)]
-    outputs = [tensor for tensor in contract.PREPROCESSING_OUTPUTS if tensor.name in TEN.values()]
+    ensemble = _baseline_ensemble()
+    first = ensemble.ensemble_scheduling.step[0]
+    inputs = [tensor for tensor in contract.PREPROCESSING_INPUTS if tensor.name in first.input_map]
+    outputs = [tensor for tensor in contract.PREPROCESSING_OUTPUTS if tensor.name in first.output_map]
     tokens = [Tensor("TOKENS_BATCH", "INT32", (-1, -1), required=True), Tensor("SEQUENCE_LENGTH", "INT32", MANY, True)]
     for source, config in (
         ("preprocessing", model_config("baseline_preprocessing", inputs, outputs, 64)),
@@ -38,7 +42,7 @@ def write_rig(folder: Path, model: str) -> None:
         config.dynamic_batching.SetInParent()
         config.parameters["tokenizer_dir"].string_value = settings.model
         shutil.copy(Path(__file__).parent / f"baseline/{source}.py", _write(folder, config) / "model.py")
-    _write(folder, _baseline_ensemble())
+    _write(folder, ensemble)
 
 
 def _write(folder, config):
@@ -48,21 +52,11 @@ def _write(folder, config):
 
 
 def _baseline_ensemble():
-    """Leaner than NVIDIA's, which also maps some thirty optional tensors."""
-    inputs = [Tensor("text_input", "STRING"), Tensor("max_tokens", "INT32"), Tensor("stream", "BOOL")]
-    inputs = [Tensor(t.name, t.type, required=t.name != "stream") for t in inputs]
-    config = model_config("baseline_ensemble", inputs, [Tensor("text_output", "STRING", MANY)], 64)
-    config.platform = "ensemble"
-    first, engine, last = (
-        config.ensemble_scheduling.step.add(model_name=name, model_version=-1)
-        for name in ("baseline_preprocessing", "tensorrt_llm", "baseline_postprocessing")
-    )
-    first.input_map.update(QUERY="text_input", REQUEST_OUTPUT_LEN="max_tokens")
-    first.output_map.update({output: f"_{name}" for name, output in TEN.items()})
-    engine.input_map.update({name: f"_{name}" for name in TEN}, streaming="stream")
-    engine.output_map.update(output_ids="_ids", sequence_length="_length")
-    last.input_map.update(TOKENS_BATCH="_ids", SEQUENCE_LENGTH="_length")
-    last.output_map.update(OUTPUT="text_output")
+    """NVIDIA's text ensemble of 0.19, with all its tensors, around the baseline's two models."""
+    config = text_format.Parse(nvidia.ensemble_config("0.19.0", batch=64), model_config_pb2.ModelConfig())
+    config.name = "baseline_ensemble"
+    first, _, last = config.ensemble_scheduling.step
+    first.model_name, last.model_name = BASELINE
     return config
 
 

@@ -9,7 +9,9 @@ from transformers import AutoTokenizer
 
 class TritonPythonModel:
     def initialize(self, args):
-        folder = json.loads(args["model_config"])["parameters"]["tokenizer_dir"]["string_value"]
+        config = json.loads(args["model_config"])
+        self.input_names = [entry["name"] for entry in config["input"]]
+        folder = config["parameters"]["tokenizer_dir"]["string_value"]
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
         self.end_id, self.pad_id = self.tokenizer.eos_token_id, self.tokenizer.pad_token_id
 
@@ -17,7 +19,8 @@ class TritonPythonModel:
         return [self.answer(request) for request in requests]
 
     def answer(self, request):
-        text = pb_utils.get_input_tensor_by_name(request, "QUERY").as_numpy()[0, 0].decode()
+        inputs = {name: pb_utils.get_input_tensor_by_name(request, name) for name in self.input_names}
+        text = inputs["QUERY"].as_numpy()[0, 0].decode()
         ids = self.tokenizer.encode(text)
         outputs = {
             "INPUT_ID": [ids],
@@ -26,7 +29,7 @@ class TritonPythonModel:
             "REQUEST_DECODER_INPUT_LEN": [[1]],
             "BAD_WORDS_IDS": [[[], []]],
             "STOP_WORDS_IDS": [[[], []]],
-            "REQUEST_OUTPUT_LEN": pb_utils.get_input_tensor_by_name(request, "REQUEST_OUTPUT_LEN").as_numpy(),
+            "REQUEST_OUTPUT_LEN": inputs["REQUEST_OUTPUT_LEN"].as_numpy(),
             "OUT_END_ID": [[self.end_id]],
             "OUT_PAD_ID": [[self.pad_id]],
         }

@@ -41,7 +41,14 @@ _SLOW_FIELDS = frozenset(("guided_decoding_guide", "tool_choice"))
 
 def size_of(rows: Sequence[Row]) -> int:
     """The bytes of a request's text, as it was sent."""
-    return sum(_size(value) for row in rows for value in row.values() if type(value) in (bytes, list, str))
+    size = 0
+    for row in rows:
+        for value in row.values():
+            if type(value) is bytes:
+                size += len(value)
+            elif type(value) in (list, str):
+                size += _size(value)
+    return size
 
 
 def _size(value: Any) -> int:
@@ -85,9 +92,8 @@ class Preprocessor:
     def is_slow(self, rows: Sequence[Row]) -> bool:
         """Whether a request may take long enough for its neighbours to notice."""
         most = _QUICK_BYTES * (16 if self.tokenizer.is_fast else 1)
-        return most < size_of(rows) <= self.settings.max_prompt_bytes or any(
-            not _SLOW_FIELDS.isdisjoint(row) for row in rows
-        )
+        # The rows of a request all have the same fields.
+        return most < size_of(rows) <= self.settings.max_prompt_bytes or not _SLOW_FIELDS.isdisjoint(rows[0])
 
     def has_media(self, rows: Sequence[Row]) -> bool:
         """Whether a request may bring media to decode, or more of it than can be refused at once."""

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 GUIDE_TYPES = ("json", "json_schema", "regex", "ebnf_grammar")
 
 
-@dataclass
+@dataclass(init=False)
 class Request:
     """One prompt's fields, each of the right type and in range. None is "not given"."""
 
@@ -73,6 +73,10 @@ class Request:
     return_generation_logits: bool = False
     return_perf_metrics: bool = False
     return_kv_cache_reuse_stats: bool = False
+
+    def __init__(self, **given: Any) -> None:
+        """The defaults stay on the class: copying some fifty of them costs as much as checking the request."""
+        self.__dict__ = given
 
 
 def _ids(name: str, value: Any, _: Settings) -> list[int]:

@@ -176,14 +176,16 @@ class _Row:
 
     def take(self, response: Any, last: bool, running: dict[int, Reply], emit: Emit) -> None:
         """Feeds one response to the replies, and removes those that have ended from `running`."""
-        outputs = outputs_of(response)
-        if "output_ids" in outputs:
-            first = int(outputs["sequence_index"].item(0)) if "sequence_index" in outputs else 0
-            beams, lengths = outputs["output_ids"][0].tolist(), outputs["sequence_length"][0].tolist()
-            extras = self._extras(outputs) if self._relays else {}
-            for sequence, (ids, length) in enumerate(zip(beams, lengths, strict=True), first):
-                if reply := running.get(sequence):
-                    delta = reply.feed(ids[self._echoed : length])
+        # Once a token, so without numpy.
+        raw = {output.name: data for output, data in zip(response.outputs, response.raw_output_contents, strict=False)}
+        if "output_ids" in raw:
+            first = int.from_bytes(raw.get("sequence_index", b""), "little")
+            ids, lengths = memoryview(raw["output_ids"]).cast("i"), memoryview(raw["sequence_length"]).cast("i")
+            extras = self._extras(outputs_of(response)) if self._relays else {}
+            for beam, length in enumerate(lengths):
+                if reply := running.get(sequence := first + beam):
+                    start = beam * (len(ids) // len(lengths))
+                    delta = reply.feed(ids[start + self._echoed : start + length])
                     if reply.ended or last:
                         delta = delta.join(running.pop(sequence).finish())
                     if delta.text or delta.reasoning or delta.finish_reason or extras:

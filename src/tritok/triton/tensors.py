@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from itertools import accumulate, chain
 from typing import Any
 
@@ -37,7 +38,7 @@ _SAME_IN_A_BATCH = ("beam_width", "num_return_sequences", "guided_decoding_guide
 
 def rows_of(fields: Mapping[str, Array]) -> list[dict[str, Any]]:
     """Request tensors -> each prompt's fields."""
-    count = max([len(array) for array in fields.values()], default=1)
+    count = max(map(len, fields.values()), default=1)
     rows: list[dict[str, Any]] = [{} for _ in range(count)]
     for name, array in fields.items():
         for row, values in zip(rows, array.tolist(), strict=False):
@@ -73,6 +74,16 @@ def _column(values: Iterable[Any], dtype: Any = np.int32) -> Array:
     return np.array([[value] for value in values], dtype=dtype)
 
 
+@lru_cache(maxsize=4096)
+def _scalar(value: int, dtype: Any = np.int32) -> Array:
+    """Most of them are the same in every request. No caller may change one."""
+    return np.array([[value]], dtype=dtype)
+
+
+def _lengths(rows: Sequence[Array]) -> Array:
+    return _scalar(len(rows[0])) if len(rows) == 1 else _column(map(len, rows))
+
+
 def _bias(prompts: Sequence[Prompt]) -> Array:
     size = prompts[0].vocab_size if any(prompt.biases for prompt in prompts) else 0
     bias = np.zeros((len(prompts), size), dtype=np.float32)
@@ -97,12 +108,12 @@ def _pads(prompts: Sequence[Prompt]) -> list[int]:
 
 _BUILDERS: dict[str, Callable[[Sequence[Prompt]], Array]] = {
     "input_ids": lambda prompts: pad_rows([p.ids for p in prompts], _pads(prompts)),
-    "input_lengths": lambda prompts: _column(len(p.ids) for p in prompts),
+    "input_lengths": lambda prompts: _lengths([p.ids for p in prompts]),
     "stop_words_list": lambda prompts: word_list([p.stop_words for p in prompts]),
     "bad_words_list": lambda prompts: word_list([p.bad_words for p in prompts]),
     "embedding_bias": _bias,
     "decoder_input_ids": lambda prompts: pad_rows(_decoder_rows(prompts), _pads(prompts)),
-    "decoder_input_lengths": lambda prompts: _column(map(len, _decoder_rows(prompts))),
+    "decoder_input_lengths": lambda prompts: _lengths(_decoder_rows(prompts)),
     "prompt_table_extra_ids": _extra_ids,
     "exclude_input_in_output": lambda prompts: np.ones((len(prompts), 1), dtype=np.bool_),
     "multimodal_data": lambda prompts: pad_rows([np.frombuffer(p.media, dtype=np.uint8) for p in prompts]),
@@ -129,6 +140,8 @@ def needed_inputs(prompt: Prompt) -> list[str]:
 def engine_input(name: str, prompts: Sequence[Prompt]) -> Array:
     if name in _BUILDERS:
         return _BUILDERS[name](prompts)
+    if len(prompts) == 1 and type(value := prompts[0].options.get(name)) is int:
+        return _scalar(value, _ENGINE_DTYPES[name])
     values = [prompt.options.get(name, _NEUTRAL.get(name, 0)) for prompt in prompts]
     if len(prompts) > 1 and name in _SAME_IN_A_BATCH and len(set(values)) > 1:
         raise RequestError(f"{name} differs between the prompts of one request. Give it one value.")

@@ -33,8 +33,8 @@ _ABOUT = {
 _BOUNDS = (0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _LABELS = (*map(str, _BOUNDS), "+Inf")
 _FLUSH_SECONDS = 0.25
-# Updates that go out at once, so that a quiet server's numbers are never behind: in a burst, and each second.
-_BURST, _RATE = 100, 10
+# Updates that go out at once, so that a quiet server's numbers are never behind: in a burst, and after a quiet second.
+_BURST, _REFILL = 100, 50
 
 # A metric's name, the suffix of a histogram's part, and labels.
 _Series = tuple[str, str, tuple[tuple[str, str], ...]]
@@ -57,13 +57,12 @@ class Metrics:
         self._thread.start()
 
     def count(self, name: str, amount: float = 1, **labels: str) -> None:
-        self._add((name, "", tuple(labels.items())), amount)
+        self._add({(name, "", tuple(labels.items())): amount})
 
     def observe(self, name: str, seconds: float) -> None:
         with self._lock:
             self._observed[name][bisect_left(_BOUNDS, seconds)] += 1
-        self._add((name, "_count", ()), 1)
-        self._add((name, "_sum", ()), seconds)
+        self._add({(name, "_count", ()): 1, (name, "_sum", ()): seconds})
 
     def prepared(self, prompts: Iterable[Prompt], seconds: float) -> None:
         self.observe("preprocessing_seconds", seconds)
@@ -77,18 +76,19 @@ class Metrics:
         self._series.clear()
         self._families.clear()
 
-    def _add(self, series: _Series, amount: float) -> None:
-        if self._allowance >= 1:
-            self._allowance -= 1
-            self._send(series, amount)
+    def _add(self, amounts: dict[_Series, float]) -> None:
+        if self._allowance >= len(amounts):
+            self._allowance -= len(amounts)
+            for series, amount in amounts.items():
+                self._send(series, amount)
         else:
             with self._lock:
-                self._unsent[series] += amount
+                for series, amount in amounts.items():
+                    self._unsent[series] += amount
         if not self._due.is_set():
             self._due.set()
 
     def _run(self) -> None:
-        refilled = time.monotonic()
         while not self._closed:
             self._due.wait(1 if self._allowance < _BURST else None)
             time.sleep(_FLUSH_SECONDS)
@@ -102,8 +102,9 @@ class Metrics:
             for series, amount in unsent.items():
                 if amount or series not in self._series:
                     self._send(series, amount)
-            now = time.monotonic()
-            self._allowance, refilled = min(_BURST, self._allowance + _RATE * (now - refilled)), now
+            # It grows only while the server is quiet.
+            if not unsent:
+                self._allowance = min(_BURST, self._allowance + _REFILL)
 
     def _send(self, series: _Series, amount: float) -> None:
         with self._sending:

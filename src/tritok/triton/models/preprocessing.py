@@ -20,6 +20,9 @@ from tritok.triton.tensors import Array
 
 _FIELDS = {inner: outer for outer, inner in contract.FIELD_NAMES.items()}
 _ENGINE_NAMES = {output: name for name, output in contract.PREPARED_NAMES.items()}
+# What NVIDIA's preprocessing always makes.
+_STOCK = contract.STOCK_OUTPUT_NAMES.keys() - {"prompt_table_extra_ids"}
+_STOCK_OUTPUTS = frozenset(contract.STOCK_OUTPUT_NAMES[name] for name in _STOCK)
 _URL = re.compile(rb'"\s*https?:', re.IGNORECASE)
 _MOST_FETCHING = 32
 
@@ -97,16 +100,17 @@ class TritonPythonModel:
         packed, planned = contract.PACKED_PROMPTS.name in wanted, contract.REPLY_PLAN.name in wanted
         if packed and not planned:
             return {contract.PACKED_PROMPTS.name: tensors.pack_prompts(prompts)}
+        if _STOCK_OUTPUTS.issuperset(wanted):
+            return {output: tensors.engine_input(_ENGINE_NAMES[output], prompts) for output in wanted}
         needed = {name for prompt in prompts for name in tensors.needed_inputs(prompt)}
         if planned and not packed:
             return self._for_true_ensemble(prompts, needed, wanted)
         # NVIDIA's ensemble, or a client. One that names no output is given NVIDIA's.
         names = [_ENGINE_NAMES[output] for output in wanted if output in _ENGINE_NAMES]
-        stock = contract.STOCK_OUTPUT_NAMES.keys() - {"prompt_table_extra_ids"}
         return {
             contract.PREPARED_NAMES[name]: tensors.engine_input(name, prompts)
             for name in names
-            if name in stock or (name in needed and not (packed and name in prompts[0].options))
+            if name in _STOCK or (name in needed and not (packed and name in prompts[0].options))
         }
 
     def _for_true_ensemble(self, prompts: list[Prompt], needed: set[str], wanted: Collection[str]) -> dict[str, Array]:
