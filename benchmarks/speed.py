@@ -5,7 +5,6 @@ import http.client
 import json
 import os
 import platform
-import statistics
 import tempfile
 import threading
 import time
@@ -27,18 +26,21 @@ class Cost:
     cpu: float
     p50: float
     p99: float
+    # The CPU time by process.
+    parts: dict
 
 
 class Bench:
     def __init__(self, server, text, scale, rounds):
         self.server, self.text, self.scale, self.rounds = server, text, scale, rounds
         self._processes = server.processes()
+        self._names = [p.cmdline()[1].split("/")[-3] if "stub" in p.exe() else "Triton" for p in self._processes]
         self._grpc = tritonclient.grpc.InferenceServerClient(server.grpc_url)
         self._local = threading.local()
 
     def cpu_seconds(self):
         """Of Triton and every model's process, from each one's CPU clock."""
-        return sum(time.clock_gettime(~process.pid << 3 | 2) for process in self._processes)
+        return np.array([time.clock_gettime(~process.pid << 3 | 2) for process in self._processes])
 
     def compare(self, contenders, requests, clients=1, units=1):
         """Each contender makes a call from nothing. They alternate, and each one's median round counts."""
@@ -54,10 +56,12 @@ class Bench:
                     if round_ >= 0:
                         runs[name].append((self.cpu_seconds() - before) / count / units)
                         latencies[name] += seconds
-        return {
-            name: Cost(1000 * statistics.median(runs[name]), *(1000 * np.percentile(latencies[name], [50, 99])))
-            for name in contenders
-        }
+        costs = {}
+        for name in contenders:
+            median = 1000 * sorted(runs[name], key=sum)[self.rounds // 2]
+            parts = {process: cpu for process, cpu in zip(self._names, median, strict=True) if cpu > median.sum() / 50}
+            costs[name] = Cost(median.sum(), *(1000 * np.percentile(latencies[name], [50, 99])), parts)
+        return costs
 
     def infer(self, model, outputs, expected_tokens, **tensors):
         inputs = triton_inputs(tritonclient.grpc, tensors)
@@ -82,14 +86,14 @@ class Bench:
 
         return call
 
-    def preprocessing(self, tokens, requests, outputs=NEEDED):
+    def preprocessing(self, tokens, requests, outputs=NEEDED, clients=1):
         def contender(model):
             return lambda: self.infer(
                 model, outputs, tokens, QUERY=[[self.text(tokens)]], REQUEST_OUTPUT_LEN=[[tokens]]
             )
 
         models = {"ours": "preprocessing", "baseline": "baseline_preprocessing", "floor": "floor"}
-        return self.compare({name: contender(model) for name, model in models.items()}, requests)
+        return self.compare({name: contender(model) for name, model in models.items()}, requests, clients)
 
     def ensemble(self, tokens_in, tokens_out, requests, clients=1):
         def contender(model):
@@ -134,6 +138,7 @@ ROWS = {
     "`ensemble`, 8,000 tokens in, one out": (4, lambda bench: bench.ensemble(8000, 1, 40)),
     "`ensemble`, 50 tokens in, one out": (0.8, lambda bench: bench.ensemble(50, 1, 250)),
     "`ensemble`, 32 streams, per token": (1.0, lambda bench: bench.ensemble(200, 200, 32, clients=32)),
+    "`preprocessing`, 50 tokens, 16 clients": (None, lambda bench: bench.preprocessing(50, 500, clients=16)),
     "`preprocessing`, 50 tokens, all ten outputs": (None, lambda bench: bench.preprocessing(50, 500, TEN.values())),
     "`ensemble`, one stream, per token": (None, lambda bench: bench.ensemble(200, 200, 10)),
 }
@@ -152,6 +157,10 @@ def report(bench, only):
             cells += [f"{cost.p50:.1f} / {cost.p99:.1f}" for cost in (ours, baseline)]
             print("| " + " | ".join(map(str, cells)) + " |", flush=True)
     print()
+    for name, costs in results.items():
+        if costs["baseline"].cpu / costs["ours"].cpu < (ROWS[name][0] or 0):
+            for who, cost in costs.items():
+                print(f"Missed: {name}. {who}: " + ", ".join(f"{part} {cpu:.2f}" for part, cpu in cost.parts.items()))
     if only in "memory":
         ours, baseline = bench.memory(OURS), bench.memory(BASELINE)
         print(f"Memory of the models' processes: ours {ours:.0f} MB, baseline {baseline:.0f} MB.")

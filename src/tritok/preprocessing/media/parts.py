@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +20,8 @@ _EXAMPLES = {
     "audio": '{"type": "input_audio", "input_audio": {"data": "BASE64", "format": "wav"}}',
 }
 # Inside a JSON string a quote is escaped, so prose does not match. An escaped letter could spell a type.
-_MENTION = re.compile(rf'"(?:{"|".join(KINDS)})"|\\u00[5-7]'.encode())
+# A part's type, or an escape that could spell one. Plain searches are far quicker here than one regex.
+_MENTIONS = [*(f'"{kind}"'.encode() for kind in KINDS), b"\\u005", b"\\u006", b"\\u007"]
 
 
 @dataclass(eq=False)
@@ -61,4 +61,5 @@ def check_given(sources: Sequence[Source], kind: str) -> None:
 def mentions_media(rows: Sequence[Mapping[str, Any]]) -> bool:
     """A quick look at `messages` before it is parsed. It may err only towards yes."""
     given = (as_json_text("messages", row["messages"]) for row in rows if "messages" in row)
-    return any(_MENTION.search(text if isinstance(text, bytes) else text.encode(errors="replace")) for text in given)
+    texts = (text if isinstance(text, bytes) else text.encode(errors="replace") for text in given)
+    return any(mention in text for text in texts for mention in _MENTIONS)

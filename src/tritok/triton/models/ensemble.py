@@ -100,7 +100,7 @@ class TritonPythonModel:
         """When a model's process dies, Triton lets its requests hang. `serve` notices, and says so in a file."""
         fault = Path(os.environ[FAULT_VARIABLE]) if FAULT_VARIABLE in os.environ else None
         while not self._closing:
-            await asyncio.sleep(QUIET_POLL_SECONDS * (1 if self._outbox.clients else 2.5))
+            await asyncio.sleep(QUIET_POLL_SECONDS / (2 if self._outbox.clients else 1))
             self._loopback.close_idle()
             self._outbox.poll_quiet_clients()
             if self._outbox.clients and fault and fault.exists():

@@ -18,8 +18,9 @@ from tritok.triton.models.metrics import Metrics
 from tritok.triton.tensors import Array
 
 # How often Triton is asked whether a client is still there: after a response, and while there is none.
+# Asking costs as much as sending, so the first is shared among all clients.
 _BUSY_POLL_SECONDS = 0.015
-QUIET_POLL_SECONDS = 0.1
+QUIET_POLL_SECONDS = 0.2
 
 
 class Client:
@@ -127,7 +128,7 @@ class Outbox:
         if last:
             common.send_last(client.sender, responses[-1])
         else:
-            self._poll(client, _BUSY_POLL_SECONDS)
+            self._poll(client, min(_BUSY_POLL_SECONDS * len(self.clients), QUIET_POLL_SECONDS))
 
     def _poll(self, client: Client, interval: float) -> None:
         now = time.monotonic()

@@ -42,9 +42,12 @@ class Shortcut:
         if sum(array.size for array in fields.values()) > _MOST_BYTES // 16:
             return None
         rows = tensors.rows_of(fields)
-        if size_of(rows) > _MOST_BYTES or self._preprocessor.is_slow(rows) or self._preprocessor.has_media(rows):
+        host, size = self._preprocessor, size_of(rows)
+        # Refusing a huge text here saves copying it to preprocessing. Messages may be large for their media.
+        refused = size > host.settings.max_prompt_bytes and "messages" not in fields
+        if not refused and (size > _MOST_BYTES or host.is_slow(rows) or host.has_media(rows)):
             return None
         started = time.perf_counter()
-        prompts = self._preprocessor.prepare(rows)
+        prompts = host.prepare(rows)
         self._metrics.prepared(prompts, time.perf_counter() - started)
         return prompts
