@@ -180,6 +180,9 @@ class TestSentencePieceWithoutADummySpace:
         assert not preprocessor(folder).tokenizer.detokenizer.dummy_space
         assert resolved(folder) == (2, 0, [2])
 
+    def test_chatglm_with_another_vocabulary_keeps_its_prefix(self, tmp_path, model):
+        assert ids_of(self.folder(tmp_path, model, "ChatGLMTokenizer"), text_input="the")[:2] == [311, 313]
+
     def test_undeclared_markers_are_control_tokens(self, tmp_path, model):
         template = "{% for m in messages %}{{ m.content }}[UNUSED_TOKEN_145]{% endfor %}"
         folder = self.folder(tmp_path, model, "BaichuanTokenizer", chat_template=template)

@@ -116,7 +116,10 @@ def tokenizer_class(folder: Folder) -> str:
 
 
 def recognise(folder: Folder, file_format: str, entries: int) -> Family:
-    family = next((f for f in FAMILIES if (f.format, f.entries) == (file_format, entries)), GENERIC)
+    candidates = [family for family in FAMILIES if family.format == file_format]
+    # A SentencePiece file shows whether it is whole, so there the class also identifies one that was extended.
+    named = [f for f in candidates if file_format == "sentencepiece" and tokenizer_class(folder) in f.classes]
+    family = next(iter(named or (f for f in candidates if f.entries == entries)), GENERIC)
     return CHATGLM2 if family is CHATGLM3 and _is_chatglm2(folder) else family
 
 

@@ -37,11 +37,17 @@ def load_tokenizer(folder: Folder, trust_remote_code: bool = False) -> Tokenizer
     pair = folder.has("vocab.json") and folder.has("merges.txt")
     if not known and (has_code or single or pair or not folder.has("adapter_config.json")):
         return custom.load(folder, name, trust_remote_code)
-    if pair:
-        return hf.from_vocab_and_merges(folder)
-    if single:
-        return _from_single_file(folder, single[0], name)
-    raise _no_vocabulary(folder)
+    try:
+        if pair:
+            return hf.from_vocab_and_merges(folder)
+        if single:
+            return _from_single_file(folder, single[0], name)
+        raise _no_vocabulary(folder)
+    except CheckpointError:
+        # A known class's name, over a vocabulary that only the checkpoint's own code reads.
+        if trust_remote_code and "auto_map" in folder.tokenizer_config:
+            return custom.load(folder, name, trust_remote_code)
+        raise
 
 
 def _from_single_file(folder: Folder, path: Path, name: str) -> Tokenizer:
