@@ -76,7 +76,9 @@ def test_vocab_and_merges(name):
 
     reference = AutoTokenizer.from_pretrained(checkpoint(name))
     assert preprocessor(checkpoint(name)).tokenizer.is_fast
-    assert_same(checkpoint(name), reference.encode, ["<|im_end|>", "<think>", "<|image_pad|>", "<|AUDIO|>", "<|0.02|>"])
+    assert_same(
+        checkpoint(name), reference.encode, ["<|im_end|>", "<think>", "<|vision_start|>", "<|audio_bos|>", "<|0.02|>"]
+    )
 
 
 def test_gpt2_style_vocab_and_merges(tmp_path):
