@@ -12,6 +12,7 @@ from dataclasses import Field, dataclass, field, fields
 from typing import Any, TypeVar
 
 from tritok.errors import TritokError
+from tritok.parsing import parse_boolean
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FORMAT_VERSION = 1
@@ -130,13 +131,14 @@ def _unfilled(text: str) -> bool:
     return text.startswith("${") and text.endswith("}")
 
 
-_BOOLEANS = dict.fromkeys(("true", "1", "t", "y", "yes"), True) | dict.fromkeys(("false", "0", "f", "n", "no"), False)
-
-
 def _parse(spec: Field[Any], text: str) -> Any:
     kind: Any = type(spec.default)
+    if kind is bool:
+        value = parse_boolean(text)
+        if value is None:
+            raise TritokError(f"The parameter {_parameter(spec)} is {text!r}; use true or false.")
+        return value
     try:
-        return _BOOLEANS[text.strip().lower()] if kind is bool else kind(text)
-    except (KeyError, ValueError):
-        needed = "true or false" if kind is bool else "a number"
-        raise TritokError(f"The parameter {_parameter(spec)} is {text!r}; use {needed}.") from None
+        return kind(text)
+    except ValueError:
+        raise TritokError(f"The parameter {_parameter(spec)} is {text!r}; use a number.") from None

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.support import nvidia
-from tests.support.data import ROOT, checkpoint, make_folder, shared
+from tests.support.data import ROOT, checkpoint, ids_of, make_folder, shared
 from tests.support.nvidia import make_engine, write_model
 from tritok.checkpoint.files import Folder
 from tritok.checkpoint.vocab import load_tokenizer
@@ -209,6 +209,15 @@ def test_an_unreadable_tokenizer(check, tmp_path):
 @pytest.mark.parametrize("name", ["chatglm3-6b", "glm-4-9b-chat", "llama-3-instruct", "qwen-7b", "qwen2-vl", "qwen3"])
 def test_the_bare_count_equals_the_tokenizers(name):
     assert max(read_vocabulary(checkpoint(name))) + 1 == load_tokenizer(Folder(checkpoint(name))).size
+
+
+@pytest.mark.parametrize(("name", "file"), [("glm-4-9b-chat", "tokenizer.model"), ("qwen-7b", "qwen.tiktoken")])
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-8-sig"])
+def test_a_vocabulary_saved_on_windows_reads_the_same_to_both(tmp_path, name, file, encoding):
+    clean = checkpoint(name)
+    saved = make_folder(tmp_path, {file: (clean / file).read_text().replace("\n", "\r\n").encode(encoding)}, clean)
+    assert read_vocabulary(saved) == read_vocabulary(clean)
+    assert ids_of(saved, text_input="Hi 潮") == ids_of(clean, text_input="Hi 潮")
 
 
 def test_the_runtime_is_found_without_importing_it(tmp_path):

@@ -19,7 +19,7 @@ from tritok.settings import Settings
 from tritok.triton.deployment import resolve
 
 TEXT = "one two three four five"
-SLOW, BROKEN = 1001, 1002
+SLOW, BROKEN, SLOW_TO_SUBMIT = 1001, 1002, 1003
 ARGUMENTS = "max_num_tokens: 32\nmax_seq_len: 64\nmax_beam_width: 2\nkv_cache_config:\n  enable_block_reuse: false\n"
 
 
@@ -153,6 +153,11 @@ def test_a_client_that_leaves_aborts_even_while_llm_is_silent(server):
     next(stream)
     stream.close()
     wait_for(lambda: len(server.calls("abort")) == before + 1)
+
+
+def test_running_requests_go_on_while_llm_takes_in_another(server):
+    reply = server.generate(text_input=[TEXT] * 2, seed=[SLOW_TO_SUBMIT] * 2, max_tokens=[4] * 2)
+    assert reply["finish_reason"] == ["length"] * 2
 
 
 def test_init_needs_no_tensorrt_llm_but_serve_does(tmp_path, mistral):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from tritok.errors import CheckpointError
+from tritok.parsing import decode_text
 
 Json = dict[str, Any]
 
@@ -21,18 +21,11 @@ def read_bytes(path: Path) -> bytes:
         data = path.read_bytes()
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from None
-    if data.removeprefix(codecs.BOM_UTF8).startswith(_LFS_POINTER):
+    if _LFS_POINTER in data[:32]:
         raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in {path.parent}.")
     if not data.strip():
         raise CheckpointError(f"{path} is empty. {_AGAIN}")
     return data
-
-
-def decode_text(data: bytes) -> str:
-    """UTF-8, or the UTF-16 that Windows shells write, without its byte order mark."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    return data.decode("utf-8-sig")
 
 
 def read_text(path: Path) -> str:

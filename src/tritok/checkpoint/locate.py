@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import re
 from pathlib import Path
 
 from tritok.errors import CheckpointError, one_line
+from tritok.parsing import as_path
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _TEXT_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py"]
@@ -15,8 +15,7 @@ _OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*", "original/*", "runs/*", "c
 
 def locate(model: str, *, weights: bool = False, progress: bool = False) -> Path:
     """The checkpoint's folder, downloaded if need be. Weights are fetched only when asked for."""
-    # Inside Triton's stub, Python takes file names for ASCII.
-    path = Path(os.fsdecode(model.encode(errors="surrogateescape"))).expanduser()
+    path = as_path(model)
     if model and path.is_dir():
         return path.absolute()
     if path.is_file():

@@ -14,6 +14,7 @@ from tritok.checkpoint.special_ids import Sourced, SpecialIds
 from tritok.checkpoint.template import ChatTemplate, load_template
 from tritok.checkpoint.vocab import Tokenizer, load_tokenizer
 from tritok.errors import CheckpointError, show
+from tritok.parsing import parse_boolean
 from tritok.settings import Settings
 
 _LAYOUT_TURN_ENDS = {"chatml": "<|im_end|>", "glm4": "<|user|>", "chatglm3": "<|user|>", "chatglm2": "</s>"}
@@ -77,7 +78,7 @@ class Checkpoint:
             ids=special_ids.resolve(folder, tokenizer, turn_end),
             window=_window(folder),
             vocab_size=_count(folder.model_value("padded_vocab_size", "vocab_size")) or tokenizer.size,
-            do_sample=str(folder.generation_config.get("do_sample")).lower() in ("true", "1"),
+            do_sample=bool(parse_boolean(str(folder.generation_config.get("do_sample")))),
             sampling=_sampling(folder),
             modality=modality,
         )

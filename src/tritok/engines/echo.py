@@ -27,7 +27,7 @@ class EchoBackend:
         self._thread.start()
 
     def submit(self, job: Job, sink: Sink) -> None:
-        for sequence in range(job.sequences if job.beam_width == 1 else 1):
+        for sequence in range(job.separate_sequences):
             self._arrivals.put((_steps(job, sink, sequence, paced=bool(self._step_seconds)), sink))
 
     def close(self) -> None:

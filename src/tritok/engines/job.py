@@ -58,6 +58,13 @@ class Job:
     options: dict[str, Any]
 
     @property
+    def separate_sequences(self) -> int:
+        """How many times the job ends with a last chunk. All beams come together, in one."""
+        if self.beam_width > 1:
+            return 1
+        return self.sequences
+
+    @property
     def greedy(self) -> bool:
         top_k, top_p = self.options.get("runtime_top_k", 0), self.options.get("runtime_top_p", 0)
         return bool(top_k == 1 or not (top_k or top_p))
@@ -77,7 +84,10 @@ class Chunk:
 
 
 class Sink(Protocol):
-    """Takes a job's results, from any thread. Each sequence ends with one `last` chunk, or the job fails."""
+    """Takes a job's results, from any thread. Each sequence ends with one `last` chunk, or the job fails.
+
+    No method raises, so one request's trouble cannot end a backend's loop.
+    """
 
     def send(self, chunk: Chunk, last: bool) -> None: ...
 

@@ -24,6 +24,9 @@ _TYPES = {
 # References may form a loop.
 _MOST_BRANCHES = 32
 
+# `re` warns about some sets, such as `[[a]`. The patterns compiled here are a client's, and Python never runs them.
+warnings.filterwarnings("ignore", module=re.escape(__name__))
+
 
 def check_schema(name: str, schema: Any) -> None:
     import jsonschema
@@ -64,9 +67,7 @@ def _check_parts(name: str, part: Any, resolver: Any) -> None:
 
 def check_regex(name: str, pattern: str) -> None:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            re.compile(_NAMED_GROUP.sub("(", _CLASS.sub(r"\\w", pattern)))
+        re.compile(_NAMED_GROUP.sub("(", _CLASS.sub(r"\\w", pattern)))
     except (re.error, OverflowError, RecursionError) as error:
         raise RequestError(f"{name} is not a valid regex: {error}.") from None
 

@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from tritok.engines.guard.engine import as_path
 from tritok.engines.guard.findings import Finding, warning
 from tritok.engines.guard.releases import Version
 from tritok.errors import TritokError
+from tritok.parsing import as_path, parse_boolean
 from tritok.triton import contract, pbtxt
 
 _RENAMED = contract.OLD_NAMES | {old: new for new, old in contract.OLD_NAMES.items()}
@@ -36,7 +36,7 @@ class Model:
         return self.is_native or self.name == contract.ENGINE
 
     def is_on(self, parameter: str) -> bool:
-        return self.config.parameter(parameter).lower() in ("true", "1")
+        return bool(parse_boolean(self.config.parameter(parameter)))
 
     def is_unfilled(self, parameter: str) -> bool:
         value = self.config.parameters().get(parameter)

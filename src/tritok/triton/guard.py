@@ -11,12 +11,13 @@ from typing import Any
 
 from tritok.checkpoint.locate import locate
 from tritok.engines.guard import findings
-from tritok.engines.guard.engine import Engine, as_path, read_engine
+from tritok.engines.guard.engine import Engine, read_engine
 from tritok.engines.guard.findings import Finding, warning
 from tritok.engines.guard.releases import image_with
 from tritok.engines.guard.runtime import Runtime, count_gpus
 from tritok.engines.guard.vocabulary import read_vocabulary
 from tritok.errors import TritokError
+from tritok.parsing import as_path, parse_boolean
 from tritok.triton import audit
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ OVERRIDDEN = "WARNING: the guard failed, and --skip-version-check overrides it. 
 
 
 def skipped_by_environment() -> bool:
-    return os.environ.get(SKIP_VARIABLE, "").lower() in ("1", "true", "yes")
+    return bool(parse_boolean(os.environ.get(SKIP_VARIABLE, "")))
 
 
 class Guard:

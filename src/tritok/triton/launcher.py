@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import errno
 import http.client
 import os
 import re
-import resource
 import shutil
 import signal
 import socket
@@ -20,6 +18,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -33,7 +32,7 @@ FAULT_VARIABLE = "TRITOK_FAULT_FILE"
 # Triton parses a `/generate` body on its stack: with the usual 8 MiB, a body of 7 MB ends the server.
 _STACK_BYTES = 1 << 30
 _STUB = "triton_python_backend_stub"
-_PR_SET_PDEATHSIG = 1
+_CHILD = Path(__file__).with_name("child.py")
 _ERROR_LINE = re.compile(r"^(E\d{4} [^\]]*\] |error:|terminate called)|error while loading shared")
 _NO_GPU_NOISE = re.compile(r"CUDA|NVML|DCGM|cuda[A-Z]|pinned")
 
@@ -69,14 +68,6 @@ def check_ports(host: str, ports: dict[str, int]) -> None:
             raise TritokError(
                 f"Cannot listen on {host} port {port}: {error.strerror}. Check --host and {flag}."
             ) from None
-
-
-def _in_child() -> None:
-    """The child ends with its parent, even when that is killed."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    for limit, wanted in ((resource.RLIMIT_STACK, _STACK_BYTES), (resource.RLIMIT_NOFILE, 1 << 16)):
-        hard = resource.getrlimit(limit)[1]
-        resource.setrlimit(limit, (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard))
 
 
 class Server:
@@ -181,14 +172,9 @@ class Server:
         """A process that lives and dies with the server, such as the gateway."""
         self._spawn(command)
 
-    def _spawn(self, command: Sequence[str], **options: object) -> None:
-        try:
-            process = subprocess.Popen(  # type: ignore[call-overload]
-                command, stdin=subprocess.DEVNULL, start_new_session=True, preexec_fn=_in_child, **options
-            )
-        except OSError as error:
-            raise TritokError(f"Cannot run {command[0]}: {error.strerror}.") from None
-        self._processes.append(process)
+    def _spawn(self, command: Sequence[str], **options: Any) -> None:
+        child = [sys.executable, "-I", "-S", str(_CHILD), str(_STACK_BYTES), *command]
+        self._processes.append(subprocess.Popen(child, stdin=subprocess.DEVNULL, start_new_session=True, **options))
 
     def _read_log(self) -> None:
         stream = self._processes[0].stdout

@@ -10,6 +10,7 @@ from tritok.checkpoint.files import Folder, damaged, read_bytes
 from tritok.checkpoint.vocab import custom, hf, ranks
 from tritok.checkpoint.vocab.base import Tokenizer
 from tritok.checkpoint.vocab.spm import SentencePieceTokenizer
+from tritok.checkpoint.vocabulary_files import is_rank_file, read_ranks
 from tritok.errors import CheckpointError
 
 __all__ = ["Tokenizer", "load_tokenizer"]
@@ -51,9 +52,9 @@ def load_tokenizer(folder: Folder, trust_remote_code: bool = False) -> Tokenizer
 
 
 def _from_single_file(folder: Folder, path: Path, name: str) -> Tokenizer:
-    if path.suffix != ".tiktoken" and not ranks.is_rank_file(read_bytes(path)):
+    if path.suffix != ".tiktoken" and not is_rank_file(read_bytes(path)):
         return SentencePieceTokenizer(folder, path)
-    entries = ranks.read_ranks(path)
+    entries = read_ranks(path)
     family = recognise(folder, "tiktoken", len(entries))
     if family is not GENERIC:
         return ranks.RankTokenizer(folder, path, entries, family)

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import base64
-import binascii
-import re
 import unicodedata
 from pathlib import Path
 
@@ -14,29 +11,10 @@ import tiktoken
 from tritok.checkpoint import fast
 from tritok.checkpoint.families import Family
 from tritok.checkpoint.fast import FastEncoder, Ids
-from tritok.checkpoint.files import Folder, damaged, read_text
+from tritok.checkpoint.files import Folder
 from tritok.checkpoint.pieces import PieceTable
 from tritok.checkpoint.vocab.base import SplittingTokenizer
 from tritok.errors import RequestError
-
-_FIRST_LINE = re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/]+=* 0\r?\n")
-
-
-def is_rank_file(data: bytes) -> bool:
-    return _FIRST_LINE.match(data) is not None
-
-
-def read_ranks(path: Path) -> dict[bytes, int]:
-    ranks: dict[bytes, int] = {}
-    for line in filter(str.strip, read_text(path).split("\n")):
-        try:
-            piece, rank = line.split()
-            if int(rank) != len(ranks):
-                raise ValueError
-            ranks[base64.b64decode(piece, validate=True)] = int(rank)
-        except (ValueError, binascii.Error):
-            raise damaged(path, f"entry {len(ranks) + 1} is not base64 and its rank") from None
-    return ranks
 
 
 class RankTokenizer(SplittingTokenizer):

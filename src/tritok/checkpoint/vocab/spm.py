@@ -15,6 +15,7 @@ from tritok.checkpoint.fast import Ids
 from tritok.checkpoint.files import Folder, damaged, read_bytes
 from tritok.checkpoint.pieces import PieceTable, sentencepiece_bytes
 from tritok.checkpoint.vocab.base import AddedToken, SplittingTokenizer, declared_markup
+from tritok.checkpoint.vocabulary_files import is_whole_model
 
 # Protobuf messages merge when joined. This is `normalizer_spec { add_dummy_prefix: false }`.
 _NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
@@ -35,7 +36,7 @@ class SentencePieceTokenizer(SplittingTokenizer):
             raise damaged(path, "it is neither a SentencePiece model nor a tiktoken file") from None
         config = folder.tokenizer_config
         entries = model.get_piece_size()
-        if not model.encode("a b") or model.decode(model.encode("a b")) != "a b" or not _is_whole(data):
+        if not model.encode("a b") or model.decode(model.encode("a b")) != "a b" or not is_whole_model(data):
             raise damaged(path, "the SentencePiece model lacks its ending")
         self.source = path.name
         self.eos = model.id_to_piece(model.eos_id()) if model.eos_id() >= 0 else ""
@@ -101,18 +102,3 @@ class SentencePieceTokenizer(SplittingTokenizer):
             pieces[token.id] = sentencepiece_bytes(token.content)
         dummy_space = self._first.encode("a") != self._bare.encode("a")
         return PieceTable(pieces, self.special_ids, self.prefix, dummy_space)
-
-
-def _is_whole(data: bytes) -> bool:
-    """A file cut between two pieces still parses. A whole one has its trainer's settings after them."""
-    position = 0
-    while data[position : position + 1] == b"\x0a":
-        length = shift = 0
-        while True:
-            position += 1
-            length |= (data[position] & 0x7F) << shift
-            shift += 7
-            if data[position] < 0x80:
-                break
-        position += 1 + length
-    return position < len(data)

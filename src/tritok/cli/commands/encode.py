@@ -8,9 +8,10 @@ from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tritok.checkpoint.files import decode_text, read_bytes
+from tritok.checkpoint.files import read_bytes
 from tritok.cli.options import MODEL_HELP, Subcommands, add_command, add_settings, settings_of
 from tritok.errors import RequestError
+from tritok.parsing import decode_text
 
 if TYPE_CHECKING:
     from tritok.plan import Prompt

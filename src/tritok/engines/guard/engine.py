@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from tritok.checkpoint.files import read_json
 from tritok.engines.guard.releases import Version
 from tritok.errors import TritokError
+from tritok.parsing import as_path
 
 _MOST_RANKS = 4096
 
@@ -61,11 +61,6 @@ class Engine:
             return ()
         plausible = len(header) == 27 and header[:4] in (b"ftrt", b"ptrt") and 8 <= header[24] <= 20
         return tuple(header[24:]) if plausible else ()
-
-
-def as_path(text: str | Path) -> Path:
-    """A path from a config. Triton's Python stub takes file names for ASCII, whatever the locale."""
-    return Path(os.fsdecode(str(text).encode(errors="surrogateescape"))).expanduser()
 
 
 def read_engine(path: Path) -> Engine:

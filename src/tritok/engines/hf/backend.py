@@ -87,7 +87,7 @@ class TransformersBackend:
                 raise RequestError(f"{name} would return {size} bytes, over the limit of {_MOST_LOGITS_BYTES}.")
         if job.beam_width > 1 and "return_generation_logits" in job.options:
             raise RequestError("The transformers backend cannot honour return_generation_logits with beam_width.")
-        for sequence in range(job.sequences if job.beam_width == 1 else 1):
+        for sequence in range(job.separate_sequences):
             self._pool.submit(_Generation(self, job, sink, sequence).run)
 
     def close(self) -> None:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import importlib
 import os
 import re
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -58,6 +58,10 @@ class LlmApiBackend:
             ) from error
         self._running: dict[asyncio.Task[None], Sink] = {}
         self._loop = asyncio.new_event_loop()
+        # `generate_async` runs the media processor, so it must not run on the loop that streams. But a result belongs
+        # to the loop that was running when it was made, and LLM wakes only one loop. So one thread makes every call
+        # into LLM, and passes for a part of the streaming loop.
+        self._caller = ThreadPoolExecutor(1, "llmapi-calls", asyncio._set_running_loop, (self._loop,))
         self._watcher = self._loop.create_task(self._watch())
         self._thread = threading.Thread(target=self._loop.run_forever, name="llmapi", daemon=True)
         self._thread.start()
@@ -68,14 +72,17 @@ class LlmApiBackend:
                 f"beam_width is {job.beam_width}, over the limit of {self._max_beam_width}. "
                 "Set max_beam_width in --llm-args."
             )
+        inputs = request.prompt_inputs(job)
         # Each sequence is its own request: LLM refuses several greedy ones, and cannot abort one of several.
-        count = job.sequences if job.beam_width == 1 else 1
-        inputs, sampling = request.prompt_inputs(job), [self._sampling(job, n) for n in range(count)]
+        sampling = [self._sampling(job, number) for number in range(job.separate_sequences)]
         for number, params in enumerate(sampling):
-            self._loop.call_soon_threadsafe(self._start, dict(inputs), params, _Sequence(job, sink, number))
+            self._caller.submit(self._generate, dict(inputs), params, _Sequence(job, sink, number))
 
     def close(self) -> None:
+        # Calls that are waiting hand their results to the loop first.
+        self._caller.submit(lambda: None).result()
         asyncio.run_coroutine_threadsafe(self._end_all(), self._loop).result()
+        self._caller.shutdown()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._llm.shutdown()
@@ -93,33 +100,39 @@ class LlmApiBackend:
         except ValueError as error:
             raise RequestError(f"TensorRT-LLM refused the request: {error}") from None
 
-    def _start(self, inputs: dict[str, Any], params: Any, sequence: _Sequence) -> None:
-        """On the loop's thread, because a result can be awaited only in the loop that made it."""
+    def _generate(self, inputs: dict[str, Any], params: Any, sequence: _Sequence) -> None:
+        if sequence.sink.cancelled():
+            sequence.send(last=True)
+            return
         try:
             result = self._llm.generate_async(inputs, sampling_params=params, streaming=sequence.incremental)
         except Exception as error:
             # LLM has a RequestError of its own.
-            refused = isinstance(error, ValueError) or type(error).__name__ == "RequestError"
-            sequence.sink.fail(RequestError(f"TensorRT-LLM refused the request: {error}") if refused else error)
+            if isinstance(error, ValueError) or type(error).__name__ == "RequestError":
+                error = RequestError(f"TensorRT-LLM refused the request: {error}")
+            sequence.sink.fail(error)
             return
+        self._loop.call_soon_threadsafe(self._follow, result, sequence)
+
+    def _follow(self, result: Any, sequence: _Sequence) -> None:
         task = self._loop.create_task(sequence.follow(result))
         self._running[task] = sequence.sink
         task.add_done_callback(lambda _: self._finish(task, result, sequence))
 
     def _finish(self, task: asyncio.Task[None], result: Any, sequence: _Sequence) -> None:
-        """The one way out, also for a task that was cancelled before it began."""
+        """Every task ends here, even one that was cancelled before it began."""
         del self._running[task]
-        error = None if task.cancelled() else task.exception()
         if not sequence.engine_done:
-            with contextlib.suppress(Exception):
-                result.abort()
-        if isinstance(error, Exception):
-            sequence.sink.fail(error)
-        else:
+            self._caller.submit(result.abort)
+        try:
+            if not task.cancelled():
+                task.result()
             sequence.send(last=True)
+        except Exception as error:
+            sequence.sink.fail(error)
 
     async def _watch(self) -> None:
-        """A request that waits in LLM's queue, or does not stream, has no step at which to notice."""
+        """A request that waits in LLM's queue, or does not stream, has no step at which to notice a cancellation."""
         while True:
             await asyncio.sleep(_POLL_SECONDS)
             for task, sink in list(self._running.items()):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import io
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote_to_bytes
@@ -76,9 +75,7 @@ def image_of(source: Source, settings: Settings) -> Any:
         refuse(where, image, "an image's URL")
     try:
         if isinstance(image, bytes):
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-                image = Image.open(io.BytesIO(image), formats=_IMAGE_FORMATS)
+            image = Image.open(io.BytesIO(image), formats=_IMAGE_FORMATS)
         elif isinstance(image, np.ndarray):
             image = Image.fromarray(image)
         if (pixels := image.width * image.height) > limit:

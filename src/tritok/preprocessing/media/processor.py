@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import math
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +20,8 @@ from tritok.preprocessing.media.arrays import is_per_token, normalise
 from tritok.preprocessing.media.parts import Source
 from tritok.settings import Settings
 
-# The text's own business. `image_patches_indices` is in older releases of Fuyu's processor, and no model needs it.
+# Outputs of a processor that tritok makes from the text itself. Older releases of Fuyu's processor also give
+# `image_patches_indices`, which no model needs.
 _NOT_MEDIA = ("input_ids", "attention_mask", "labels", "token_type_ids", "image_patches_indices")
 
 
@@ -74,9 +74,7 @@ class Processor:
         # Fuyu's processor writes the anchor itself.
         text = "" if modality.plain == "fuyu" else before + modality.anchor + after
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                output = self._processor(text=[text], add_special_tokens=False, **given, **options)
+            output = self._processor(text=[text], add_special_tokens=False, **given, **options)
         except (ValueError, ArithmeticError) as error:
             raise RequestError(
                 f"{modality.name}'s processor refuses {source.where}: {one_line(str(error), 300)}"

@@ -15,7 +15,7 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from tritok.checkpoint.model import Checkpoint
-from tritok.errors import FAILURE, EngineError, RequestError, TritokError, one_line
+from tritok.errors import RequestError, TritokError
 from tritok.memory import trim_heap
 from tritok.preprocessing.request import check_unknown_keys
 from tritok.settings import Settings
@@ -86,27 +86,3 @@ def check_parameters(request: Any) -> None:
         except ValueError:
             raise RequestError("An unknown key has a value that is not valid JSON. Remove it.") from None
         check_unknown_keys(keys, _FIELDS)
-
-
-def response(outputs: Mapping[str, Array]) -> Any:
-    return pb_utils.InferenceResponse([pb_utils.Tensor(name, array) for name, array in outputs.items()])
-
-
-def error_response(error: BaseException, refusal_prefix: str = "") -> Any:
-    """One line for the client. A fault of ours is logged in full, and the client learns only its kind."""
-    codes = pb_utils.TritonError
-    if isinstance(error, RequestError):
-        message, code = (
-            refusal_prefix + str(error),
-            codes.UNAVAILABLE if error.cause == "busy" else codes.INVALID_ARG,
-        )
-    elif isinstance(error, EngineError):
-        message, code = FAILURE + one_line(str(error)), codes.INTERNAL
-    else:
-        log.error("A request failed: %s", type(error).__name__, exc_info=error)
-        message, code = f"{FAILURE}{type(error).__name__}. The server's log has the details.", codes.INTERNAL
-    return pb_utils.InferenceResponse(error=codes(message, code))
-
-
-def send_last(sender: Any, last: Any) -> None:
-    sender.send(last, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)

@@ -20,6 +20,7 @@ from tritok.triton.loopback import Loopback, own_grpc_address
 from tritok.triton.models import common
 from tritok.triton.models.metrics import Metrics
 from tritok.triton.models.outbox import QUIET_POLL_SECONDS, Client, Outbox
+from tritok.triton.models.responses import Responder
 from tritok.triton.models.shortcut import Shortcut
 from tritok.triton.tensors import Array
 
@@ -47,7 +48,7 @@ class TritonPythonModel:
     def execute(self, requests: list[Any]) -> None:
         arrivals: list[Arrival] = []
         for request in requests:
-            client = Client(request.get_response_sender())
+            client = Client(Responder(request))
             try:
                 common.check_parameters(request)
                 arrivals.append((client, common.inputs_of(request)))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -13,8 +12,8 @@ from tritok.errors import RequestError
 from tritok.plan import Prompt
 from tritok.triton import tensors
 from tritok.triton.driver import Event, sequences_of
-from tritok.triton.models import common
 from tritok.triton.models.metrics import Metrics
+from tritok.triton.models.responses import Responder
 from tritok.triton.tensors import Array
 
 # How often Triton is asked whether a client is still there: after a response, and while there is none.
@@ -26,8 +25,8 @@ QUIET_POLL_SECONDS = 0.2
 class Client:
     """One request's way back."""
 
-    def __init__(self, sender: Any) -> None:
-        self.sender = sender
+    def __init__(self, responder: Responder) -> None:
+        self.responder = responder
         self.rows = 0
         self.arrived = self.polled = time.monotonic()
         self.task: asyncio.Task[None] | None = None
@@ -47,8 +46,7 @@ class Client:
         """Ends the work for this client, which cancels the engine's request if that is still running."""
         if self.task:
             self.task.cancel()
-        # Triton frees a request only when its sender is gone, and an error's traceback refers back to here.
-        self.sender = self.task = self.error = None
+        self.task = self.error = None
 
 
 class Outbox:
@@ -97,15 +95,13 @@ class Outbox:
         ready, self._ready = self._ready, {}
         for client in ready:
             events, client.waiting = client.waiting, []
-            if last := bool(client.error or not client.unfinished):
+            try:
+                self._deliver(client, events, last=bool(client.error or not client.unfinished))
+            except Exception as error:
+                client.responder.fail(error)
+            if client.responder.ended:
                 self.clients.remove(client)
                 self.rows_in_flight -= client.rows
-            try:
-                self._deliver(client, events, last)
-            except Exception as error:
-                common.log.error("A response could not be sent: %s", type(error).__name__, exc_info=error)
-                self.fail(client, error)
-            if last:
                 client.close()
 
     def _schedule(self, client: Client) -> None:
@@ -118,15 +114,15 @@ class Outbox:
         error = client.error if last else None
         self._record(client, events, error)
         if client.stream:
-            responses = [common.response(_streamed(client, event)) for event in events]
+            responses = [_streamed(client, event) for event in events]
         else:
-            responses = [] if error else [common.response(_whole(client, events))]
+            responses = [] if error else [_whole(client, events)]
+        for outputs in responses[: -1 if last and not error else None]:
+            client.responder.send(outputs)
         if error:
-            responses.append(common.error_response(error))
-        for answer in responses[: -1 if last else None]:
-            client.sender.send(answer)
-        if last:
-            common.send_last(client.sender, responses[-1])
+            client.responder.fail(error)
+        elif last:
+            client.responder.finish(responses[-1])
         else:
             self._poll(client, min(_BUSY_POLL_SECONDS * len(self.clients), QUIET_POLL_SECONDS))
 
@@ -134,7 +130,7 @@ class Outbox:
         now = time.monotonic()
         if now - client.polled > interval and not client.left:
             client.polled = now
-            if client.sender.is_cancelled():
+            if client.responder.client_left():
                 client.left = True
                 self.fail(client, RequestError("The request was cancelled.", cause=""))
 

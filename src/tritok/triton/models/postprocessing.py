@@ -13,6 +13,7 @@ from tritok.postprocessing.reply import Delta, whole_reply
 from tritok.triton import contract, tensors
 from tritok.triton.models import common
 from tritok.triton.models.metrics import Metrics
+from tritok.triton.models.responses import make_error_response, make_last_response
 from tritok.triton.repository import parameters_of, read_config
 from tritok.triton.tensors import Array
 
@@ -43,9 +44,9 @@ class TritonPythonModel:
         responses = []
         for request in requests:
             try:
-                responses.append(common.response(self._outputs(common.inputs_of(request))))
+                responses.append(make_last_response(self._outputs(common.inputs_of(request))))
             except Exception as error:
-                responses.append(common.error_response(error))
+                responses.append(make_error_response(error))
         return responses
 
     def finalize(self) -> None:

@@ -16,6 +16,7 @@ from tritok.triton import contract, tensors
 from tritok.triton.deployment import engine_capacity
 from tritok.triton.models import common
 from tritok.triton.models.metrics import Metrics
+from tritok.triton.models.responses import Responder, make_error_response, make_last_response
 from tritok.triton.tensors import Array
 
 _FIELDS = {inner: outer for outer, inner in contract.FIELD_NAMES.items()}
@@ -60,10 +61,10 @@ class TritonPythonModel:
             rows = tensors.rows_of({_FIELDS[name]: array for name, array in inputs.items()})
             wanted = request.requested_output_names()
             if not (lane := self._lane(rows)):
-                return self._answer(rows, wanted, table)
+                return make_last_response(self._answer(rows, wanted, table))
         except Exception as error:
-            return self._refusal(error)
-        lane.submit(self._answer_later, request.get_response_sender(), rows, wanted, table)
+            return make_error_response(self._counted(error))
+        lane.submit(self._answer_later, Responder(request), rows, wanted, table)
         return None
 
     def _lane(self, rows: Sequence[Row]) -> ThreadPoolExecutor | None:
@@ -74,17 +75,18 @@ class TritonPythonModel:
             return self._fetch_lane
         return self._media_lane
 
-    def _answer_later(self, sender: Any, rows: Sequence[Row], wanted: Collection[str], table: Array | None) -> None:
+    def _answer_later(
+        self, responder: Responder, rows: Sequence[Row], wanted: Collection[str], table: Array | None
+    ) -> None:
         try:
-            answer = self._answer(rows, wanted, table)
+            responder.finish(self._answer(rows, wanted, table))
         except Exception as error:
-            answer = self._refusal(error)
-        common.send_last(sender, answer)
+            responder.fail(self._counted(error))
 
-    def _refusal(self, error: Exception) -> Any:
+    def _counted(self, error: Exception) -> Exception:
         if isinstance(error, RequestError):
             self._metrics.count("refusals_total", cause=error.cause)
-        return common.error_response(error)
+        return error
 
     def _answer(self, rows: Sequence[Row], wanted: Collection[str], table: Array | None) -> Any:
         started = time.perf_counter()
@@ -93,7 +95,7 @@ class TritonPythonModel:
         if table is not None and contract.PROMPT_TABLE_OUT.name in wanted:
             outputs[contract.PROMPT_TABLE_OUT.name] = table
         self._metrics.prepared(prompts, time.perf_counter() - started)
-        return common.response(outputs)
+        return outputs
 
     def _outputs(self, prompts: list[Prompt], wanted: Collection[str]) -> dict[str, Array]:
         """Only what was asked for: each tensor costs more than tokenising a short prompt."""

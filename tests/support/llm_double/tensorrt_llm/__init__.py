@@ -1,12 +1,14 @@
 """A double of TensorRT-LLM's LLM API, with its documented signatures and refusals.
 
 It "generates" the prompt without its first token, two tokens a step, and leaves the end token in. With the seed
-SLOW it takes its time, and with BROKEN it fails after one step. Calls are appended to the file in $LLM_DOUBLE_LOG.
+SLOW it takes its time, and with BROKEN it fails after one step. With SLOW_TO_SUBMIT, `generate_async` blocks, as it
+does while it processes media, until every earlier request has ended. Calls are appended to the file in $LLM_DOUBLE_LOG.
 """
 
 import asyncio
 import json
 import os
+import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,7 +17,7 @@ from typing import Any
 from .llmapi import GuidedDecodingParams
 
 __version__ = "1.2.1"
-SLOW, BROKEN = 1001, 1002
+SLOW, BROKEN, SLOW_TO_SUBMIT = 1001, 1002, 1003
 
 
 class RequestError(RuntimeError):
@@ -74,8 +76,8 @@ class CompletionOutput:
 
 class RequestOutput:
     def __init__(self, prompt, params, streaming):
-        # A result that was made outside an event loop cannot be awaited.
-        asyncio.get_running_loop()
+        # A result can be awaited only in the event loop that was running when it was made.
+        self._loop = asyncio.get_running_loop()
         self.outputs = [CompletionOutput(n) for n in range(params.n)]
         self._prompt, self._params, self._streaming = prompt, params, streaming
         self._aborted = False
@@ -90,7 +92,9 @@ class RequestOutput:
         return self
 
     async def __aiter__(self):
+        assert asyncio.get_running_loop() is self._loop
         while not all(output.finish_reason for output in self.outputs):
+            await asyncio.sleep(0.2 if self._params.seed == SLOW_TO_SUBMIT else 0)
             await asyncio.sleep(60 if self._params.seed == SLOW and self.outputs[0].token_ids else 0)
             if self._params.seed == BROKEN and self.outputs[0].token_ids:
                 raise RequestError("the executor failed")
@@ -133,6 +137,7 @@ class LLM:
         kv_cache_config=None,
     ):
         self._arguments = {name: value for name, value in locals().items() if name != "self"}
+        self._earlier = None
         assert Path(model).is_dir()
         assert not (guided_decoding_backend and skip_tokenizer_init), "guided decoding needs a tokenizer"
         record("start", **self._arguments)
@@ -161,7 +166,18 @@ class LLM:
             fields["images"] = [[*image.size, *image.getpixel((0, 0))] for image in inputs["multi_modal_data"]["image"]]
             fields["mm_processor_kwargs"] = inputs.get("mm_processor_kwargs")
         record("generate", prompt=prompt, streaming=streaming, **fields)
-        return RequestOutput(prompt, params, streaming)
+        result = RequestOutput(prompt, params, streaming)
+        if params.seed == SLOW_TO_SUBMIT:
+            self._wait_for_earlier(result)
+        return result
+
+    def _wait_for_earlier(self, result):
+        deadline = time.monotonic() + 10
+        while self._earlier and not self._earlier.outputs[0].finish_reason:
+            if time.monotonic() > deadline:
+                raise RuntimeError("running requests stood still during generate_async")
+            time.sleep(0.01)
+        self._earlier = result
 
     def shutdown(self):
         record("shutdown")

@@ -1,0 +1,79 @@
+"""The formats of tiktoken and SentencePiece files, for the tokenizers and the guard alike. Standard library only."""
+
+from __future__ import annotations
+
+import base64
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from tritok.checkpoint.files import damaged, read_text
+from tritok.parsing import decode_text
+
+_FIRST_RANK = re.compile(r"[A-Za-z0-9+/]+=* 0\r?\n")
+# Protobuf's wire types.
+_VARINT, _WITH_LENGTH = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}
+# The field of a SentencePiece model that holds a piece, and the field of a piece that holds its text.
+_PIECE = _PIECE_TEXT = 1
+
+
+def is_rank_file(data: bytes) -> bool:
+    """Whether this is a tiktoken file. GLM-4 gives its own the name that SentencePiece models have."""
+    try:
+        return _FIRST_RANK.match(decode_text(data[:64])) is not None
+    except UnicodeDecodeError:
+        return False
+
+
+def read_ranks(path: Path) -> dict[bytes, int]:
+    """A tiktoken file's tokens, and their ids."""
+    ranks: dict[bytes, int] = {}
+    for line in filter(str.strip, read_text(path).split("\n")):
+        try:
+            piece, rank = line.split()
+            if int(rank) != len(ranks):
+                raise ValueError
+            ranks[base64.b64decode(piece, validate=True)] = int(rank)
+        except ValueError:
+            raise damaged(path, f"entry {len(ranks) + 1} is not base64 and its rank") from None
+    return ranks
+
+
+def read_pieces(model: bytes) -> list[str]:
+    """A SentencePiece model's pieces, in the order of their ids."""
+    entries = (entry for number, entry in _protobuf_fields(model) if number == _PIECE)
+    return [dict(_protobuf_fields(entry))[_PIECE_TEXT].decode(errors="replace") for entry in entries]
+
+
+def is_whole_model(model: bytes) -> bool:
+    """A SentencePiece file cut between two pieces still parses. A whole one has its trainer's settings after them."""
+    return any(number != _PIECE for number, _ in _protobuf_fields(model))
+
+
+def _protobuf_fields(message: bytes) -> Iterator[tuple[int, bytes]]:
+    """The number and the content of each field that has a length."""
+    position = 0
+    while position < len(message):
+        key, position = _varint(message, position)
+        number, wire_type = divmod(key, 8)
+        if wire_type == _VARINT:
+            _, position = _varint(message, position)
+        elif wire_type == _WITH_LENGTH:
+            length, position = _varint(message, position)
+            yield number, message[position : position + length]
+            position += length
+        else:
+            position += _FIXED_SIZES[wire_type]
+
+
+def _varint(message: bytes, position: int) -> tuple[int, int]:
+    """The number at `position`, and the position after it."""
+    value = shift = 0
+    while True:
+        byte = message[position]
+        position += 1
+        value |= (byte & 0x7F) << shift
+        shift += 7
+        if byte < 0x80:
+            return value, position

@@ -1,0 +1,30 @@
+"""The one way in which tritok reads bytes as text, and text as a switch or a path. Standard library only."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+
+_TRUE = ("true", "1", "t", "y", "yes", "on")
+_FALSE = ("false", "0", "f", "n", "no", "off")
+
+
+def decode_text(data: bytes) -> str:
+    """UTF-8, or the UTF-16 that Windows shells write, without a byte order mark. Raises `UnicodeDecodeError`."""
+    return data.decode(json.detect_encoding(data))
+
+
+def parse_boolean(text: str) -> bool | None:
+    """None for text that says neither yes nor no."""
+    word = text.strip().lower()
+    if word in _TRUE:
+        return True
+    if word in _FALSE:
+        return False
+    return None
+
+
+def as_path(text: str | Path) -> Path:
+    """A path from a config. Triton's Python stub takes file names for ASCII, whatever the locale."""
+    return Path(os.fsdecode(str(text).encode(errors="surrogateescape"))).expanduser()
