@@ -9,12 +9,12 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 from tests.support import nvidia
+from tritok import contract
 from tritok.checkpoint.model import Checkpoint
+from tritok.contract import MANY, Tensor
 from tritok.settings import Settings
-from tritok.triton import contract
-from tritok.triton.contract import MANY, Tensor
-from tritok.triton.deployment import deployment_files, resolve
-from tritok.triton.repository import model_config, write_repository
+from tritok.triton.repository.deployment import deployment_files, resolve
+from tritok.triton.repository.writer import model_config, write_repository
 
 # Engine input -> output of preprocessing, for the ten that NVIDIA's always makes.
 TEN = {name: output for name, output in contract.STOCK_OUTPUT_NAMES.items() if name != "prompt_table_extra_ids"}

@@ -21,7 +21,7 @@ WAIVERS = ((), ("protobuf",))
 PROOF = """
 import fastapi, tritok.triton.loopback, uvicorn
 from tritok.settings import Settings
-from tritok.triton.repository import repository_files
+from tritok.triton.repository.writer import repository_files
 assert repository_files(Settings())
 """
 

@@ -4,7 +4,7 @@
 from pathlib import Path
 
 from tritok.settings import Settings
-from tritok.triton.repository import repository_files
+from tritok.triton.repository.writer import repository_files
 
 ROOT = Path(__file__).resolve().parent.parent
 

@@ -13,9 +13,9 @@ from tests.support import nvidia
 from tests.support.data import ROOT, make_folder
 from tests.support.nvidia import make_engine
 from tests.support.server import Served, free_ports, tritok
-from tritok.checkpoint.pieces import byte_level_bytes
+from tritok.checkpoint.tokenizer.token_bytes import byte_level_bytes
 from tritok.cli import main
-from tritok.triton.repository import parameters_of, read_config
+from tritok.triton.repository.writer import parameters_of, read_config
 
 
 @pytest.fixture

@@ -11,10 +11,10 @@ from tests.support import nvidia
 from tests.support.data import ROOT, checkpoint, ids_of, make_folder, shared
 from tests.support.nvidia import make_engine, write_model
 from tritok.checkpoint.files import Folder
-from tritok.checkpoint.vocab import load_tokenizer
+from tritok.checkpoint.tokenizer.load import load_tokenizer
 from tritok.cli import main
-from tritok.engines.guard.vocabulary import read_vocabulary
-from tritok.triton import pbtxt
+from tritok.guard import pbtxt
+from tritok.guard.vocabulary import read_vocabulary
 
 IMAGE = "nvcr.io/nvidia/tritonserver:{}-trtllm-python-py3"
 BARE = (sys.executable, "-I", "-S", ROOT / "scripts/check_versions.py")

@@ -16,7 +16,7 @@ from tritok.checkpoint.model import Checkpoint
 from tritok.engines.llmapi.arguments import llm_arguments
 from tritok.errors import TritokError
 from tritok.settings import Settings
-from tritok.triton.deployment import resolve
+from tritok.triton.repository.deployment import resolve
 
 TEXT = "one two three four five"
 SLOW, BROKEN, SLOW_TO_SUBMIT = 1001, 1002, 1003

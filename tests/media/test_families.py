@@ -13,8 +13,8 @@ from tritok import RequestError
 from tritok.engines.hf.backend import TransformersBackend
 from tritok.engines.job import read_jobs
 from tritok.engines.media import model_inputs
+from tritok.serving.tensors import engine_input, needed_inputs
 from tritok.settings import Settings
-from tritok.triton.tensors import engine_input, needed_inputs
 
 every_family = pytest.mark.parametrize("name", BUILDERS)
 

@@ -14,7 +14,7 @@ from tests.media.samples import asking, audio, audio_file, image, image_file, im
 from tests.media.site import Site
 from tests.support.data import assistant, checkpoint, edited, ids_of, make_folder, prepare, preprocessor, system, user
 from tests.support.server import tritok
-from tritok import RequestError, TritokError, payload
+from tritok import RequestError, TritokError, media_tensor
 from tritok.engines.media import llm_inputs
 from tritok.preprocessing.media import files
 from tritok.preprocessing.media.arrays import normalise
@@ -145,7 +145,7 @@ def test_llmapi_gets_the_files_and_one_placeholder_each(vl):
     ((samples, rate),) = heard["multi_modal_data"]["audio"]
     assert rate == 16_000 and np.array_equal(samples, tone(1))
     with refused("multimodal_data is not"):
-        llm_inputs(np.frombuffer(payload.pack({"0": np.zeros(3)}, kind="image", options={}), np.uint8))
+        llm_inputs(np.frombuffer(media_tensor.pack({"0": np.zeros(3)}, kind="image", options={}), np.uint8))
 
 
 def test_encode_shows_the_arrays(vl):

@@ -17,7 +17,7 @@ from tests.media.site import Site
 from tests.support.data import assistant, user
 from tests.support.gateway import Gateway
 from tests.support.server import Served, as_body
-from tritok import payload
+from tritok import media_tensor
 
 QUESTION = "What colour is this image? Answer in one word."
 WHOLE = {"do_image_splitting": False}
@@ -109,7 +109,7 @@ class TestQwen2VL:
         assert "only text and image" in server.refusal(messages=asking(tone(1)))
 
     @pytest.mark.parametrize(
-        "data", [b"\x09" * 40, payload.pack({"max_new_tokens": np.ones(1)})], ids=["noise", "name"]
+        "data", [b"\x09" * 40, media_tensor.pack({"max_new_tokens": np.ones(1)})], ids=["noise", "name"]
     )
     def test_the_engine_takes_only_media_as_media(self, server, data):
         tensors = {"input_ids": [[1]], "input_lengths": [[1]], "request_output_len": [[1]]}

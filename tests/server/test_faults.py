@@ -93,9 +93,8 @@ def test_with_a_full_dev_shm_a_large_response_is_an_error_that_names_the_fix(mis
         # Each row's bias is 128 KB. The longer prompts are answered from a thread.
         for text in ("tide", "tide " * 100):
             rows = {"QUERY": [[text]] * 128, "LOGIT_BIAS": [['{"5": 1}']] * 128}
-            with tritonclient.grpc.InferenceServerClient(server.grpc_url) as client:
-                with pytest.raises(InferenceServerException, match="--shm-size"):
-                    client.infer("preprocessing", triton_inputs(tritonclient.grpc, rows), client_timeout=20)
+            with pytest.raises(InferenceServerException, match="--shm-size"):
+                server.infer("preprocessing", **rows)
         # 32 copies of the prompt, in each of 128 rows.
         wide = {"text_input": [[WORDS * 20]] * 128, "exclude_input_in_output": [[False]] * 128}
         wide |= {"max_tokens": [[1]] * 128, "beam_width": np.full((128, 1), 32, np.int32)}

@@ -13,7 +13,7 @@ import requests
 from tests.support.data import SMOLLM, ids_of, user
 from tests.support.gateway import gateway_for, summary
 from tests.support.server import tritok
-from tritok.openai.upstream import Deployment
+from tritok.gateway.upstream import Deployment
 
 # The `openai` package deprecates /v1/completions.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")

@@ -11,7 +11,7 @@ import pytest
 from tests.support.data import ROOT, make_folder
 from tests.support.server import Served, free_ports, tritok, wait_for
 from tritok.settings import Settings
-from tritok.triton.repository import repository_files
+from tritok.triton.repository.writer import repository_files
 
 WORDS = " ".join(["tide"] * 40)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support.data import ids_of
-from tritok.triton import contract
+from tritok import contract
 
 # It applies the chat template itself.
 TEMPLATED = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"

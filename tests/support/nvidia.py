@@ -5,7 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
-from tritok.triton.repository import parameters_of, read_config
+from tritok.triton.repository.writer import parameters_of, read_config
 
 VERSIONS = (
     *("0.12.0", "0.13.0", "0.14.0", "0.15.0", "0.16.0", "0.17.0.post1", "0.18.2", "0.19.0"),

@@ -142,7 +142,8 @@ class Served:
         """Unary gRPC."""
         wanted = [tritonclient.grpc.InferRequestedOutput(name) for name in outputs]
         with tritonclient.grpc.InferenceServerClient(self.grpc_url) as client:
-            return arrays_of(client.infer(model, triton_inputs(tritonclient.grpc, tensors), outputs=wanted or None))
+            inputs = triton_inputs(tritonclient.grpc, tensors)
+            return arrays_of(client.infer(model, inputs, outputs=wanted or None, client_timeout=120))
 
     def infer_stream(self, model, request_id="", **tensors):
         """Each response of a gRPC stream. Closing the generator cancels the request."""

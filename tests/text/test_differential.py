@@ -13,7 +13,7 @@ import tiktoken
 import tokenizers
 
 from tests.support.data import checkpoint, ids_of, make_folder, preprocessor
-from tritok.checkpoint import fast
+from tritok.checkpoint.tokenizer import fast
 
 ATOMS = [
     *(" ", "  ", "    ", "\n", "\n\n", "\r\n", "\r", "\t", "\x0b", "\x0c", "\x1c", "\x85", "\xa0", "\u2028", "\u3000"),

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from tests.support.data import checkpoint, preprocessor
 from tritok import RequestError
-from tritok.checkpoint import fast
-from tritok.postprocessing.reply import whole_reply
+from tritok.checkpoint.tokenizer import fast
+from tritok.postprocessing.reader import whole_reply
 from tritok.preprocessing.request import CHECKS, rows_of_body
-from tritok.triton import tensors
+from tritok.serving import tensors
 
 KEYS = ["role", "content", "type", "text", "tool_calls", "function", "name", "arguments", "parameters", "id", "tools"]
 KEYS += ["metadata", "reasoning_content", "function_call", "image_url", "properties", "$ref", "enable_thinking", "5"]

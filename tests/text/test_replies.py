@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.data import checkpoint, preprocessor
-from tritok.plan import ReplyPlan
 from tritok.postprocessing.holdback import Scanner
-from tritok.postprocessing.reply import Reply, whole_reply
+from tritok.postprocessing.reader import Reader, whole_reply
+from tritok.prompt import ReplyPlan
 
 ATOMS = [
     "the",
@@ -43,7 +43,7 @@ def tokenizer(request):
 
 
 def streamed(tokenizer, plan, ids, cuts):
-    reply = Reply(tokenizer.detokenizer, plan)
+    reply = Reader(tokenizer.detokenizer, plan)
     deltas = [reply.feed(ids[a:b]) for a, b in pairwise([0, *sorted(cuts), max([len(ids), *cuts])])]
     last = reply.finish()
     return [delta.text for delta in [*deltas, last]], last
@@ -126,7 +126,7 @@ def test_special_tokens_can_be_shown(qwen_chat):
 def test_other_decoders_stream_what_they_decode_whole(name):
     from tritok.checkpoint.files import Folder
     from tritok.checkpoint.locate import locate
-    from tritok.checkpoint.vocab import load_tokenizer
+    from tritok.checkpoint.tokenizer.load import load_tokenizer
 
     tokenizer = load_tokenizer(Folder(locate(name)))
     text = "the unbelievable tokenization of tides"

@@ -9,11 +9,10 @@ import pytest
 
 from tests.support.data import assistant, checkpoint, edited, ids_of, make_folder, prepare, preprocessor, system, user
 from tests.support.server import tritok
-from tritok import RequestError, TritokError
+from tritok import RequestError, TritokError, contract
 from tritok.preprocessing.request import CHECKS, rows_of_body
+from tritok.serving.tensors import engine_input, word_list
 from tritok.settings import Settings
-from tritok.triton import contract
-from tritok.triton.tensors import engine_input, word_list
 
 HI = {"text_input": "Hi"}
 
@@ -207,7 +206,7 @@ def test_the_command_line(qwen_chat):
 
 def test_the_text_path_imports_neither_torch_nor_transformers(smollm):
     code = (
-        "import sys; from tritok.cli import main; import tritok.triton.driver;"
+        "import sys; from tritok.cli import main; import tritok.serving.service;"
         f"main(['encode', {str(smollm)!r}, 'Hi']); sys.exit('torch' in sys.modules or 'transformers' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0

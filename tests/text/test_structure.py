@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.data import assistant, checkpoint, prepare, preprocessor, shared, user
 from tritok.errors import RequestError
-from tritok.postprocessing.reply import whole_reply
+from tritok.postprocessing.reader import whole_reply
 
 PARAMETERS = {
     "type": "object",

@@ -17,7 +17,7 @@ from tests.support.data import (
     user,
 )
 from tritok import CheckpointError, RequestError
-from tritok.checkpoint.template import ChatTemplate
+from tritok.checkpoint.template.chat_template import ChatTemplate
 from tritok.preprocessing.chat import TemplateChat
 from tritok.preprocessing.messages import read_conversation
 from tritok.preprocessing.request import parse_request

@@ -10,14 +10,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tritok.checkpoint.pieces import PieceTable
-from tritok.plan import ReplyPlan
-from tritok.postprocessing import call_formats
-from tritok.postprocessing.reply import Reply
+from tritok.checkpoint.tokenizer.token_bytes import TokenBytes
+from tritok.formats import calls as call_formats
+from tritok.postprocessing.reader import Reader
+from tritok.prompt import ReplyPlan
 
 MARKERS = sorted({"<think>", "</think>"}.union(*[(f.opener, *f.inner) for f in call_formats.FORMATS.values()]))
 # A token for each byte, so that a reply can be cut anywhere, and a special token for each marker.
-TABLE = PieceTable([*(bytes([n]) for n in range(256)), *map(str.encode, MARKERS)], range(256, 256 + len(MARKERS)))
+TABLE = TokenBytes([*(bytes([n]) for n in range(256)), *map(str.encode, MARKERS)], range(256, 256 + len(MARKERS)))
 TYPES = {"tide": {"port": ["string"], "code": ["string"], "days": ["integer"], "unit": ["null", "string"]}}
 
 
@@ -37,7 +37,7 @@ def plan_for(parser, **changes):
 
 def read(plan, ids, cuts=()):
     """The content, reasoning, calls and finish reason."""
-    reply = Reply(TABLE, plan)
+    reply = Reader(TABLE, plan)
     deltas = [*(reply.feed(ids[a:b]) for a, b in pairwise([0, *cuts, len(ids)])), reply.finish()]
     assert not any(delta.tool_calls or delta.finish_reason for delta in deltas[:-1])
     found = [call["function"] for call in json.loads(deltas[-1].tool_calls or "[]")]
@@ -209,7 +209,7 @@ def test_a_continued_glm_reply_keeps_its_first_space():
 
 
 def test_text_is_not_held_back_for_a_call_that_may_come():
-    reply = Reply(TABLE, plan_for("hermes", reasoning="possible"))
+    reply = Reader(TABLE, plan_for("hermes", reasoning="possible"))
     given_out = [reply.feed(encode(text)).text for text in ("Low", " tide <", "b> ", "<tool_call>{")]
     assert given_out == ["Low", " tide", " <b>", ""]
 

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 from tritok.checkpoint import special_ids
 from tritok.checkpoint.files import Folder
-from tritok.checkpoint.habits import find_turn_end
 from tritok.checkpoint.locate import locate
 from tritok.checkpoint.modality import Modality, find_modality
 from tritok.checkpoint.special_ids import Sourced, SpecialIds
-from tritok.checkpoint.template import ChatTemplate, load_template
-from tritok.checkpoint.vocab import Tokenizer, load_tokenizer
+from tritok.checkpoint.template.chat_template import ChatTemplate, load_template
+from tritok.checkpoint.template.probe import find_turn_end
+from tritok.checkpoint.tokenizer.base import Tokenizer
+from tritok.checkpoint.tokenizer.load import load_tokenizer
 from tritok.errors import CheckpointError, show
 from tritok.parsing import parse_boolean
 from tritok.settings import Settings

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tritok.checkpoint.families import COMPANION_STOPS
 from tritok.checkpoint.files import Folder, token_text
-from tritok.checkpoint.vocab import Tokenizer
+from tritok.checkpoint.tokenizer.base import Tokenizer
 from tritok.errors import CheckpointError, show
 
 _GENERATION = "generation_config.json"

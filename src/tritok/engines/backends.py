@@ -8,10 +8,10 @@ from pathlib import Path
 from tritok.checkpoint.locate import locate
 from tritok.checkpoint.model import Checkpoint
 from tritok.engines.echo import EchoBackend
-from tritok.engines.guard.engine import read_engine
-from tritok.engines.guard.runtime import package_folder
 from tritok.engines.job import Backend
 from tritok.errors import TritokError
+from tritok.guard.engine import read_engine
+from tritok.guard.runtime import package_folder
 from tritok.settings import Settings
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tritok import payload
-from tritok.payload import Array
+from tritok import media_tensor
+from tritok.media_tensor import Array
 
 # What processors return. Any other name would reach `generate` as an argument of the client's choosing.
 _PER_TOKEN = frozenset(("token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids"))
@@ -21,10 +21,10 @@ _PER_ITEM = frozenset(
 
 def model_inputs(data: Array, length: int) -> dict[str, Array]:
     """For transformers: the processor's arrays for a prompt of `length` ids, with its placeholders expanded."""
-    arrays, _ = payload.unpack(data)
+    arrays, _ = media_tensor.unpack(data)
     for name, array in arrays.items():
         if name not in _PER_ITEM and (name not in _PER_TOKEN or array.shape != (1, length)):
-            raise payload.not_ours()
+            raise media_tensor.not_ours()
     return arrays
 
 
@@ -33,7 +33,7 @@ def llm_inputs(data: Array) -> dict[str, Any]:
 
     Images are PIL images, and clips are (samples, rate). A prompt without media gets no entries.
     """
-    arrays, notes = payload.unpack(data)
+    arrays, notes = media_tensor.unpack(data)
     if not arrays:
         return {}
     kind, options, rate = notes.get("kind"), notes.get("options"), notes.get("rate")
@@ -46,7 +46,7 @@ def llm_inputs(data: Array) -> dict[str, Any]:
     elif kind == "audio" and type(rate) is int and all(a.dtype == np.float32 and a.ndim == 1 for a in items):
         decoded = [(item, rate) for item in items]
     else:
-        raise payload.not_ours()
-    if not isinstance(options, dict) or not options.keys() <= payload.PROCESSOR_OPTIONS:
-        raise payload.not_ours()
+        raise media_tensor.not_ours()
+    if not isinstance(options, dict) or not options.keys() <= media_tensor.PROCESSOR_OPTIONS:
+        raise media_tensor.not_ours()
     return {"multi_modal_data": {kind: decoded}, "mm_processor_kwargs": options}

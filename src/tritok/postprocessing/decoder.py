@@ -6,7 +6,7 @@ import codecs
 from collections.abc import Iterable
 from typing import Protocol
 
-from tritok.checkpoint.pieces import Detokenizer, OpaqueDecoder, PieceTable
+from tritok.checkpoint.tokenizer.token_bytes import Detokenizer, OpaqueDecoder, TokenBytes
 
 _Utf8 = codecs.getincrementaldecoder("utf-8")
 _MOST_PENDING = 16
@@ -22,7 +22,7 @@ def make_decoder(
     vocabulary: Detokenizer, skip_special: bool, continues_text: bool, keep: Iterable[str] = ()
 ) -> Decoder:
     """`keep` names special tokens that a parser needs to see."""
-    if isinstance(vocabulary, PieceTable):
+    if isinstance(vocabulary, TokenBytes):
         return _PieceDecoder(vocabulary, skip_special, continues_text, keep)
     return _WindowDecoder(vocabulary, skip_special, keep)
 
@@ -30,7 +30,7 @@ def make_decoder(
 class _PieceDecoder:
     """Appends each token's bytes and gives out the whole characters. Invalid bytes become U+FFFD."""
 
-    def __init__(self, table: PieceTable, skip_special: bool, continues_text: bool, keep: Iterable[str]) -> None:
+    def __init__(self, table: TokenBytes, skip_special: bool, continues_text: bool, keep: Iterable[str]) -> None:
         self._table = table
         self._skipped = table.special if skip_special else frozenset()
         self._keep = [marker.encode() for marker in keep]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from enum import Enum, auto
 
-from tritok.plan import ReplyPlan
-from tritok.postprocessing.call_formats import FORCED, FORMATS, Call, CallFormat, Reading, after_space, ends_within
+from tritok.formats.calls import FORCED, FORMATS, CallFormat, Reading, ToolCall, after_space, ends_within
 from tritok.postprocessing.holdback import Scanner, TrailingSpace
+from tritok.prompt import ReplyPlan
 
 # A reading that finds no call may have gone through all the text. Bounding those keeps the work linear.
 _MOST_MISSES = 32
@@ -64,7 +64,7 @@ class ToolCallParser:
             self._spoke = True
         return text
 
-    def finish(self, cut: bool) -> tuple[str, list[Call]]:
+    def finish(self, cut: bool) -> tuple[str, list[ToolCall]]:
         """The rest of the answer, and the calls. A call that was `cut` short is dropped, markup and all."""
         space = self._trailing.finish()
         if self._state is not _State.CALLS:
@@ -78,13 +78,13 @@ class ToolCallParser:
             words = space + words if space else rest.rstrip()
         return words, calls if self._plan.parallel_tool_calls else calls[:1]
 
-    def _read(self, text: str, cut: bool) -> tuple[list[Call], str, bool]:
+    def _read(self, text: str, cut: bool) -> tuple[list[ToolCall], str, bool]:
         """The calls, the text around them, and whether half a call was dropped.
 
         Text that only looks like a call stays text, so nothing that the model wrote is lost.
         """
         shown = "" if self._format.control and self._plan.skip_special_tokens else self._opener
-        calls: list[Call] = []
+        calls: list[ToolCall] = []
         rest: list[str] = []
         position, misses, bare = 0, 0, self._bare
         while True:

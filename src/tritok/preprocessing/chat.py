@@ -12,16 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from tritok.checkpoint.fast import Ids
-from tritok.checkpoint.habits import Habits, learn_habits
 from tritok.checkpoint.modality import Modality
-from tritok.checkpoint.shield import Shield
-from tritok.checkpoint.template import ChatTemplate, Message
-from tritok.checkpoint.vocab import Tokenizer
+from tritok.checkpoint.template.chat_template import ChatTemplate, Message
+from tritok.checkpoint.template.probe import TemplateForms, probe_forms
+from tritok.checkpoint.tokenizer.base import Tokenizer
+from tritok.checkpoint.tokenizer.control_mask import ControlMask
+from tritok.checkpoint.tokenizer.fast import Ids
+from tritok.checks import parse_json, refuse
 from tritok.errors import RequestError
 from tritok.preprocessing.layouts import with_metadata_calls
 from tritok.preprocessing.messages import Conversation, text_of
-from tritok.preprocessing.values import parse_json, refuse
 from tritok.settings import Settings
 
 _ROLES = frozenset(("system", "developer", "user", "assistant", "tool"))
@@ -38,10 +38,10 @@ _MOST_SHAPES = 512
 
 @dataclass(frozen=True)
 class Rendered:
-    """A prompt's text. Control strings from users are masked in it, and only `shield` knows them."""
+    """A prompt's text. Control strings from users are masked in it, and only `mask` knows them."""
 
     text: str
-    shield: Shield
+    mask: ControlMask
 
 
 class TemplateChat:
@@ -53,21 +53,21 @@ class TemplateChat:
         self._template = template
         self._tokenizer = tokenizer
         self._settings = settings
-        self._habits = {tools: learn_habits(template, tools) for tools in (False, True)}
+        self._forms = {tools: probe_forms(template, tools) for tools in (False, True)}
         quoted = re.findall(r"""role['"]?\]?\s*[!=]=\s*['"](\w+)['"]""", template.text() + template.text(True))
-        self._roles = _ROLES.union(quoted, ["observation"] * self._habits[False].metadata_calls)
+        self._roles = _ROLES.union(quoted, ["observation"] * self._forms[False].metadata_calls)
         self._knows_developer = "developer" in template.text()
         self._whole_shapes: set[int] = set()
 
     @property
     def metadata_calls(self) -> bool:
-        return self._habits[False].metadata_calls
+        return self._forms[False].metadata_calls
 
     def encode(self, conversation: Conversation) -> Ids:
         return self.ids_of(self.render(conversation))
 
     def ids_of(self, rendered: Rendered) -> Ids:
-        ids, prefix = self._tokenizer.encode(rendered.text, rendered.shield), self._tokenizer.prefix
+        ids, prefix = self._tokenizer.encode(rendered.text, rendered.mask), self._tokenizer.prefix
         # Unlike a tokenizer, a processor adds the BOS that its template leaves out.
         if self._modality and prefix and tuple(ids[: len(prefix)]) != prefix:
             return np.concatenate([prefix, ids], dtype=np.int32)
@@ -75,25 +75,25 @@ class TemplateChat:
 
     def render(self, conversation: Conversation, check: bool = True) -> Rendered:
         """Each image or clip becomes one anchor. With `check`, a template that drops something is an error."""
-        shield = self._tokenizer.shield()
-        habits = self._habits[bool(conversation.tools)]
-        if habits.string_content and _is_plain(conversation.messages, shield):
+        mask = self._tokenizer.control_mask()
+        forms = self._forms[bool(conversation.tools)]
+        if forms.string_content and _is_plain(conversation.messages, mask):
             messages = list(conversation.messages)
         else:
-            messages = self._place_media(conversation.messages, habits) if self._modality else conversation.messages
-            messages = [self._adapt(n, message, habits, shield) for n, message in enumerate(messages)]
+            messages = self._place_media(conversation.messages, forms) if self._modality else conversation.messages
+            messages = [self._adapt(n, message, forms, mask) for n, message in enumerate(messages)]
         adapted = replace(
             conversation,
             messages=messages,
-            tools=shield.hide_all(conversation.tools),
-            variables=shield.hide_all(conversation.variables),
+            tools=mask.hide_all(conversation.tools),
+            variables=mask.hide_all(conversation.variables),
         )
         if conversation.continue_final:
             # The space shows whether the template trims a message's end.
             messages[-1] = {**messages[-1], "content": append_text(messages[-1]["content"], _CUT + " ")}
-        text = self._run(adapted, habits)
+        text = self._run(adapted, forms)
         if check:
-            self._check_nothing_dropped(adapted, habits)
+            self._check_nothing_dropped(adapted, forms)
         if conversation.continue_final:
             text, found, after = text.rpartition(_CUT)
             if not found:
@@ -101,13 +101,13 @@ class TemplateChat:
                     "The chat template leaves out the last message, so it cannot be continued.", "template"
                 )
             text = text if after.startswith(" ") else text.rstrip()
-        return Rendered(text, shield)
+        return Rendered(text, mask)
 
-    def _run(self, conversation: Conversation, habits: Habits) -> str:
+    def _run(self, conversation: Conversation, forms: TemplateForms) -> str:
         messages, tools = conversation.messages, conversation.tools or None
-        if habits.metadata_calls:
+        if forms.metadata_calls:
             messages = with_metadata_calls(conversation)
-        elif habits.empty_content is None:
+        elif forms.empty_content is None:
             messages = [{**m, "content": m["content"] or None} if "tool_calls" in m else m for m in messages]
         return self._template.render(
             messages,
@@ -118,7 +118,7 @@ class TemplateChat:
             self._settings.max_template_seconds,
         )
 
-    def _place_media(self, messages: list[Message], habits: Habits) -> list[Message]:
+    def _place_media(self, messages: list[Message], forms: TemplateForms) -> list[Message]:
         """Swaps each source for the part that the template knows or, if it takes only strings, for a `marker`."""
         modality, numbers = self._modality, count(1)
         assert modality
@@ -126,28 +126,28 @@ class TemplateChat:
         def place(part: Message) -> Message:
             if "source" not in part:
                 return part
-            if habits.part_content:
+            if forms.part_content:
                 return self._media_part
             return {"marker": modality.marker.format(anchor=modality.anchor, n=next(numbers))}
 
         return [m if isinstance(m["content"], str) else {**m, "content": [*map(place, m["content"])]} for m in messages]
 
-    def _adapt(self, n: int, message: Message, habits: Habits, shield: Shield) -> Message:
+    def _adapt(self, n: int, message: Message, forms: TemplateForms, mask: ControlMask) -> Message:
         """One message in the form that the template needs, with untrusted control strings masked."""
         role, content = message["role"], message["content"]
         if role not in self._roles:
             refuse(f"messages[{n}].role", role, f"one of {', '.join(sorted(self._roles))}")
         trusted = role in _TRUSTED_ROLES
-        if isinstance(content, list) and not habits.part_content and all("text" in part for part in content):
+        if isinstance(content, list) and not forms.part_content and all("text" in part for part in content):
             content = text_of(content)
         if isinstance(content, str):
-            content = content if trusted else shield.hide(content)
-            if not habits.string_content:
+            content = content if trusted else mask.hide(content)
+            if not forms.string_content:
                 content = [{"type": "text", "text": content}]
         elif not trusted:
-            texts = iter(shield.hide_pieces([part["text"] for part in content if "text" in part]))
+            texts = iter(mask.hide_pieces([part["text"] for part in content if "text" in part]))
             content = [{**part, "text": next(texts)} if "text" in part else part for part in content]
-        if isinstance(content, list) and not habits.part_content and habits.string_content:
+        if isinstance(content, list) and not forms.part_content and forms.string_content:
             content = "".join(part.get("marker") or part["text"] for part in content)
         adapted = {
             "role": "system" if role == "developer" and not self._knows_developer else role,
@@ -156,21 +156,21 @@ class TemplateChat:
         if len(message) > 2:
             for key, value in message.items():
                 if key == "tool_calls":
-                    value = [self._adapt_call(f"messages[{n}].tool_calls[{k}]", c, habits) for k, c in enumerate(value)]
+                    value = [self._adapt_call(f"messages[{n}].tool_calls[{k}]", c, forms) for k, c in enumerate(value)]
                 if key not in adapted:
-                    adapted[shield.hide(key)] = value if trusted and key in _TRUSTED_KEYS else shield.hide_all(value)
+                    adapted[mask.hide(key)] = value if trusted and key in _TRUSTED_KEYS else mask.hide_all(value)
         return adapted
 
-    def _adapt_call(self, where: str, call: Message, habits: Habits) -> Message:
+    def _adapt_call(self, where: str, call: Message, forms: TemplateForms) -> Message:
         arguments = call["function"]["arguments"]
         if isinstance(arguments, str):
-            if not habits.string_arguments:
+            if not forms.string_arguments:
                 arguments = parse_json(f"{where}.function.arguments", arguments, self._settings)
-        elif not habits.object_arguments:
+        elif not forms.object_arguments:
             arguments = json.dumps(arguments, ensure_ascii=False)
         return {**call, "function": {**call["function"], "arguments": arguments}}
 
-    def _check_nothing_dropped(self, conversation: Conversation, habits: Habits) -> None:
+    def _check_nothing_dropped(self, conversation: Conversation, forms: TemplateForms) -> None:
         """Renders the conversation's shape with marks for its text. A shape that passed is remembered."""
         given = conversation.messages
         shape = hash(
@@ -206,7 +206,7 @@ class TemplateChat:
             elif text_of(message["content"]):
                 message = {**message, "content": append_text(message["content"], mark(where))}
             messages.append(message)
-        text = self._run(replace(conversation, messages=messages, tools=tools), habits)
+        text = self._run(replace(conversation, messages=messages, tools=tools), forms)
         for number in sorted(expected.keys() - set(_MARKS.findall(text))):
             raise RequestError(
                 f"The chat template would drop {expected[number]}, which this model has no place for. "
@@ -231,12 +231,12 @@ def _media_part(template: ChatTemplate, modality: Modality) -> Message:
     return parts[0]
 
 
-def _is_plain(messages: list[Message], shield: Shield) -> bool:
+def _is_plain(messages: list[Message], mask: ControlMask) -> bool:
     """The usual chat, which needs no adapting: usual roles, each with one string, and nothing to hide."""
     if not _PLAIN_ROLES.issuperset(map(_ROLE, messages)) or max(map(len, messages)) > 2:
         return False
     contents = list(map(_CONTENT, messages))
-    return set(map(type, contents)) == {str} and shield.is_clean("\n".join(contents))
+    return set(map(type, contents)) == {str} and mask.is_clean("\n".join(contents))
 
 
 def append_text(content: Any, text: str) -> Any:

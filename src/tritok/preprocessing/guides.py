@@ -6,8 +6,8 @@ import re
 import warnings
 from typing import Any
 
+from tritok.checks import refuse
 from tritok.errors import RequestError, show
-from tritok.preprocessing.values import refuse
 
 # Unicode classes and named groups, which the engines know and Python's `re` spells otherwise or lacks.
 _CLASS = re.compile(r"\\[pP](\{[\w=^ -]+\}|[A-Z])")

@@ -1,6 +1,6 @@
 """A conversation -> ids, for families that keep their chat layout in code.
 
-These makers encode each role, line break and content apart, so a layout is a list of pieces, not one text.
+These makers encode each role, line break and content apart, so a layout is a list of segments, not one text.
 """
 
 from __future__ import annotations
@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tritok.checkpoint.fast import Ids
-from tritok.checkpoint.template import Message
-from tritok.checkpoint.vocab import Tokenizer
+from tritok.checkpoint.template.chat_template import Message
+from tritok.checkpoint.tokenizer.base import Tokenizer
+from tritok.checkpoint.tokenizer.fast import Ids
+from tritok.checks import refuse
 from tritok.errors import CheckpointError, RequestError
 from tritok.preprocessing.messages import Conversation, text_of
-from tritok.preprocessing.values import refuse
 
 # The prompts that these models were trained with.
 _QWEN_SYSTEM = "You are a helpful assistant."
@@ -27,7 +27,7 @@ _GLM4_TOOLS = (
 _GLM4_TOOL = "\n\n## {name}\n\n{schema}\n在调用上述函数时，请使用 Json 格式表示调用的参数。"
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
     text: str
     control: bool = False
 
@@ -51,17 +51,17 @@ def _turns(conversation: Conversation, roles: tuple[str, ...], tools: bool) -> l
     return turns
 
 
-def _chatml(conversation: Conversation) -> Iterator[Piece]:
+def _chatml(conversation: Conversation) -> Iterator[Segment]:
     turns = _turns(conversation, ("system", "user", "assistant"), tools=False)
-    start, end, newline = Piece("<|im_start|>", True), Piece("<|im_end|>", True), Piece("\n")
+    start, end, newline = Segment("<|im_start|>", True), Segment("<|im_end|>", True), Segment("\n")
     if turns[0]["role"] != "system":
         turns.insert(0, {"role": "system", "content": _QWEN_SYSTEM})
     for turn in turns:
-        yield from (start, Piece(turn["role"]), newline, Piece(turn["content"]))
+        yield from (start, Segment(turn["role"]), newline, Segment(turn["content"]))
         if turn is not turns[-1] or not conversation.continue_final:
             yield from (end, newline)
     if conversation.add_generation_prompt:
-        yield from (start, Piece("assistant"), newline)
+        yield from (start, Segment("assistant"), newline)
 
 
 def with_metadata_calls(conversation: Conversation) -> list[Message]:
@@ -82,11 +82,11 @@ def with_metadata_calls(conversation: Conversation) -> list[Message]:
 _GLM_ROLES = ("system", "user", "assistant", "tool", "observation")
 
 
-def _glm_turn(role: str, content: str, metadata: object = "") -> tuple[Piece, ...]:
-    return Piece(f"<|{role}|>", True), Piece(f"{metadata}\n"), Piece(content)
+def _glm_turn(role: str, content: str, metadata: object = "") -> tuple[Segment, ...]:
+    return Segment(f"<|{role}|>", True), Segment(f"{metadata}\n"), Segment(content)
 
 
-def _glm4(conversation: Conversation) -> Iterator[Piece]:
+def _glm4(conversation: Conversation) -> Iterator[Segment]:
     turns = with_metadata_calls(Conversation(_turns(conversation, _GLM_ROLES, tools=True), conversation.tools))
     for turn in turns:
         if turn.get("tools"):
@@ -99,17 +99,17 @@ def _glm4(conversation: Conversation) -> Iterator[Piece]:
         if turn["content"] or (turn is turns[-1] and conversation.continue_final):
             yield from _glm_turn(turn["role"], turn["content"], turn.get("metadata", ""))
     if conversation.add_generation_prompt:
-        yield Piece("<|assistant|>", True)
+        yield Segment("<|assistant|>", True)
 
 
-def _chatglm3(conversation: Conversation) -> Iterator[Piece]:
+def _chatglm3(conversation: Conversation) -> Iterator[Segment]:
     for turn in with_metadata_calls(Conversation(_turns(conversation, _GLM_ROLES, tools=False))):
         yield from _glm_turn(turn["role"], turn["content"], turn["metadata"])
     if conversation.add_generation_prompt:
-        yield Piece("<|assistant|>", True)
+        yield Segment("<|assistant|>", True)
 
 
-def _chatglm2(conversation: Conversation) -> Iterator[Piece]:
+def _chatglm2(conversation: Conversation) -> Iterator[Segment]:
     turns = _turns(conversation, ("user", "assistant"), tools=False)
     text = ""
     for n, turn in enumerate(turns):
@@ -119,14 +119,14 @@ def _chatglm2(conversation: Conversation) -> Iterator[Piece]:
             text += f"[Round {n // 2 + 1}]\n\n问：{turn['content']}\n\n答："
         else:
             text += turn["content"] + ("" if turn is turns[-1] else "\n\n")
-    yield Piece(text)
+    yield Segment(text)
 
 
 def _indented(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, indent=4)
 
 
-_LAYOUTS: dict[str, tuple[Callable[[Conversation], Iterator[Piece]], tuple[str, ...]]] = {
+_LAYOUTS: dict[str, tuple[Callable[[Conversation], Iterator[Segment]], tuple[str, ...]]] = {
     "chatml": (_chatml, ("<|im_start|>", "<|im_end|>")),
     "glm4": (_glm4, ("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>")),
     "chatglm3": (_chatglm3, ("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>")),

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tritok.checkpoint.fast import Ids
 from tritok.checkpoint.model import Checkpoint
-from tritok.checkpoint.vocab import Tokenizer
+from tritok.checkpoint.tokenizer.base import Tokenizer
+from tritok.checkpoint.tokenizer.fast import Ids
 from tritok.errors import RequestError, TritokError
 from tritok.preprocessing.messages import Conversation
 from tritok.settings import Settings

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from tritok.checkpoint.template import Message
+from tritok.checkpoint.template.chat_template import Message
+from tritok.checks import over_limit, refuse
 from tritok.errors import RequestError, show
 from tritok.preprocessing.media.parts import KINDS, read_part
 from tritok.preprocessing.request import Request
-from tritok.preprocessing.values import over_limit, refuse
 from tritok.settings import Settings
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
@@ -33,17 +33,17 @@ class Conversation:
 
 
 @dataclass(frozen=True)
-class Takes:
+class AcceptedMedia:
     """The kind of media that a model takes, if any, and what to say of every other part."""
 
     kind: str = ""
     otherwise: str = "this model takes only text"
 
 
-_ONLY_TEXT = Takes()
+_ONLY_TEXT = AcceptedMedia()
 
 
-def read_conversation(request: Request, settings: Settings, takes: Takes = _ONLY_TEXT) -> Conversation:
+def read_conversation(request: Request, settings: Settings, accepted: AcceptedMedia = _ONLY_TEXT) -> Conversation:
     assert request.messages is not None
     for name, items in (("messages", request.messages), ("tools", request.tools or [])):
         if len(items) > settings.max_messages:
@@ -52,7 +52,7 @@ def read_conversation(request: Request, settings: Settings, takes: Takes = _ONLY
         # The usual message needs nothing done.
         item
         if type(item) is dict and len(item) == 2 and type(item.get("content")) is type(item.get("role")) is str
-        else _message(f"messages[{n}]", item, takes)
+        else _message(f"messages[{n}]", item, accepted)
         for n, item in enumerate(request.messages)
     ]
     tools = [_tool(f"tools[{n}]", item) for n, item in enumerate(request.tools or [])]
@@ -82,7 +82,7 @@ def _switch(name: str, given: bool | None, variables: dict[str, Any]) -> bool | 
     return given if inner is None else inner
 
 
-def _message(where: str, item: Any, takes: Takes) -> Message:
+def _message(where: str, item: Any, accepted: AcceptedMedia) -> Message:
     if not isinstance(item, dict):
         refuse(where, item, "an object with a role and content")
     message = {key: value for key, value in item.items() if value is not None}
@@ -107,23 +107,23 @@ def _message(where: str, item: Any, takes: Takes) -> Message:
     may_be_empty = message["role"] == "assistant" or "tools" in message
     content = message.get("content", message.get("refusal", "") if may_be_empty else None)
     if isinstance(content, list):
-        content = [_part(f"{where}.content[{n}]", part, takes) for n, part in enumerate(content)] or ""
+        content = [_part(f"{where}.content[{n}]", part, accepted) for n, part in enumerate(content)] or ""
     elif not isinstance(content, str):
         refuse(f"{where}.content", content, "a string or a list of parts")
     message["content"] = content
     return message
 
 
-def _part(where: str, part: Any, takes: Takes) -> Message:
+def _part(where: str, part: Any, accepted: AcceptedMedia) -> Message:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     if not isinstance(part, dict):
         refuse(where, part, "an object with a type")
     kind = part.get("type", "text" if "text" in part else None)
     if kind not in (*_TEXT_PARTS, "refusal"):
-        if isinstance(kind, str) and KINDS.get(kind) == takes.kind:
-            return read_part(where, part, takes.kind)
-        raise RequestError(f"{where} has the type {show(kind)}, but {takes.otherwise}. Leave that part out.")
+        if isinstance(kind, str) and KINDS.get(kind) == accepted.kind:
+            return read_part(where, part, accepted.kind)
+        raise RequestError(f"{where} has the type {show(kind)}, but {accepted.otherwise}. Leave that part out.")
     key = "refusal" if kind == "refusal" else "text"
     if not isinstance(part.get(key), str):
         refuse(f"{where}.{key}", part.get(key), "a string")

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from tritok.checkpoint.fast import Ids
 from tritok.checkpoint.modality import why_no_media
 from tritok.checkpoint.model import Checkpoint
-from tritok.checkpoint.pieces import PieceTable
+from tritok.checkpoint.tokenizer.fast import Ids
+from tritok.checkpoint.tokenizer.token_bytes import TokenBytes
+from tritok.checks import over_limit, refuse
 from tritok.errors import RequestError
-from tritok.plan import Prompt, ReplyPlan
 from tritok.preprocessing import words
 from tritok.preprocessing.chat import TemplateChat
 from tritok.preprocessing.layouts import LayoutChat
@@ -24,11 +24,11 @@ from tritok.preprocessing.media.fetch import too_large
 from tritok.preprocessing.media.options import check_options
 from tritok.preprocessing.media.parts import mentions_media, sources_of
 from tritok.preprocessing.media.plain import PlainChat
-from tritok.preprocessing.messages import Conversation, Takes, read_conversation, text_of
+from tritok.preprocessing.messages import AcceptedMedia, Conversation, read_conversation, text_of
+from tritok.preprocessing.reply_plan import Structure
 from tritok.preprocessing.request import Request, parse_request
 from tritok.preprocessing.sampling import engine_options
-from tritok.preprocessing.structure import Structure
-from tritok.preprocessing.values import over_limit, refuse
+from tritok.prompt import Prompt, ReplyPlan
 from tritok.settings import MIB, Settings
 
 Row = Mapping[str, Any]
@@ -71,9 +71,9 @@ class Preprocessor:
         self.tokenizer.accelerate()
         modality = checkpoint.modality
         self.media = Media(checkpoint, self.settings) if modality else None
-        self._takes = Takes("", why_no_media(checkpoint.folder))
+        self._accepted = AcceptedMedia("", why_no_media(checkpoint.folder))
         if modality:
-            self._takes = Takes(modality.kind, f"{modality.name} takes only text and {modality.kind} parts")
+            self._accepted = AcceptedMedia(modality.kind, f"{modality.name} takes only text and {modality.kind} parts")
         template = None
         if checkpoint.template:
             template = TemplateChat(checkpoint.template, self.tokenizer, self.settings, modality)
@@ -87,7 +87,7 @@ class Preprocessor:
         start = checkpoint.folder.model_value("decoder_start_token_id")
         self._decoder_start = [start if isinstance(start, int) else checkpoint.ids.pad.value]
         self._prefix = np.array(self.tokenizer.prefix, dtype=np.int32)
-        self._has_dummy_space = isinstance(table := self.tokenizer.detokenizer, PieceTable) and table.dummy_space
+        self._has_dummy_space = isinstance(table := self.tokenizer.detokenizer, TokenBytes) and table.dummy_space
 
     def is_slow(self, rows: Sequence[Row]) -> bool:
         """Whether a request may take long enough for its neighbours to notice."""
@@ -139,7 +139,7 @@ class Preprocessor:
         if "messages" not in row:
             return row
         request = parse_request({"messages": row["messages"]}, self.settings)
-        messages = read_conversation(request, self.settings, self._takes).messages
+        messages = read_conversation(request, self.settings, self._accepted).messages
         if not sources_of(messages):
             return row
         return {**row, "messages": json.dumps(messages, ensure_ascii=False, default=lambda _: "")}
@@ -149,9 +149,9 @@ class Preprocessor:
             return None
         if request.mm_processor_kwargs:
             if not self.media:
-                raise RequestError(f"mm_processor_kwargs is for media, but {self._takes.otherwise}. Remove it.")
+                raise RequestError(f"mm_processor_kwargs is for media, but {self._accepted.otherwise}. Remove it.")
             check_options(request.mm_processor_kwargs, self.media.modality, self.settings)
-        return self._structure.offer_tools(request, read_conversation(request, self.settings, self._takes))
+        return self._structure.offer_tools(request, read_conversation(request, self.settings, self._accepted))
 
     def load_media(self, conversations: Sequence[Conversation]) -> None:
         """Gets the files of one request's conversations."""

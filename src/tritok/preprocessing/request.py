@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tritok import checks
+from tritok.checks import Check, boolean, integer, json_of, number, several, text, word
 from tritok.errors import RequestError, show
-from tritok.preprocessing import values
-from tritok.preprocessing.values import Check, boolean, integer, json_of, number, several, text, word
 from tritok.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -81,17 +81,17 @@ class Request:
 
 def _ids(name: str, value: Any, _: Settings) -> list[int]:
     if not isinstance(value, list) or not set(map(type, value)) <= {int}:
-        values.refuse(name, value, "a list of token ids")
+        checks.refuse(name, value, "a list of token ids")
     return value
 
 
 def _tool_choice(name: str, value: Any, settings: Settings) -> Any:
-    source = text(name, values.as_json_text(name, value), settings).strip()
-    return values.parse_json(name, source, settings) if source[:1] in ("{", '"') else source or None
+    source = text(name, checks.as_json_text(name, value), settings).strip()
+    return checks.parse_json(name, source, settings) if source[:1] in ("{", '"') else source or None
 
 
 def _guide(name: str, value: Any, settings: Settings) -> str:
-    return text(name, values.as_json_text(name, value), settings)
+    return text(name, checks.as_json_text(name, value), settings)
 
 
 _UINT64 = integer(0, 2**64 - 1)
@@ -155,11 +155,11 @@ def parse_request(fields: Mapping[str, Any], settings: Settings) -> Request:
 
     for name in ("beam_width", "num_return_sequences"):
         if clean.get(name, 1) > settings.max_sequences:
-            raise values.over_limit(name, clean[name], settings.max_sequences, "--max-sequences")
+            raise checks.over_limit(name, clean[name], settings.max_sequences, "--max-sequences")
     if 1 < request.beam_width < request.num_return_sequences:
-        values.refuse("num_return_sequences", request.num_return_sequences, f"at most beam_width, {request.beam_width}")
+        checks.refuse("num_return_sequences", request.num_return_sequences, f"at most beam_width, {request.beam_width}")
     if request.min_tokens and request.max_tokens and request.min_tokens > request.max_tokens:
-        values.refuse("min_tokens", request.min_tokens, f"at most max_tokens, {request.max_tokens}")
+        checks.refuse("min_tokens", request.min_tokens, f"at most max_tokens, {request.max_tokens}")
     words, weights = request.embedding_bias_words, request.embedding_bias_weights
     if len(words) != len(weights) and (any(words) or any(weights)):
         raise RequestError(
@@ -244,7 +244,7 @@ _JSON = ("messages", "tools")
 def rows_of_body(body: Any) -> list[dict[str, Any]]:
     """The prompts of a `/generate` body, as `tritok encode` reads it. A single value serves every prompt."""
     if not isinstance(body, dict):
-        values.refuse("The request", body, "a JSON object")
+        checks.refuse("The request", body, "a JSON object")
     nested = body.get("parameters")
     flat = {**body, **nested} if isinstance(nested, dict) else body
     check_unknown_keys([key for key in flat if key not in CHECKS and key not in ("id", "parameters")])

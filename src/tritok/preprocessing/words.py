@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from tritok.checkpoint.vocab import Tokenizer
+from tritok.checkpoint.tokenizer.base import Tokenizer
+from tritok.checks import number, over_limit, refuse
 from tritok.preprocessing.request import Request
-from tritok.preprocessing.values import number, over_limit, refuse
 from tritok.settings import Settings
 
 _BIAS = number(-100, 100)

@@ -12,7 +12,7 @@ import numpy as np
 
 from tritok.checkpoint.model import Checkpoint
 from tritok.errors import RequestError, TritokError, show
-from tritok.payload import Array
+from tritok.media_tensor import Array
 from tritok.preprocessing.media.parts import KINDS, read_part
 from tritok.preprocessing.pipeline import Preprocessor
 from tritok.preprocessing.request import CHECKS, Request

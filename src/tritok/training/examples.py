@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tritok.checkpoint.fast import Ids
+from tritok.checkpoint.tokenizer.fast import Ids
 from tritok.errors import RequestError
-from tritok.payload import Array
+from tritok.media_tensor import Array
 from tritok.preprocessing.media.expand import Expanded
 from tritok.preprocessing.messages import Conversation
 from tritok.preprocessing.pipeline import Preprocessor

@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tritok.checkpoint.families import COMPANION_STOPS
-from tritok.checkpoint.fast import Ids
 from tritok.checkpoint.model import Checkpoint
-from tritok.checkpoint.template import Message
+from tritok.checkpoint.template.chat_template import Message
+from tritok.checkpoint.tokenizer.fast import Ids
 from tritok.errors import RequestError
 from tritok.preprocessing.chat import TemplateChat, append_text
 from tritok.preprocessing.layouts import LayoutChat

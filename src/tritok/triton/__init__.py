@@ -1,1 +1,1 @@
-"""The tensor contract, the models that Triton loads, the repository writer and the launcher."""
+"""The models that Triton loads, the repository writer and the launcher."""

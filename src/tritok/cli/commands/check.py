@@ -11,7 +11,7 @@ from tritok.cli.options import MODEL_HELP, Subcommands, add_command, positive
 from tritok.errors import TritokError
 
 if TYPE_CHECKING:
-    from tritok.triton.guard import Guard
+    from tritok.guard.verdict import Guard
 
 IMAGE_HELP = "the runtime as one of NVIDIA's Triton images: 25.02, or its full name"
 
@@ -30,7 +30,7 @@ def register(subcommands: Subcommands) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from tritok.triton.guard import OVERRIDDEN, skipped_by_environment
+    from tritok.guard.verdict import OVERRIDDEN, skipped_by_environment
 
     guard = _guard(options)
     print(json.dumps(guard.as_json(), indent=2) if options.json else _report(guard, options), flush=True)
@@ -42,8 +42,8 @@ def run(options: argparse.Namespace) -> int:
 
 def apply_image(options: argparse.Namespace) -> None:
     """For `init` and `serve`, where --image is another way to say --runtime-version."""
-    from tritok.engines.guard.releases import parse_image
-    from tritok.triton.guard import VERSION_VARIABLE
+    from tritok.guard.releases import parse_image
+    from tritok.guard.verdict import VERSION_VARIABLE
 
     if options.image and options.runtime_version:
         options.parser.error("give --image or --runtime-version, not both")
@@ -53,9 +53,9 @@ def apply_image(options: argparse.Namespace) -> None:
 
 
 def _guard(options: argparse.Namespace) -> Guard:
-    from tritok.engines.guard.findings import Finding
-    from tritok.engines.guard.runtime import Runtime, find_runtime
-    from tritok.triton.guard import VERSION_VARIABLE, Guard
+    from tritok.guard.findings import Finding
+    from tritok.guard.runtime import Runtime, find_runtime
+    from tritok.guard.verdict import VERSION_VARIABLE, Guard
 
     try:
         runtime = find_runtime(options.runtime_version or os.environ.get(VERSION_VARIABLE, ""), options.image or "")

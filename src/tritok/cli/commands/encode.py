@@ -14,8 +14,8 @@ from tritok.errors import RequestError
 from tritok.parsing import decode_text
 
 if TYPE_CHECKING:
-    from tritok.plan import Prompt
     from tritok.preprocessing.pipeline import Preprocessor
+    from tritok.prompt import Prompt
 
 _BACKGROUNDS = ("48;5;153;30", "48;5;222;30", "48;5;157;30", "48;5;218;30")
 _CONTROL = "1;97;48;5;90"
@@ -37,7 +37,7 @@ def run(options: argparse.Namespace) -> None:
         options.parser.error("give either TEXT or --request FILE")
     from tritok.preprocessing.pipeline import Preprocessor
     from tritok.preprocessing.request import rows_of_body
-    from tritok.triton.deployment import engine_capacity
+    from tritok.triton.repository.deployment import engine_capacity
 
     rows = rows_of_body(_body(options))
     settings = settings_of(options)
@@ -78,7 +78,7 @@ def _body(options: argparse.Namespace) -> Any:
 
 def _as_json(prompts: list[Prompt]) -> dict[str, Any]:
     """Word lists and ids in the engine's layouts. The ends and limit are the first prompt's."""
-    from tritok.triton.tensors import engine_input
+    from tritok.serving.tensors import engine_input
 
     names = ("input_ids", "input_lengths", "stop_words_list", "bad_words_list")
     first = prompts[0]
@@ -92,7 +92,7 @@ def _as_json(prompts: list[Prompt]) -> dict[str, Any]:
 
 
 def _media_shapes(prompt: Prompt) -> dict[str, Any]:
-    from tritok.payload import unpack
+    from tritok.media_tensor import unpack
 
     arrays = unpack(prompt.media)[0] if prompt.media else {}
     return {name: {"dtype": str(array.dtype), "shape": list(array.shape)} for name, array in sorted(arrays.items())}
@@ -100,8 +100,8 @@ def _media_shapes(prompt: Prompt) -> dict[str, Any]:
 
 def _show_labels(preprocessor: Preprocessor, rows: list[dict[str, Any]], as_json: bool) -> None:
     from tritok.preprocessing.request import parse_request
+    from tritok.serving.tensors import pad_rows
     from tritok.training.examples import IGNORED, for_training
-    from tritok.triton.tensors import pad_rows
 
     examples = [for_training(preprocessor, parse_request(row, preprocessor.settings)) for row in rows]
     if as_json:

@@ -65,8 +65,8 @@ def run(options: argparse.Namespace) -> None:
 
     import uvicorn
 
-    from tritok.openai.app import make_app
-    from tritok.triton.launcher import Endpoints, check_ports
+    from tritok.gateway.app import make_app
+    from tritok.triton.server.launcher import Endpoints, check_ports
 
     check_ports(options.host, {"--port": options.port})
     app = make_app(options.url, options.api_key.strip(), options.served_model_name, options.max_body_bytes)

@@ -23,10 +23,10 @@ def register(subcommands: Subcommands) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from tritok.engines.guard.runtime import find_runtime
-    from tritok.triton.deployment import deployment_files, resolve
-    from tritok.triton.guard import Guard
-    from tritok.triton.repository import write_repository
+    from tritok.guard.runtime import find_runtime
+    from tritok.guard.verdict import Guard
+    from tritok.triton.repository.deployment import deployment_files, resolve
+    from tritok.triton.repository.writer import write_repository
 
     apply_image(options)
     settings = resolve(settings_of(options), serving=False)

@@ -16,8 +16,8 @@ def register(subcommands: Subcommands) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from tritok.preprocessing.pipeline import Preprocessor
-    from tritok.preprocessing.structure import tool_format
-    from tritok.triton.deployment import engine_capacity
+    from tritok.preprocessing.reply_plan import tool_format
+    from tritok.triton.repository.deployment import engine_capacity
 
     settings = settings_of(options)
     engine = engine_capacity(settings)

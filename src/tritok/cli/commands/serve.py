@@ -26,7 +26,7 @@ from tritok.errors import TritokError
 from tritok.settings import DEFAULT_MODEL
 
 if TYPE_CHECKING:
-    from tritok.triton.launcher import Endpoints, Server
+    from tritok.triton.server.launcher import Endpoints, Server
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ def run(options: argparse.Namespace) -> None:
         raise TritokError("The gateway needs fastapi and uvicorn. Install tritok's `openai` extra.")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
-    from tritok.triton.launcher import Endpoints, Server, check_ports
+    from tritok.triton.server.launcher import Endpoints, Server, check_ports
 
     endpoints = Endpoints(options.host, options.http_port, options.grpc_port, options.metrics_port)
     ports = {f"--{name}-port": getattr(options, f"{name}_port") for name in ("http", "grpc", "metrics", "openai")}
@@ -87,8 +87,8 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _repository(options: argparse.Namespace, scratch: Path) -> Path:
-    from tritok.triton.deployment import deployment_files, resolve
-    from tritok.triton.repository import write_repository
+    from tritok.triton.repository.deployment import deployment_files, resolve
+    from tritok.triton.repository.writer import write_repository
 
     if options.model_repository:
         repository = Path(options.model_repository)
@@ -105,20 +105,21 @@ def _repository(options: argparse.Namespace, scratch: Path) -> Path:
 
 def _guard(options: argparse.Namespace, repository: Path) -> dict[str, int]:
     """Refuses what cannot work, and has the models judge alike when they load. Returns each engine's ranks."""
-    from tritok.engines.guard.runtime import find_runtime
-    from tritok.triton import contract, guard
+    from tritok import contract
+    from tritok.guard import verdict
+    from tritok.guard.runtime import find_runtime
 
     runtime = find_runtime(options.runtime_version or "")
     if not runtime.installed and runtime.version and (here := find_runtime().version):
         log.warning("warning: Checking against TensorRT-LLM %s as told, but %s is installed.", runtime.version, here)
     if options.runtime_version:
-        os.environ[guard.VERSION_VARIABLE] = options.runtime_version
+        os.environ[verdict.VERSION_VARIABLE] = options.runtime_version
     if options.skip_version_check:
-        os.environ[guard.SKIP_VARIABLE] = "1"
+        os.environ[verdict.SKIP_VARIABLE] = "1"
     chosen = {argument.removeprefix("--load-model=") for argument in options.triton_arg} - {*options.triton_arg}
     if contract.ENSEMBLE in chosen:
         chosen.update(contract.MODELS)
-    checks = guard.Guard(runtime)
+    checks = verdict.Guard(runtime)
     checks.check_repository(repository, () if "*" in chosen else chosen)
     checks.enforce(bool(options.skip_version_check))
     return checks.ranks
@@ -136,7 +137,7 @@ def _gateway(server: Server, endpoints: Endpoints, options: argparse.Namespace) 
 
 
 def _welcome(endpoints: Endpoints, repository: Path, openai_port: int | None) -> str:
-    from tritok.triton.repository import parameters_of, read_config
+    from tritok.triton.repository.writer import parameters_of, read_config
 
     body: dict[str, object] = {"text_input": "The capital of France is", "max_tokens": 20}
     config = read_config(repository, "preprocessing")
@@ -153,7 +154,7 @@ def _welcome(endpoints: Endpoints, repository: Path, openai_port: int | None) ->
 
 def _has_chat(parameters: dict[str, str]) -> bool:
     from tritok.checkpoint.files import Folder
-    from tritok.checkpoint.template import load_template
+    from tritok.checkpoint.template.chat_template import load_template
 
     folder = Folder(Path(parameters["tokenizer_dir"]))
     chatml = folder.generation_config.get("chat_format") == "chatml"

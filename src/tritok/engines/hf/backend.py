@@ -13,7 +13,7 @@ import transformers
 from tritok.checkpoint.files import Folder
 from tritok.checkpoint.modality import find_modality
 from tritok.engines.hf.logits import Bias, Guide, Guides, Penalties
-from tritok.engines.hf.turns import Turns
+from tritok.engines.hf.round_robin import RoundRobin
 from tritok.engines.job import SAMPLING_OPTIONS, Array, Chunk, Job, Sink
 from tritok.engines.media import model_inputs
 from tritok.errors import CheckpointError, RequestError, one_line
@@ -68,7 +68,7 @@ class TransformersBackend:
         }
         if find_modality(Folder(folder)):
             self.honours |= {"multimodal_data"}
-        self.turns = Turns(model)
+        self.round_robin = RoundRobin(model)
         self.guides = Guides(folder, self.vocab_size, settings.trust_remote_code)
         # The latest step's logits, before any processor. Whoever has the turn owns them.
         self.logits: Any = None
@@ -112,7 +112,7 @@ class _Generation:
             chunk = Chunk([[]], self._sequence)
             if not self._sink.cancelled():
                 seed = (self._job.options.get("seed", 0) + self._sequence) % 2**64
-                with self._backend.turns.take(seed), torch.inference_mode():
+                with self._backend.round_robin.take(seed), torch.inference_mode():
                     chunk = self._generate()
             self._sink.send(chunk, last=True)
         except Exception as error:
@@ -190,7 +190,7 @@ class _Generation:
         if self._sink.cancelled():
             done = [True] * len(done)
         elif not all(done):
-            self._backend.turns.give_way()
+            self._backend.round_robin.give_way()
         return torch.tensor(done, device=ids.device)
 
     def _step(self, token: int) -> bool:

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from tritok.checkpoint.model import Checkpoint
-from tritok.engines.guard.runtime import find_runtime
 from tritok.engines.job import SAMPLING_OPTIONS, Chunk, Job, Sink
 from tritok.engines.llmapi import request
 from tritok.engines.llmapi.arguments import llm_arguments
 from tritok.errors import EngineError, RequestError, TritokError, one_line
+from tritok.guard.runtime import find_runtime
 from tritok.settings import Settings
 
 _POLL_SECONDS = 0.05

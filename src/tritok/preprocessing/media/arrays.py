@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tritok.errors import EngineError
-from tritok.payload import Array
+from tritok.media_tensor import Array
 
 
 def is_per_token(name: str) -> bool:

@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from tritok import payload
-from tritok.checkpoint.fast import Ids
+from tritok import media_tensor
 from tritok.checkpoint.model import Checkpoint
+from tritok.checkpoint.tokenizer.fast import Ids
 from tritok.errors import RequestError
-from tritok.payload import Array
+from tritok.media_tensor import Array
 from tritok.preprocessing.media import files
 from tritok.preprocessing.media.arrays import join
 from tritok.preprocessing.media.parts import Source, check_given
-from tritok.preprocessing.media.processor import Item, Processor
+from tritok.preprocessing.media.processor import Item, MediaProcessor
 from tritok.settings import MIB, Settings
 
 # gRPC carries 2 GiB, and the arrays are copied several times on their way.
@@ -54,8 +54,8 @@ class Media:
         self._lock = threading.Lock()
 
     @cached_property
-    def _processor(self) -> Processor:
-        return Processor(self._checkpoint.folder, self.modality, self._settings)
+    def _processor(self) -> MediaProcessor:
+        return MediaProcessor(self._checkpoint.folder, self.modality, self._settings)
 
     @cached_property
     def mark_names(self) -> list[str]:
@@ -131,12 +131,12 @@ class Media:
         if self.sends_files:
             self._check_survives_decoding(ids)
             decoded = {str(n): item.arrays["file"] for n, item in enumerate(expanded.items)}
-            return ids, payload.pack(decoded, kind=self.modality.kind, options=options, rate=self._processor.rate)
+            return ids, media_tensor.pack(decoded, kind=self.modality.kind, options=options, rate=self._processor.rate)
         marks = dict(expanded.marks)
         if self.modality.marks_answer:
             marks["token_type_ids"] = np.zeros(len(expanded.ids), dtype=np.int64)
         rows = {name: values[None] for name, values in marks.items()}
-        return expanded.ids, payload.pack(self.arrays([expanded.items]) | rows)
+        return expanded.ids, media_tensor.pack(self.arrays([expanded.items]) | rows)
 
     def _check_survives_decoding(self, ids: Ids) -> None:
         """TensorRT-LLM turns a prompt with media back into text, where a user's control string would come alive."""

@@ -12,8 +12,8 @@ import time
 from collections.abc import Iterator
 from urllib.parse import SplitResult, quote, urljoin, urlsplit
 
+from tritok.checks import over_limit
 from tritok.errors import RequestError, show
-from tritok.preprocessing.values import over_limit
 from tritok.settings import Settings
 
 _PORTS = {"http": 80, "https": 443}

@@ -10,11 +10,11 @@ from urllib.parse import unquote_to_bytes
 
 import numpy as np
 
+from tritok.checks import over_limit, refuse
 from tritok.errors import RequestError, show
-from tritok.payload import Array
+from tritok.media_tensor import Array
 from tritok.preprocessing.media.fetch import fetch, too_large
 from tritok.preprocessing.media.parts import Source
-from tritok.preprocessing.values import over_limit, refuse
 from tritok.settings import Settings
 
 # Pillow knows many more, and some of those start other programs.

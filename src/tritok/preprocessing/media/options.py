@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from tritok.checkpoint.modality import Modality
+from tritok.checks import boolean, integer, refuse
 from tritok.errors import RequestError, show
-from tritok.preprocessing.values import boolean, integer, refuse
 from tritok.settings import Settings
 
 _MOST_SIDE = 4096

@@ -10,9 +10,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from tritok.checkpoint.fast import Ids
 from tritok.checkpoint.model import Checkpoint
-from tritok.checkpoint.shield import Shield
+from tritok.checkpoint.tokenizer.control_mask import ControlMask
+from tritok.checkpoint.tokenizer.fast import Ids
 from tritok.errors import RequestError
 from tritok.preprocessing.chat import Rendered, TemplateChat
 from tritok.preprocessing.media.parts import sources_of
@@ -59,9 +59,9 @@ class PlainChat:
             raise self._no_place("tools or chat_template_kwargs")
         if [message["role"] for message in conversation.messages] != ["user"]:
             raise self._no_place("other messages")
-        shield = self._tokenizer.shield()
+        mask = self._tokenizer.control_mask()
         pieces = _PLACES.split(text_of(conversation.messages[0]["content"]))
-        return Rendered("".join(piece if n % 2 else shield.hide(piece) for n, piece in enumerate(pieces)), shield)
+        return Rendered("".join(piece if n % 2 else mask.hide(piece) for n, piece in enumerate(pieces)), mask)
 
     def _no_place(self, what: str) -> RequestError:
         return RequestError(
@@ -72,19 +72,19 @@ class PlainChat:
 
     def _paligemma(self, rendered: Rendered, images: int) -> list[int]:
         text = rendered.text.removeprefix(self._bos) + self._modality.closer
-        return [self._anchor] * images + self._with_places(self._bos, text, rendered.shield)
+        return [self._anchor] * images + self._with_places(self._bos, text, rendered.mask)
 
-    def _with_places(self, opening: str, text: str, shield: Shield | None) -> list[int]:
+    def _with_places(self, opening: str, text: str, mask: ControlMask | None) -> list[int]:
         tokenizer, ids, pending = self._tokenizer, [], opening
         skip = 0
         for n, piece in enumerate(_PLACES.split(text)):
             if n % 2 and (token := tokenizer.token_id(piece)) is not None:
-                ids += [*tokenizer.encode(pending, shield).tolist()[skip:], token]
+                ids += [*tokenizer.encode(pending, mask).tolist()[skip:], token]
                 # What follows must be encoded as text after a token, not as the start of a text.
                 pending, skip = self._bos, 1
             else:
                 pending += piece
-        return [*ids, *tokenizer.encode(pending, shield).tolist()[skip:]]
+        return [*ids, *tokenizer.encode(pending, mask).tolist()[skip:]]
 
     def _fuyu(self, rendered: Rendered, images: int) -> list[int]:
         """The text keeps its leading `▁` either way. The grid, which the processor supplies, has none before it."""
@@ -92,7 +92,7 @@ class PlainChat:
             raise RequestError(f"Fuyu takes 1 image in a prompt, and messages has {images}. Send one request for each.")
         tokenizer = self._tokenizer
         ids = [self._anchor] if images else list(tokenizer.prefix)
-        for token in tokenizer.encode(rendered.text + self._modality.closer * images, rendered.shield).tolist():
+        for token in tokenizer.encode(rendered.text + self._modality.closer * images, rendered.mask).tolist():
             spelling = self._grid.get(token)
             ids += [piece for char in spelling for piece in tokenizer.encode_fragment(char)] if spelling else [token]
         return ids

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from tritok.checkpoint.fast import Ids
 from tritok.checkpoint.files import Folder
 from tritok.checkpoint.modality import Modality
+from tritok.checkpoint.tokenizer.fast import Ids
 from tritok.errors import EngineError, RequestError, one_line
-from tritok.payload import Array
+from tritok.media_tensor import Array
 from tritok.preprocessing.media import files
 from tritok.preprocessing.media.arrays import is_per_token, normalise
 from tritok.preprocessing.media.parts import Source
@@ -35,7 +35,7 @@ class Item:
     arrays: dict[str, Array]
 
 
-class Processor:
+class MediaProcessor:
     """Not for two threads at once."""
 
     def __init__(self, folder: Folder, modality: Modality, settings: Settings) -> None:

@@ -14,15 +14,15 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
+from tritok import contract
 from tritok.checkpoint.model import Checkpoint
 from tritok.errors import RequestError, TritokError
 from tritok.memory import trim_heap
 from tritok.preprocessing.request import check_unknown_keys
+from tritok.serving.tensors import Array
 from tritok.settings import Settings
-from tritok.triton import contract
-from tritok.triton.deployment import check_at_load
-from tritok.triton.launcher import LOG_PREFIX
-from tritok.triton.tensors import Array
+from tritok.triton.repository.deployment import check_at_load
+from tritok.triton.server.launcher import LOG_PREFIX
 
 log = logging.getLogger("tritok")
 

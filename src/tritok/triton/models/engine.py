@@ -13,10 +13,10 @@ from tritok.engines.backends import start_backend
 from tritok.engines.job import Chunk, Job, read_jobs
 from tritok.errors import REFUSAL, EngineError, RequestError, one_line
 from tritok.parsing import parse_boolean
-from tritok.triton import tensors
+from tritok.serving import tensors
+from tritok.serving.tensors import Array
 from tritok.triton.models import common
 from tritok.triton.models.responses import Responder
-from tritok.triton.tensors import Array
 
 # Asking Triton whether a request was cancelled is a round trip between processes.
 _POLL_SECONDS = 0.01

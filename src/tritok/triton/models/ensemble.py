@@ -11,18 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from tritok.checkpoint.model import Checkpoint
+from tritok.checks import over_limit
+from tritok.contract import ENGINE
 from tritok.errors import BUSY, EngineError, RequestError
-from tritok.preprocessing.values import over_limit
-from tritok.triton.contract import ENGINE
-from tritok.triton.driver import Driver
-from tritok.triton.launcher import FAULT_VARIABLE
-from tritok.triton.loopback import Loopback, own_grpc_address
+from tritok.serving.client import Loopback, own_grpc_address
+from tritok.serving.service import Driver
+from tritok.serving.tensors import Array
 from tritok.triton.models import common
 from tritok.triton.models.metrics import Metrics
 from tritok.triton.models.outbox import QUIET_POLL_SECONDS, Client, Outbox
 from tritok.triton.models.responses import Responder
 from tritok.triton.models.shortcut import Shortcut
-from tritok.triton.tensors import Array
+from tritok.triton.server.launcher import FAULT_VARIABLE
 
 # A request's tensors, or why it is refused.
 Arrival = tuple[Client, dict[str, Array] | Exception]

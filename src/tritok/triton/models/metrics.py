@@ -18,7 +18,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from tritok.plan import Prompt
+from tritok.prompt import Prompt
 
 log = logging.getLogger(__name__)
 

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from tritok.errors import RequestError
-from tritok.plan import Prompt
-from tritok.triton import tensors
-from tritok.triton.driver import Event, sequences_of
+from tritok.prompt import Prompt
+from tritok.serving import tensors
+from tritok.serving.service import Event, sequences_of
+from tritok.serving.tensors import Array
 from tritok.triton.models.metrics import Metrics
 from tritok.triton.models.responses import Responder
-from tritok.triton.tensors import Array
 
 # How often Triton is asked whether a client is still there: after a response, and while there is none.
 # Asking costs as much as sending, so the first is shared among all clients.

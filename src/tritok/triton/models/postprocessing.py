@@ -6,16 +6,17 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from tritok import contract
 from tritok.checkpoint.model import Checkpoint
 from tritok.errors import RequestError
-from tritok.plan import ReplyPlan
-from tritok.postprocessing.reply import Delta, whole_reply
-from tritok.triton import contract, tensors
+from tritok.postprocessing.reader import Delta, whole_reply
+from tritok.prompt import ReplyPlan
+from tritok.serving import tensors
+from tritok.serving.tensors import Array
 from tritok.triton.models import common
 from tritok.triton.models.metrics import Metrics
 from tritok.triton.models.responses import make_error_response, make_last_response
-from tritok.triton.repository import parameters_of, read_config
-from tritok.triton.tensors import Array
+from tritok.triton.repository.writer import parameters_of, read_config
 
 
 class TritonPythonModel:

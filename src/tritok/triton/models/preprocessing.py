@@ -9,15 +9,16 @@ from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from tritok import contract
 from tritok.errors import RequestError
-from tritok.plan import Prompt
 from tritok.preprocessing.pipeline import Preprocessor, Row
-from tritok.triton import contract, tensors
-from tritok.triton.deployment import engine_capacity
+from tritok.prompt import Prompt
+from tritok.serving import tensors
+from tritok.serving.tensors import Array
 from tritok.triton.models import common
 from tritok.triton.models.metrics import Metrics
 from tritok.triton.models.responses import Responder, make_error_response, make_last_response
-from tritok.triton.tensors import Array
+from tritok.triton.repository.deployment import engine_capacity
 
 _FIELDS = {inner: outer for outer, inner in contract.FIELD_NAMES.items()}
 _ENGINE_NAMES = {output: name for name, output in contract.PREPARED_NAMES.items()}

@@ -10,7 +10,7 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from tritok.errors import FAILURE, EngineError, RequestError, one_line
-from tritok.triton.tensors import Array
+from tritok.serving.tensors import Array
 
 log = logging.getLogger(__name__)
 

@@ -5,14 +5,15 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping
 
-from tritok.plan import Prompt
+from tritok import contract
 from tritok.preprocessing.pipeline import Preprocessor, size_of
-from tritok.triton import contract, tensors
-from tritok.triton.deployment import engine_capacity
+from tritok.prompt import Prompt
+from tritok.serving import tensors
+from tritok.serving.tensors import Array
 from tritok.triton.models.common import Model
 from tritok.triton.models.metrics import Metrics
-from tritok.triton.repository import parameters_of, read_config
-from tritok.triton.tensors import Array
+from tritok.triton.repository.deployment import engine_capacity
+from tritok.triton.repository.writer import parameters_of, read_config
 
 # Even a reference tokenizer takes under a millisecond for this much, so it holds up no stream.
 _MOST_BYTES = 1024

@@ -1,0 +1,1 @@
+"""Text to ids and back, for each kind of vocabulary file."""

@@ -1,0 +1,241 @@
+"""`tokenizer.json`, and `vocab.json` with `merges.txt`, through the `tokenizers` library."""
+
+from __future__ import annotations
+
+import json
+import secrets
+from dataclasses import asdict, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from tritok.checkpoint.families import QWEN2, QWEN_SPLIT, recognise, tokenizer_class
+from tritok.checkpoint.files import Folder, Json, damaged, read_json, read_text
+from tritok.checkpoint.tokenizer import fast
+from tritok.checkpoint.tokenizer.base import AddedToken, Tokenizer, declared_markup, declared_tokens
+from tritok.checkpoint.tokenizer.control_mask import ControlMask
+from tritok.checkpoint.tokenizer.fast import FastEncoder, Ids
+from tritok.checkpoint.tokenizer.token_bytes import (
+    Detokenizer,
+    OpaqueDecoder,
+    TokenBytes,
+    byte_level_bytes,
+    sentencepiece_bytes,
+)
+
+_SENTENCEPIECE_STEPS = {"Replace", "ByteFallback", "Fuse", "Strip", "Metaspace"}
+
+
+def from_tokenizer_json(folder: Folder) -> HfTokenizer:
+    path = folder.path / "tokenizer.json"
+    spec = read_json(path)
+    try:
+        _add_tokens(spec, folder, declared_tokens(folder))
+    except (AttributeError, KeyError, TypeError) as error:
+        raise damaged(path, f"it lacks {error}") from None
+    return HfTokenizer(spec, path)
+
+
+def from_vocab_and_merges(folder: Folder) -> HfTokenizer:
+    vocab = read_json(folder.path / "vocab.json")
+    path = folder.path / "merges.txt"
+    merges = [line for line in read_text(path).split("\n") if line and not line.startswith("#version")]
+    declared = declared_tokens(folder)
+    _check_merges(path, merges, vocab, {token.content for token in declared})
+
+    config, name = folder.tokenizer_config, tokenizer_class(folder)
+    family = recognise(folder, "vocab.json", len(vocab))
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    spec: Json = {
+        "version": "1.0",
+        "added_tokens": [],
+        "normalizer": None,
+        "pre_tokenizer": byte_level | {"use_regex": True, "add_prefix_space": bool(config.get("add_prefix_space"))},
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": vocab, "merges": merges},
+    }
+    if name == "Qwen2Tokenizer" or (family is QWEN2 and name != "GPT2Tokenizer"):
+        pattern = {"Regex": config.get("pretokenize_regex") or QWEN_SPLIT}
+        split = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
+        spec["normalizer"] = {"type": "NFC"}
+        spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [split, byte_level]}
+    implied = [AddedToken(n, text) for n, text in enumerate(family.specials, len(vocab))]
+    if "<|endoftext|>" in vocab:
+        implied.append(AddedToken(vocab["<|endoftext|>"], "<|endoftext|>"))
+    _add_tokens(spec, folder, [*declared, *implied])
+
+    tokenizer = HfTokenizer(spec, path)
+    tokenizer.source = "vocab.json + merges.txt"
+    tokenizer.family = family
+    tokenizer.eos = "<|endoftext|>" if "<|endoftext|>" in tokenizer.added else ""
+    if config.get("add_bos_token"):
+        named = (tokenizer.token_id(text) for text, _ in folder.named_tokens("bos_token")[:1])
+        tokenizer.prefix = tuple(token for token in named if token is not None)
+    return tokenizer
+
+
+def _check_merges(path: Path, merges: list[str], vocab: Json, added: set[str]) -> None:
+    """A file cut at a line's end still parses, but leaves pieces of the vocabulary that nothing builds."""
+    built = {merge.replace(" ", "") for merge in merges}
+    orphans = [
+        piece
+        for piece in vocab.keys() - built - added
+        if len(piece) > 1 and not (piece[0] in "<[" and piece[-1] in ">]") and not piece.startswith("madeupword")
+    ]
+    if orphans:
+        raise damaged(path, f"no merge builds {len(orphans)} pieces of vocab.json")
+
+
+def _add_tokens(spec: Json, folder: Folder, tokens: list[AddedToken]) -> None:
+    """Adds what the configs declare and `spec` lacks. What `spec` already holds stays as written."""
+    entries = spec["added_tokens"] = spec.get("added_tokens") or []
+    vocab = spec["model"]["vocab"]
+    if isinstance(vocab, dict):
+        tokens = tokens + [AddedToken(vocab[text], text) for text in declared_markup(folder) if text in vocab]
+    ids, texts = {entry["id"] for entry in entries}, {entry["content"] for entry in entries}
+    for token in tokens:
+        free = token.id >= len(vocab) or not isinstance(vocab, dict) or vocab.get(token.content) == token.id
+        if free and token.id not in ids and token.content not in texts:
+            entries.append(asdict(token))
+            ids.add(token.id)
+            texts.add(token.content)
+    entries.sort(key=lambda entry: entry["id"])
+    if isinstance(vocab, dict):
+        # `tokenizers` numbers new tokens in a row, whatever ids they declare. Entries in the vocabulary keep theirs.
+        new = {entry["content"]: entry["id"] for entry in entries if entry["content"] not in vocab}
+        if list(new.values()) != list(range(len(vocab), len(vocab) + len(new))):
+            vocab.update(new)
+
+
+class HfTokenizer(Tokenizer):
+    library = "tokenizers"
+
+    def __init__(self, spec: Json, path: Path) -> None:
+        # Trainers save their batch settings here. They would cut or pad a prompt without a word.
+        spec["truncation"] = spec["padding"] = None
+        if spec["model"].get("dropout"):
+            spec["model"]["dropout"] = None
+        self._spec = json.dumps(spec, ensure_ascii=False).encode()
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_buffer(self._spec)
+        except Exception as error:
+            raise damaged(path, f"tokenizers {tokenizers.__version__} says: {error}") from None
+        self.source = path.name
+        self._decoder: Json = spec.get("decoder") or {}
+        declared = (AddedToken.from_entry(entry["id"], entry) for entry in spec["added_tokens"])
+        self.added = {t.content: replace(t, id=self._tokenizer.token_to_id(t.content)) for t in declared if t.content}
+        vocab = spec["model"]["vocab"]
+        last = max(vocab.values(), default=0) if isinstance(vocab, dict) else len(vocab) - 1
+        self.size = max([last, *(token.id for token in self.added.values())]) + 1
+
+        wrapped = self._tokenizer.encode("a")
+        own = [n for n, sequence in enumerate(wrapped.sequence_ids) if sequence is not None]
+        if own:
+            self.prefix, self.suffix = tuple(wrapped.ids[: own[0]]), tuple(wrapped.ids[own[-1] + 1 :])
+        self._tokenizer.post_processor = tokenizers.processors.Sequence([])
+
+    def accelerate(self) -> None:
+        kinds = {replace(token, id=0, content=""): token.content for token in self.added.values()}
+        spec = self._spec
+        self._fast = FastEncoder.checked(lambda: fast.from_json(spec.decode()), self._reference, kinds.values())
+
+    def _reference(self, text: str) -> Ids:
+        return np.array(_encode(self._tokenizer, text).ids, dtype=np.int32)
+
+    def encode(self, text: str, mask: ControlMask | None = None) -> Ids:
+        return self._encode_masked(text, mask) if mask else (self._fast or self._reference)(text)
+
+    def token_id(self, text: str) -> int | None:
+        token: int | None = self._tokenizer.token_to_id(text)
+        return token
+
+    def control_mask(self) -> ControlMask:
+        return ControlMask(self.control, self._disguised if self._matches_normalised else None)
+
+    @cached_property
+    def _matches_normalised(self) -> bool:
+        normalised = any(token.normalized and token.is_control for token in self.added.values())
+        return normalised and self._tokenizer.normalizer is not None
+
+    def _disguised(self, text: str) -> bool:
+        """Whether normalising makes a control string, as NFKC does of full-width brackets."""
+        normalised = self._tokenizer.normalizer.normalize_str(self.control.sub(" ", text))
+        return self.control.search(normalised) is not None
+
+    @cached_property
+    def _aliased(self) -> tuple[Any, dict[int, str], dict[int, int]]:
+        """A twin that shares the model but knows control tokens only under secret names, with their flags."""
+        twin = tokenizers.Tokenizer(self._tokenizer.model)
+        for step in ("normalizer", "pre_tokenizer"):
+            if getattr(self._tokenizer, step) is not None:
+                setattr(twin, step, getattr(self._tokenizer, step))
+        nonce = secrets.token_hex(8)
+        names = {t.id: f"<{nonce}{t.id}>" if t.is_control else t.content for t in self.added.values()}
+        twin.add_tokens(
+            [
+                tokenizers.AddedToken(
+                    names[t.id],
+                    single_word=t.single_word,
+                    lstrip=t.lstrip,
+                    rstrip=t.rstrip,
+                    normalized=t.normalized,
+                )
+                for t in self.added.values()
+            ]
+        )
+        return twin, names, {twin.token_to_id(name): token for token, name in names.items()}
+
+    @cached_property
+    def _control_texts(self) -> dict[int, str]:
+        return {token.id: token.content for token in self.added.values() if token.is_control}
+
+    def _encode_masked(self, text: str, mask: ControlMask) -> Ids:
+        """Renames the real control tokens, reveals the hidden ones, and encodes it all as one text."""
+        twin, names, real_ids = self._aliased
+        control = self._control_texts
+        masked = _encode(self._tokenizer, text, offsets=True)
+        parts, position = [], 0
+        for token, (start, end) in zip(masked.ids, masked.offsets, strict=True):
+            if token in control and (found := text.find(control[token], max(start, position), end)) >= 0:
+                parts += [text[position:found], names[token]]
+                position = found + len(control[token])
+        ids: list[int] = []
+        for token in _encode(twin, mask.reveal("".join([*parts, text[position:]]))).ids:
+            if token in real_ids:
+                ids.append(real_ids[token])
+            elif token in control and token != self._unknown:
+                # The model itself has this piece, as Unigram vocabularies do.
+                ids += [piece.id for char in control[token] for piece in twin.model.tokenize(char)]
+            else:
+                ids.append(token)
+        return np.array(ids, dtype=np.int32)
+
+    @cached_property
+    def _unknown(self) -> int | None:
+        """The id of a character outside the vocabulary, where there is such an id."""
+        pieces = self._tokenizer.model.tokenize("\U0010fffd")
+        return int(pieces[0].id) if len(pieces) == 1 else None
+
+    def _detokenizer(self) -> Detokenizer:
+        steps = self._decoder.get("decoders", [self._decoder])
+        kinds = {step.get("type") for step in steps}
+        pieces = [self._tokenizer.id_to_token(token) or "" for token in range(self.size)]
+        if kinds == {"ByteLevel"}:
+            table = [piece.encode() if piece in self.added else byte_level_bytes(piece) for piece in pieces]
+            return TokenBytes(table, self.special_ids)
+        replaced = [(step["pattern"], step["content"]) for step in steps if step.get("type") == "Replace"]
+        if kinds <= _SENTENCEPIECE_STEPS and (replaced == [({"String": "▁"}, " ")] or kinds == {"Metaspace"}):
+            table = [sentencepiece_bytes(piece, "ByteFallback" in kinds) for piece in pieces]
+            dummy_space = self._tokenizer.decoder.decode(["▁a"]) == "a"
+            return TokenBytes(table, self.special_ids, self.prefix, dummy_space)
+        decode = self._tokenizer.decode
+        return OpaqueDecoder(lambda ids: decode(ids, skip_special_tokens=False), self.size, self.special_ids)
+
+
+def _encode(tokenizer: Any, text: str, offsets: bool = False) -> Any:
+    """Only the batch calls let other threads run meanwhile."""
+    batch = tokenizer.encode_batch if offsets else getattr(tokenizer, "encode_batch_fast", tokenizer.encode_batch)
+    return batch([text], add_special_tokens=False)[0]

@@ -1,0 +1,104 @@
+"""A SentencePiece `tokenizer.model` alone, through SentencePiece itself."""
+
+from __future__ import annotations
+
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from sentencepiece import SentencePieceProcessor
+
+from tritok.checkpoint.families import recognise
+from tritok.checkpoint.files import Folder, damaged, read_bytes
+from tritok.checkpoint.tokenizer.base import AddedToken, SplittingTokenizer, declared_markup
+from tritok.checkpoint.tokenizer.fast import Ids
+from tritok.checkpoint.tokenizer.token_bytes import TokenBytes, sentencepiece_bytes
+from tritok.checkpoint.vocabulary_files import is_whole_model
+
+# Protobuf messages merge when joined. This is `normalizer_spec { add_dummy_prefix: false }`.
+_NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
+_RESERVED = re.compile(r"<reserved_\d+>|\[UNUSED_TOKEN_\d+\]|<unused\d+>|<\|\w+\|>|<(start|end)_of_\w+>")
+# Baichuan's role markers: ordinary pieces in the file, control tokens in use.
+_ROLE_KEYS = ("user_token_id", "assistant_token_id")
+
+
+class SentencePieceTokenizer(SplittingTokenizer):
+    library = "sentencepiece"
+
+    def __init__(self, folder: Folder, path: Path) -> None:
+        data = read_bytes(path)
+        try:
+            self._model = model = SentencePieceProcessor(model_proto=data)
+            self._bare = SentencePieceProcessor(model_proto=data + _NO_DUMMY_PREFIX)
+        except (RuntimeError, OSError, ValueError):
+            raise damaged(path, "it is neither a SentencePiece model nor a tiktoken file") from None
+        config = folder.tokenizer_config
+        entries = model.get_piece_size()
+        if not model.encode("a b") or model.decode(model.encode("a b")) != "a b" or not is_whole_model(data):
+            raise damaged(path, "the SentencePiece model lacks its ending")
+        self.source = path.name
+        self.eos = model.id_to_piece(model.eos_id()) if model.eos_id() >= 0 else ""
+
+        control = {n for n in range(entries) if model.is_control(n) or model.is_unknown(n)}
+        control |= {model.piece_to_id(text) for text in declared_markup(folder)}
+        control |= {n for n in map(folder.generation_config.get, _ROLE_KEYS) if isinstance(n, int) and 0 <= n < entries}
+        self.added = {model.id_to_piece(n): AddedToken(n, model.id_to_piece(n)) for n in sorted(control)}
+        self.added = self._reserved() | self.added
+        self._adopt(folder, recognise(folder, "sentencepiece", entries), entries)
+
+        if not self.family.prefix and config.get("add_bos_token", self.family.bos):
+            self.prefix = self._named(folder, "bos_token", model.bos_id())
+        if config.get("add_eos_token"):
+            self.suffix = self._named(folder, "eos_token", model.eos_id())
+        self._first = self._bare if config.get("add_prefix_space") is False else model
+        self._later = self._bare if config.get("legacy") is False else self._first
+
+    def _reserved(self) -> dict[str, AddedToken]:
+        """Markers that SentencePiece matches by itself, though no config declares them.
+
+        With a dummy space, cutting the text at them would change its ids, so there they stay SentencePiece's.
+        """
+        model = self._model
+        if model.encode("a") != self._bare.encode("a"):
+            return {}
+        pieces = enumerate(model.id_to_piece(list(range(model.get_piece_size()))))
+        marked = ((n, piece) for n, piece in pieces if _RESERVED.fullmatch(piece))
+        return {piece: AddedToken(n, piece, special=False) for n, piece in marked if model.encode(piece) == [n]}
+
+    def _named(self, folder: Folder, key: str, default: int) -> tuple[int, ...]:
+        named = [self.token_id(text) for text, _ in folder.named_tokens(key)]
+        return tuple(n for n in [*named, default] if n is not None and n >= 0)[:1]
+
+    @cached_property
+    def _reachable(self) -> Any:
+        """Control ids that SentencePiece itself finds in text: its user-defined pieces."""
+        size = self._model.get_piece_size()
+        ids = (t.id for t in self.added.values() if t.is_control and t.id < size)
+        return frozenset(n for n in ids if not (self._model.is_control(n) or self._model.is_unknown(n)))
+
+    def _encode_between(self, text: str, first: bool) -> Ids:
+        ids = (self._first if first else self._later).encode(text)
+        if not self._reachable.isdisjoint(ids):
+            ids = [n for token in ids for n in (self._spell(token) if token in self._reachable else [token])]
+        return np.array(ids, dtype=np.int32)
+
+    def _spell(self, token: int) -> list[int]:
+        piece = self._model.id_to_piece(token)
+        return [*self._bare.encode(piece[:1]), *self._bare.encode(piece[1:])]
+
+    def token_id(self, text: str) -> int | None:
+        if text in self.added:
+            return self.added[text].id
+        token = int(self._model.piece_to_id(text))
+        return token if self._model.id_to_piece(token) == text else None
+
+    def _detokenizer(self) -> TokenBytes:
+        entries = self._model.get_piece_size()
+        pieces = [sentencepiece_bytes(piece) for piece in self._model.id_to_piece(list(range(entries)))]
+        pieces += [b""] * (self.size - entries)
+        for token in self.added.values():
+            pieces[token.id] = sentencepiece_bytes(token.content)
+        dummy_space = self._first.encode("a") != self._bare.encode("a")
+        return TokenBytes(pieces, self.special_ids, self.prefix, dummy_space)

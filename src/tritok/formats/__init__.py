@@ -1,0 +1,1 @@
+"""How models write reasoning and tool calls. No other package names a format."""

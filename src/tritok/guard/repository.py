@@ -1,0 +1,150 @@
+"""What can be wrong in a model repository, ours or NVIDIA's. Standard library only."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from tritok import contract
+from tritok.errors import TritokError
+from tritok.guard import pbtxt
+from tritok.guard.findings import Finding, warning
+from tritok.guard.releases import Version
+from tritok.parsing import as_path, parse_boolean
+
+_RENAMED = contract.OLD_NAMES | {old: new for new, old in contract.OLD_NAMES.items()}
+_REWRITE = "Write the repository again with `tritok init`, or take NVIDIA's from /app/all_models in the serving image."
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    name: str
+    path: Path
+    config: pbtxt.Block
+
+    @property
+    def is_native(self) -> bool:
+        """Whether NVIDIA's C++ backend runs it."""
+        return self.config.text("backend") in ("tensorrtllm", "${triton_backend}")
+
+    @property
+    def is_ours(self) -> bool:
+        return bool(self.config.parameter("tritok_format"))
+
+    @property
+    def is_slot(self) -> bool:
+        return self.is_native or self.name == contract.ENGINE
+
+    def is_on(self, parameter: str) -> bool:
+        return bool(parse_boolean(self.config.parameter(parameter)))
+
+    def is_unfilled(self, parameter: str) -> bool:
+        value = self.config.parameters().get(parameter)
+        return bool(value and pbtxt.VARIABLE.search(value.text))
+
+    def steps(self) -> list[pbtxt.Block]:
+        return [step for part in self.config.messages("ensemble_scheduling") for step in part.messages("step")]
+
+
+def read_models(repository: Path, only: Collection[str] = ()) -> tuple[dict[str, ModelFolder], list[Finding]]:
+    """Each model whose config parses, and a finding for each other."""
+    models, findings = {}, []
+    for path in sorted(repository.glob("*/config.pbtxt")):
+        if not only or path.parent.name in only:
+            try:
+                models[path.parent.name] = ModelFolder(path.parent.name, path, pbtxt.read(path))
+            except TritokError as error:
+                findings.append(Finding("config-unreadable", str(error), "protobuf text.", "Correct the file."))
+    return models, findings
+
+
+def check_variables(model: ModelFolder, runs_engine: bool) -> Iterator[Finding]:
+    """A `${...}` breaks the parse outside quotes. Inside, it breaks only what has no default."""
+    parameters = {id(value): key for key, value in model.config.parameters().items()}
+    required = {"gpt_model_path", "gpt_model_type"} if runs_engine else set() if model.is_slot else {"tokenizer_dir"}
+    if model.is_ours:
+        required = {"tokenizer_dir"}
+    harmless = []
+    for value in model.config.values():
+        key = parameters.get(id(value))
+        # Ours hold the text of these files.
+        for variable in () if key in ("chat_template", "llm_args") else pbtxt.VARIABLE.findall(value.text):
+            if value.quoted and key and key not in required:
+                harmless.append(f"{variable} (line {value.line})")
+            else:
+                yield Finding(
+                    "unfilled-variable",
+                    f"{model.path}:{value.line} still holds {variable}.",
+                    f"a value for {key or variable[2:-1]}; the model cannot load without it.",
+                    f"Edit line {value.line}, or pass {variable[2:-1]}:VALUE to NVIDIA's fill_template.py.",
+                )
+    if harmless:
+        found = f"{model.path} still holds {', '.join(harmless)}."
+        yield warning("unfilled-optional", found, "nothing; the defaults apply.", "Fill in those that you want to set.")
+
+
+def check_tensor_names(model: ModelFolder, version: Version) -> Iterator[Finding]:
+    """NVIDIA's backend ignores a name that it does not know, so a seed would be dropped without a word."""
+    known = {t.name: t for t in contract.NATIVE_INPUTS}
+    for entry in model.config.messages("input"):
+        name = entry.value("name")
+        if not (tensor := known.get(name.text)):
+            continue
+        where = f"{model.path}:{name.line} declares {name.text}"
+        if not tensor.since <= version.release <= tensor.until:
+            # A preview may come from before its release's changes.
+            early = version.is_preview and version.release == (tensor.until[0], tensor.until[1] + 1)
+            yield Finding(
+                "tensor-from-other-release",
+                f"{where}, a tensor of another release, which TensorRT-LLM {version} would silently ignore.",
+                f"the name {_RENAMED[name.text]}." if name.text in _RENAMED else f"the config of {version}.",
+                _REWRITE,
+                "warning" if early else "error",
+            )
+        elif (entry.text("data_type"), tensor.type) == ("TYPE_UINT32", "INT32"):
+            found = f"{where} as TYPE_UINT32, as releases before 0.7 did."
+            yield Finding("tensor-from-other-release", found, f"TYPE_INT32, for {version}.", _REWRITE)
+
+
+def check_wiring(ensemble: ModelFolder, models: dict[str, ModelFolder]) -> Iterator[Finding]:
+    for step in ensemble.steps():
+        if not (model := models.get(step.text("model_name"))):
+            continue
+        for side in ("input", "output"):
+            declared = {entry.text("name") for entry in model.config.messages(side)}
+            # A model that declares none gets them from its own code.
+            for key in [entry.value("key") for entry in step.messages(f"{side}_map")] if declared else ():
+                if key.text not in declared:
+                    twin = _RENAMED.get(key.text)
+                    yield Finding(
+                        "tensor-from-other-release",
+                        f"{ensemble.path}:{key.line} maps {key.text}, which is no {side} of {model.name}"
+                        + (f"; that has {twin}." if twin in declared else "."),
+                        f"configs of one release for {ensemble.name} and {model.name}.",
+                        _REWRITE,
+                    )
+
+
+def check_paths(model: ModelFolder) -> Iterator[Finding]:
+    info = model.config.parameter("xgrammar_tokenizer_info_path")
+    if model.is_native and info and model.config.parameter("guided_decoding_backend") and not as_path(info).is_file():
+        yield Finding(
+            "file-missing",
+            f"xgrammar_tokenizer_info_path in {model.path} is {info}, which does not exist.",
+            "the vocabulary file for guided decoding.",
+            "If the repository was moved, correct that path, or run `tritok init` where it is served.",
+        )
+    for key in ("tokenizer_dir", "gpt_model_path"):
+        if (text := model.config.parameter(key)) and not as_path(text).is_absolute() and as_path(text).is_dir():
+            found = f"{key} in {model.path} is the relative path {text}."
+            yield warning("relative-path", found, "a path that holds wherever Triton starts.", "Make it absolute.")
+
+
+def pipelines(models: dict[str, ModelFolder]) -> list[list[ModelFolder]]:
+    """The models that work on one request, and so must share a tokenizer and an engine."""
+    groups = [list(contract.MODELS)]
+    groups += [names for m in models.values() if (names := [step.text("model_name") for step in m.steps()])]
+    grouped = {name for names in groups for name in names}
+    groups += [[name] for name, model in models.items() if model.is_native and name not in grouped]
+    return [[models[name] for name in names if name in models] for names in groups]

@@ -1,0 +1,202 @@
+"""The guard: one verdict for `tritok check`, `tritok serve` and the models' own load. Standard library only."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from tritok.checkpoint.locate import locate
+from tritok.errors import TritokError
+from tritok.guard import findings
+from tritok.guard.engine import Engine, read_engine
+from tritok.guard.findings import Finding, warning
+from tritok.guard.releases import image_with
+from tritok.guard.repository import (
+    ModelFolder,
+    check_paths,
+    check_tensor_names,
+    check_variables,
+    check_wiring,
+    pipelines,
+    read_models,
+)
+from tritok.guard.runtime import Runtime, count_gpus
+from tritok.guard.vocabulary import read_vocabulary
+from tritok.parsing import as_path, parse_boolean
+
+log = logging.getLogger(__name__)
+
+# How `serve` passes its options on to the models. They work for a Triton started by hand too.
+SKIP_VARIABLE, VERSION_VARIABLE = "TRITOK_SKIP_VERSION_CHECK", "TRITOK_RUNTIME_VERSION"
+OVERRIDDEN = "WARNING: the guard failed, and --skip-version-check overrides it. Expect crashes or wrong replies."
+
+
+def skipped_by_environment() -> bool:
+    return bool(parse_boolean(os.environ.get(SKIP_VARIABLE, "")))
+
+
+class Guard:
+    """Collects findings. `sizes` holds the tokenizers that the caller has loaded anyway."""
+
+    def __init__(self, runtime: Runtime, gpus: int = 0, sizes: Mapping[str, int] | None = None) -> None:
+        self.runtime = runtime
+        self.findings: list[Finding] = list(findings.check_runtime(runtime))
+        self.engines: dict[Path, Engine] = {}
+        # The models that load an engine, and how many ranks each has.
+        self.ranks: dict[str, int] = {}
+        # Whether the repository was written with --skip-version-check.
+        self.waived = False
+        self._gpus = gpus
+        self._sizes = dict(sizes or {})
+        self._vocabularies: dict[str, dict[int, str]] = {}
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.level == "error"]
+
+    def add(self, found: Iterable[Finding]) -> None:
+        self.findings = list(dict.fromkeys([*self.findings, *found]))
+
+    def check_engine(self, folder: str, models: Iterable[str] = (), runs: bool = True) -> Engine | None:
+        """Without `runs`, a stand-in takes the engine's place, so only its config matters."""
+        try:
+            engine = read_engine(Path(folder))
+        except TritokError as error:
+            self.add([findings.no_engine(str(error))])
+            return None
+        self.engines[engine.path] = engine
+        self.add(findings.check_version(engine, self.runtime, required=runs))
+        self.add(findings.check_batching(engine))
+        if runs:
+            self.add(findings.check_rank_files(engine, self.runtime))
+            # The ranks of an MPI job may be on other machines.
+            if self._gpus or not {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS"} & os.environ.keys():
+                self._gpus = self._gpus or count_gpus()
+                self.add(findings.check_gpus(engine, self._gpus))
+        for model in models:
+            if size := self._sizes.get(model) or max(self.vocabulary(model), default=-1) + 1:
+                self.add(findings.check_vocabulary(engine, model, size))
+        return engine
+
+    def vocabulary(self, model: str, level: str = "warning") -> dict[int, str]:
+        """Empty, with a finding, if it cannot be read."""
+        if model not in self._vocabularies:
+            self._vocabularies[model] = {}
+            needed, fix = "the checkpoint's tokenizer, to check its ids.", "Give a checkpoint folder on this machine."
+            try:
+                self._vocabularies[model] = read_vocabulary(locate(model))
+            except ImportError:
+                found = f"{model} is no folder, and this Python has no huggingface_hub to download it."
+                self.add([warning("tokenizer-unreadable", found, needed, fix)])
+            except TritokError as error:
+                self.add([Finding("tokenizer-unreadable", str(error), needed, fix, level)])
+        return self._vocabularies[model]
+
+    def check_repository(self, repository: Path, only: Collection[str] = (), model: str = "") -> None:
+        """`only` names the models that will be loaded. `model` is the checkpoint that it is meant for."""
+        models, unreadable = read_models(repository, only)
+        self.add(unreadable)
+        if not models and not unreadable:
+            found = f"{repository} is no model repository: no folder in it has a config.pbtxt."
+            fix = "Write one with `tritok init MODEL -o DIR`."
+            self.add([Finding("not-a-repository", found, "the folder that holds the models.", fix)])
+        for entry in models.values():
+            self.waived |= entry.is_on("skip_version_check")
+            self.add(check_variables(entry, self._runs_engine(entry)))
+            self.add(check_wiring(entry, models))
+            self.add(check_paths(entry))
+            if entry.is_slot and entry.is_ours and entry.config.parameter("backend") == "llmapi":
+                self.add(findings.check_llm_api(self.runtime))
+        for stages in pipelines(models):
+            self._check_pipeline(stages, model)
+
+    def _runs_engine(self, model: ModelFolder) -> bool:
+        """NVIDIA's C++ backend does, and so does its Python one, which needs the runtime."""
+        has_engine = "gpt_model_path" in model.config.parameters()
+        return model.is_native or (model.is_slot and not model.is_ours and has_engine and self.runtime.installed)
+
+    def _check_pipeline(self, stages: list[ModelFolder], model: str) -> None:
+        # The C++ backend ignores its tokenizer_dir.
+        named = {stage.name: stage.config.parameter("tokenizer_dir") for stage in stages if not stage.is_native}
+        tokenizers = {stage: name for stage, name in {**named, "--model": model}.items() if name}
+        first, *others = list(tokenizers.items()) or [("", "")]
+        for stage, name in others:
+            same = as_path(name).resolve() == as_path(first[1]).resolve()
+            if not same and not (self.vocabulary(name) and self.vocabulary(name) == self.vocabulary(first[1])):
+                found = f"Two stages use different tokenizers: {first[0]} has {first[1]}, and {stage} has {name}."
+                fix = "Set tokenizer_dir to the same checkpoint in every config.pbtxt."
+                self.add([Finding("tokenizers-differ", found, "one tokenizer, or ids turn into other text.", fix)])
+
+        slots = [stage for stage in stages if stage.is_slot]
+        for slot in slots or stages[:1]:
+            runs, version = self._runs_engine(slot), self.runtime.version
+            folder = engine_folder([slot, *(stage for stage in stages if not stage.is_slot)])
+            if folder and (engine := self.check_engine(folder, tokenizers.values(), runs)):
+                version = version or (engine.version if runs else None)
+                if runs:
+                    self.ranks[slot.name] = engine.ranks
+                    self.add(_check_beams(slot, engine))
+            elif slot.is_native and not folder and not slot.is_unfilled("gpt_model_path"):
+                self.add([findings.no_engine(f"{slot.path} names no engine in gpt_model_path.")])
+            if version and slot.is_slot and not slot.is_ours:
+                self.add(check_tensor_names(slot, version))
+
+    def enforce(self, skip: bool, warnings: bool = True) -> None:
+        """Logs the findings, and raises `TritokError` if one is an error and nothing overrides it."""
+        for finding in self.findings if warnings else ():
+            if finding.level == "warning":
+                log.warning("warning: %s", finding)
+        if not self.errors:
+            return
+        if not (skip or self.waived or skipped_by_environment()):
+            lines = [*map(str, self.errors), "To go on regardless, pass --skip-version-check."]
+            raise TritokError("\n  ".join(lines))
+        log.warning(OVERRIDDEN)
+        for finding in self.errors:
+            log.warning("overridden: %s", finding)
+
+    def as_json(self) -> dict[str, Any]:
+        runtime = self.runtime
+        return {
+            "ok": not self.errors,
+            "runtime": {
+                "tensorrt_llm": runtime.version and str(runtime.version),
+                "source": runtime.source or None,
+                "tensorrt": runtime.tensorrt or None,
+                "triton": runtime.triton or None,
+                "image": runtime.image and runtime.image.tag,
+            },
+            "engines": [describe(engine) for engine in self.engines.values()],
+            "findings": [asdict(finding) for finding in self.findings],
+        }
+
+
+def engine_folder(models: Iterable[ModelFolder]) -> str:
+    """The engine that the first of these models names."""
+    return next(filter(None, (model.config.parameter("gpt_model_path") for model in models)), "")
+
+
+def _check_beams(slot: ModelFolder, engine: Engine) -> Iterable[Finding]:
+    width = slot.config.parameter("max_beam_width")
+    if width.isdecimal() and int(width) > engine.max_beam_width:
+        found, needed = f"max_beam_width in {slot.path} is {width}.", f"at most {engine.max_beam_width}, as built."
+        yield Finding("beam-width", found, needed, "Lower it, or build the engine again with --max-beam-width.")
+
+
+def describe(engine: Engine) -> dict[str, Any]:
+    image = image_with(engine.version)
+    return {
+        "path": str(engine.path),
+        "version": engine.version and str(engine.version),
+        "image": image and image.name,
+        "ranks": engine.ranks,
+        "vocab_size": engine.vocab_size,
+        "max_batch_size": engine.max_batch_size,
+        "max_beam_width": engine.max_beam_width,
+        "max_input_tokens": engine.prompt_limit(),
+        "max_sequence_tokens": engine.max_seq_len,
+    }

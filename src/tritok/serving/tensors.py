@@ -1,0 +1,220 @@
+"""Prompts and replies <-> arrays in the contract's layouts."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
+from itertools import accumulate, chain
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from tritok import contract
+from tritok.errors import RequestError
+from tritok.postprocessing.reader import Delta
+from tritok.prompt import Prompt, ReplyPlan
+
+Array = npt.NDArray[Any]
+
+DTYPES: dict[str, Any] = {
+    "BOOL": np.bool_,
+    "UINT8": np.uint8,
+    "INT32": np.int32,
+    "UINT32": np.uint32,
+    "INT64": np.int64,
+    "UINT64": np.uint64,
+    "FP16": np.float16,
+    "FP32": np.float32,
+    "STRING": np.object_,
+}
+_ENGINE_DTYPES = {t.name: DTYPES[t.type] for t in contract.PYTHON_ENGINE_INPUTS}
+_LIST_FIELDS = frozenset(t.name for t in contract.REQUEST_FIELDS if t.dims == contract.MANY)
+# What a row gets when only other rows of its batch set an option. Zero otherwise.
+_NEUTRAL = {"temperature": 1, "repetition_penalty": 1, "len_penalty": 1}
+_SAME_IN_A_BATCH = ("beam_width", "num_return_sequences", "guided_decoding_guide_type")
+
+
+def rows_of(fields: Mapping[str, Array]) -> list[dict[str, Any]]:
+    """Request tensors -> each prompt's fields."""
+    count = max(map(len, fields.values()), default=1)
+    rows: list[dict[str, Any]] = [{} for _ in range(count)]
+    for name, array in fields.items():
+        for row, values in zip(rows, array.tolist(), strict=False):
+            if values:
+                row[name] = values if name in _LIST_FIELDS else values[0]
+    return rows
+
+
+def pad_rows(rows: Sequence[Array], fill: Iterable[int] | None = None) -> Array:
+    """Stacks arrays on a new first axis, each padded on the right with its `fill`."""
+    if len(rows) == 1:
+        return rows[0][None]
+    shape = [max(sizes) for sizes in zip(*(row.shape for row in rows), strict=True)]
+    batch = np.zeros((len(rows), *shape), dtype=rows[0].dtype)
+    for n, value in enumerate(fill or ()):
+        batch[n] = value
+    for n, row in enumerate(rows):
+        batch[(n, *map(slice, row.shape))] = row
+    return batch
+
+
+def word_list(rows: Sequence[Sequence[Sequence[int]]]) -> Array:
+    """[batch, 2, length]: all words' ids joined; then where each word ends, filled with -1."""
+    length = max(1, *[sum(map(len, words)) for words in rows])
+    batch = []
+    for words in rows:
+        ids, ends = list(chain.from_iterable(words)), list(accumulate(map(len, words)))
+        batch.append([ids + [0] * (length - len(ids)), ends + [-1] * (length - len(ends))])
+    return np.array(batch, dtype=np.int32)
+
+
+def _column(values: Iterable[Any], dtype: Any = np.int32) -> Array:
+    return np.array([[value] for value in values], dtype=dtype)
+
+
+@lru_cache(maxsize=4096)
+def _scalar(value: int, dtype: Any = np.int32) -> Array:
+    """Most of them are the same in every request. No caller may change one."""
+    return np.array([[value]], dtype=dtype)
+
+
+def _lengths(rows: Sequence[Array]) -> Array:
+    return _scalar(len(rows[0])) if len(rows) == 1 else _column(map(len, rows))
+
+
+def _bias(prompts: Sequence[Prompt]) -> Array:
+    size = prompts[0].vocab_size if any(prompt.biases for prompt in prompts) else 0
+    bias = np.zeros((len(prompts), size), dtype=np.float32)
+    for row, prompt in zip(bias, prompts, strict=True):
+        for token, weight in prompt.biases:
+            row[token] = weight
+    return bias
+
+
+def _decoder_rows(prompts: Sequence[Prompt]) -> list[Array]:
+    """NVIDIA's preprocessor sends one pad id where there is no decoder input."""
+    return [np.array(p.decoder_ids or [p.options["pad_id"]], dtype=np.int32) for p in prompts]
+
+
+def _extra_ids(prompts: Sequence[Prompt]) -> Array:
+    return pad_rows([(p.ids >= p.vocab_size).astype(np.uint64) * np.uint64(p.extra_id or 0) for p in prompts])
+
+
+def _pads(prompts: Sequence[Prompt]) -> list[int]:
+    return [prompt.options["pad_id"] for prompt in prompts]
+
+
+_BUILDERS: dict[str, Callable[[Sequence[Prompt]], Array]] = {
+    "input_ids": lambda prompts: pad_rows([p.ids for p in prompts], _pads(prompts)),
+    "input_lengths": lambda prompts: _lengths([p.ids for p in prompts]),
+    "stop_words_list": lambda prompts: word_list([p.stop_words for p in prompts]),
+    "bad_words_list": lambda prompts: word_list([p.bad_words for p in prompts]),
+    "embedding_bias": _bias,
+    "decoder_input_ids": lambda prompts: pad_rows(_decoder_rows(prompts), _pads(prompts)),
+    "decoder_input_lengths": lambda prompts: _lengths(_decoder_rows(prompts)),
+    "prompt_table_extra_ids": _extra_ids,
+    "exclude_input_in_output": lambda prompts: np.ones((len(prompts), 1), dtype=np.bool_),
+    "multimodal_data": lambda prompts: pad_rows([np.frombuffer(p.media, dtype=np.uint8) for p in prompts]),
+}
+
+
+def needed_inputs(prompt: Prompt) -> list[str]:
+    """The engine inputs that carry something of this prompt."""
+    names = ["input_ids", "input_lengths", *prompt.options]
+    for name, given in (
+        ("stop_words_list", prompt.stop_words),
+        ("bad_words_list", prompt.bad_words),
+        ("embedding_bias", prompt.biases),
+        ("decoder_input_ids", prompt.decoder_ids),
+        ("decoder_input_lengths", prompt.decoder_ids),
+        ("prompt_table_extra_ids", prompt.extra_id is not None),
+        ("multimodal_data", prompt.media),
+    ):
+        if given:
+            names.append(name)
+    return names
+
+
+def engine_input(name: str, prompts: Sequence[Prompt]) -> Array:
+    if name in _BUILDERS:
+        return _BUILDERS[name](prompts)
+    if len(prompts) == 1 and type(value := prompts[0].options.get(name)) is int:
+        return _scalar(value, _ENGINE_DTYPES[name])
+    values = [prompt.options.get(name, _NEUTRAL.get(name, 0)) for prompt in prompts]
+    if len(prompts) > 1 and name in _SAME_IN_A_BATCH and len(set(values)) > 1:
+        raise RequestError(f"{name} differs between the prompts of one request. Give it one value.")
+    if _ENGINE_DTYPES[name] is np.object_:
+        values = [(value or "").encode() for value in values]
+    return _column(values, _ENGINE_DTYPES[name])
+
+
+def cannot_honour(name: str) -> RequestError:
+    if name == "multimodal_data":
+        return RequestError(
+            "This engine takes no images or audio. Serve the model with --backend llmapi.", "unsupported"
+        )
+    return RequestError(
+        f"This engine has no input {name}, so it cannot honour that option. "
+        "Leave it out, or serve on a newer TensorRT-LLM.",
+        "unsupported",
+    )
+
+
+def pack_prompts(prompts: Sequence[Prompt]) -> Array:
+    """The length of a JSON header, the header, then each prompt's ids and media."""
+    header = json.dumps(
+        [{**vars(p), "ids": len(p.ids), "media": len(p.media), "reply": vars(p.reply)} for p in prompts]
+    ).encode()
+    parts = [len(header).to_bytes(4, "little"), header]
+    for prompt in prompts:
+        parts += [prompt.ids.tobytes(), prompt.media]
+    return np.frombuffer(b"".join(parts), dtype=np.uint8)[None]
+
+
+def unpack_prompts(data: bytes) -> list[Prompt]:
+    position = 4 + int.from_bytes(data[:4], "little")
+    prompts = []
+    for entry in json.loads(data[4:position]):
+        ids = np.frombuffer(data, dtype=np.int32, count=entry["ids"], offset=position)
+        start = position + ids.nbytes
+        position = start + entry["media"]
+        entry.update(ids=ids, media=data[start:position], reply=ReplyPlan(**entry["reply"]))
+        prompts.append(Prompt(**entry))
+    return prompts
+
+
+def strings(texts: Iterable[str]) -> Array:
+    return np.array([text.encode() for text in texts], dtype=np.object_)
+
+
+def reply_tensors(deltas: Sequence[Delta], omit: Sequence[str] = ()) -> dict[str, Array]:
+    """One value a sequence. An output that says nothing is left out."""
+    tensors = {"text_output": strings(delta.text for delta in deltas)}
+    if any(delta.reasoning for delta in deltas):
+        tensors["reasoning_output"] = strings(delta.reasoning for delta in deltas)
+    if deltas and deltas[0].finish_reason:
+        tensors["finish_reason"] = strings(delta.finish_reason for delta in deltas)
+        if any(delta.tool_calls for delta in deltas):
+            tensors["tool_calls"] = strings(delta.tool_calls for delta in deltas)
+        for name in ("num_input_tokens", "num_output_tokens"):
+            if name not in omit:
+                tensors[name] = np.array([getattr(delta, name) for delta in deltas], dtype=np.int32)
+    return tensors
+
+
+def join_outputs(rows: Sequence[Sequence[Mapping[str, Array]]]) -> dict[str, Array]:
+    """The engine's outputs by row and sequence, without their batch axis -> one batch, sequences as beams."""
+    joined = {}
+    for name in rows[0][0]:
+        if not all(name in outputs for row in rows for outputs in row):
+            continue
+        fill = [-1 if name == "output_ids" else 0]
+        merged = []
+        for row in rows:
+            parts = [outputs[name] for outputs in row[: 1 if name == "context_logits" else None]]
+            stacked = pad_rows(parts, fill * len(parts))
+            merged.append(stacked.reshape(stacked.shape[0] * stacked.shape[1], *stacked.shape[2:]))
+        joined[name] = pad_rows(merged, fill * len(merged))
+    return joined

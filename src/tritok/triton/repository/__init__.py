@@ -1,0 +1,1 @@
+"""Writes a Triton model repository."""

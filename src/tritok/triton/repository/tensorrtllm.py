@@ -1,0 +1,121 @@
+"""The repository for NVIDIA's C++ backend, `tensorrtllm`, in the words of one release."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from tritok import contract
+from tritok.checkpoint.model import Checkpoint
+from tritok.checkpoint.tokenizer.token_bytes import TokenBytes, byte_level_bytes
+from tritok.contract import Tensor
+from tritok.errors import TritokError
+from tritok.guard import findings, releases
+from tritok.guard.engine import Engine, read_engine
+from tritok.guard.releases import Release, Version
+from tritok.guard.runtime import Runtime, find_runtime
+from tritok.guard.verdict import skipped_by_environment
+from tritok.settings import Settings
+from tritok.triton.repository.writer import Slot, repository_files
+
+_TOKENIZER_INFO = f"{contract.ENGINE}/xgrammar_tokenizer_info.json"
+_FIRST_WITH_GUIDES: Release = (0, 19)
+_TYPES = {"float32": "FP32", "float16": "FP16", "bfloat16": "BF16"}
+
+
+def version_to_write_for(settings: Settings, engine: Engine) -> Version:
+    """The runtime that is named or installed; without one, the engine's own."""
+    version = find_runtime(settings.runtime_version).version or engine.version
+    if not version:
+        raise TritokError(str(next(findings.check_version(engine, Runtime(), required=False))))
+    # The first previews of 1.3 still ran engines.
+    forced = (settings.skip_version_check or skipped_by_environment()) and version.release >= releases.OLDEST
+    if (finding := findings.unsupported_release(version, engine)) and not forced:
+        raise TritokError(str(finding))
+    return version
+
+
+def native_files(settings: Settings, target: Path) -> dict[str, str]:
+    engine = read_engine(Path(settings.engine))
+    release = version_to_write_for(settings, engine).release
+    parameters = _parameters(engine)
+    inputs = _tensors(contract.NATIVE_INPUTS, engine, release)
+    files = {}
+    if release >= _FIRST_WITH_GUIDES:
+        # The backend fails to load unless all three are there, be they empty.
+        parameters |= {
+            "tokenizer_dir": settings.model,
+            "guided_decoding_backend": "",
+            "xgrammar_tokenizer_info_path": "",
+        }
+        if info := _tokenizer_info(Checkpoint.load(settings), engine):
+            files[_TOKENIZER_INFO] = info
+            parameters["guided_decoding_backend"] = "xgrammar"
+            parameters["xgrammar_tokenizer_info_path"] = str(target.absolute() / _TOKENIZER_INFO)
+        else:
+            inputs = [tensor for tensor in inputs if not tensor.name.startswith("guided_")]
+    outputs = _tensors(contract.NATIVE_OUTPUTS, engine, release)
+    return repository_files(settings, Slot(inputs, outputs, parameters, "tensorrtllm", engine.max_batch_size)) | files
+
+
+def _parameters(engine: Engine) -> dict[str, str]:
+    parameters = {
+        "gpt_model_type": "inflight_fused_batching",
+        "gpt_model_path": str(engine.path),
+        "max_beam_width": str(engine.max_beam_width),
+        # Before 0.14, a request cannot ask for this.
+        "exclude_input_in_output": "true",
+        "enable_chunked_context": "false",
+        # With reuse, the backend refuses a prompt table that comes without prompt_table_extra_id.
+        "enable_kv_cache_reuse": str(engine.paged_context_fmha and not engine.prompt_table_rows).lower(),
+        "FORCE_CPU_ONLY_INPUT_TENSORS": "no",
+    }
+    if engine.max_encoder_input_len:
+        encoder = engine.path.parent / "encoder"
+        if not (encoder / "config.json").exists():
+            raise TritokError(f"{engine.path} is the decoder of an encoder-decoder. Put its encoder in {encoder}.")
+        parameters |= {
+            "encoder_model_path": str(encoder),
+            "cross_kv_cache_fraction": "0.5",
+            "enable_kv_cache_reuse": "false",
+        }
+    return parameters
+
+
+def _tensors(table: Iterable[Tensor], engine: Engine, release: Release) -> list[Tensor]:
+    """The release's tensors, in the types that it takes from the engine."""
+    types = {}
+    if release >= (0, 17):
+        logits = _TYPES.get(engine.logits_dtype, "FP32")
+        types = dict.fromkeys(("context_logits", "generation_logits", "draft_logits"), logits)
+    if release >= (1, 0) and engine.prompt_table_rows:
+        types["prompt_embedding_table"] = _TYPES.get(engine.dtype, "FP16")
+    return [
+        replace(t, type=types.get(t.name, t.type), required=t.required and (t.name != "input_ids" or release < (0, 15)))
+        for t in table
+        if t.since <= release <= t.until
+    ]
+
+
+def _tokenizer_info(checkpoint: Checkpoint, engine: Engine) -> str:
+    """The vocabulary for xgrammar; empty if its tokens are not plain bytes.
+
+    Any vocabulary is written as a byte-level one. xgrammar reads nothing else from `tokenizer_str`, and never
+    lets a guide choose an empty token.
+    """
+    table = checkpoint.tokenizer.detokenizer
+    if not isinstance(table, TokenBytes):
+        return ""
+    letters = {ord(byte): code for code in range(0x21, 0x144) if len(byte := byte_level_bytes(chr(code))) == 1}
+    tokens = [
+        "" if token in table.special else table[token].decode("latin-1").translate(letters)
+        for token in range(min(checkpoint.tokenizer.size, engine.vocab_size))
+    ]
+    info = {
+        "encoded_vocab": tokens,
+        "tokenizer_str": json.dumps({"decoder": {"type": "ByteLevel"}}),
+        "stop_token_ids": checkpoint.stop_ids,
+    }
+    return json.dumps(info)

@@ -1,0 +1,174 @@
+"""Writes a Triton model repository from the contract."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2 as pb
+
+from tritok import contract
+from tritok.contract import ENGINE, ENSEMBLE, ENSEMBLE_UNARY, MODELS, POSTPROCESSING, PREPROCESSING, Tensor
+from tritok.errors import TritokError
+from tritok.settings import Settings
+
+_HEADER = "# Written by `tritok init`. Its parameters are that command's options.\n"
+# These import paths are stored in every repository: keep them.
+_MODEL_PY = "from tritok.triton.models.{} import TritonPythonModel  # noqa: F401\n"
+_ADAPTERS = {ENGINE: "engine", ENSEMBLE_UNARY: "ensemble"}
+
+
+@dataclass(frozen=True)
+class Slot:
+    """What fills `tensorrt_llm`."""
+
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    parameters: Mapping[str, str]
+    backend: str = "python"
+    max_batch_size: int = contract.MAX_BATCH_SIZE
+
+
+def model_config(
+    name: str,
+    inputs: Iterable[Tensor],
+    outputs: Iterable[Tensor],
+    max_batch_size: int = contract.MAX_BATCH_SIZE,
+) -> Any:
+    config = pb.ModelConfig(name=name, max_batch_size=max_batch_size)
+    for tensor in inputs:
+        entry = config.input.add(name=tensor.name, data_type=f"TYPE_{tensor.type}", dims=tensor.dims)
+        entry.optional, entry.allow_ragged_batch = not tensor.required, tensor.ragged
+        if tensor.scalar:
+            entry.reshape.SetInParent()
+    for tensor in outputs:
+        config.output.add(name=tensor.name, data_type=f"TYPE_{tensor.type}", dims=tensor.dims)
+    return config
+
+
+def _run_on(config: Any, parameters: Mapping[str, str], backend: str = "python", instances: int = 1) -> Any:
+    config.backend = backend
+    config.instance_group.add(kind="KIND_CPU", count=instances)
+    for key, value in parameters.items():
+        config.parameters[key].string_value = value
+    return config
+
+
+def _true_ensemble(slot: Slot) -> Any:
+    """preprocessing -> tensorrt_llm -> postprocessing, wired by Triton."""
+    inputs = {t.name: t for t in slot.inputs}
+    passed = [Tensor(t.name, inputs[t.name].type, t.dims) for t in contract.PASSED_THROUGH if t.name in inputs]
+    relayed = [t for t in slot.outputs if t.name in {known.name for known in contract.RELAYED_OUTPUTS}]
+    config = model_config(
+        ENSEMBLE,
+        [*contract.REQUEST_FIELDS, *passed],
+        [*contract.REPLY_OUTPUTS, *relayed],
+        slot.max_batch_size,
+    )
+    config.platform = "ensemble"
+    first, engine, last = (
+        config.ensemble_scheduling.step.add(model_name=name, model_version=-1)
+        for name in (PREPROCESSING, ENGINE, POSTPROCESSING)
+    )
+    first.input_map.update({inner: outer for outer, inner in contract.FIELD_NAMES.items()})
+    for name, output in contract.PREPARED_NAMES.items():
+        spelling = name if name in inputs else contract.OLD_NAMES.get(name, name)
+        if spelling in inputs:
+            first.output_map[output] = engine.input_map[spelling] = f"_{name}"
+    engine.input_map.update({t.name: t.name for t in passed})
+    engine.output_map.update({t.name: t.name for t in relayed})
+    engine.output_map["output_ids"] = last.input_map["TOKENS_BATCH"] = "_output_ids"
+    engine.output_map["sequence_length"] = last.input_map["SEQUENCE_LENGTH"] = "_sequence_length"
+    first.output_map[contract.REPLY_PLAN.name] = last.input_map[contract.REPLY_PLAN.name] = "_reply_plan"
+    last.output_map.update({inner: outer for outer, inner in contract.REPLY_NAMES.items()})
+    return config
+
+
+def model_configs(settings: Settings, slot: Slot | None = None) -> list[Any]:
+    """`slot` defaults to the Python model that runs `settings.backend`."""
+    stored = settings.to_parameters()
+    slot = slot or Slot(contract.PYTHON_ENGINE_INPUTS, contract.ENGINE_OUTPUTS, stored)
+    first = model_config(PREPROCESSING, contract.PREPROCESSING_INPUTS, contract.PREPROCESSING_OUTPUTS)
+    last = model_config(POSTPROCESSING, contract.POSTPROCESSING_INPUTS, contract.POSTPROCESSING_OUTPUTS)
+    engine = model_config(ENGINE, slot.inputs, slot.outputs, slot.max_batch_size)
+    engine.model_transaction_policy.decoupled = settings.streaming
+    configs = [
+        _run_on(first, stored, instances=settings.preprocessing_instances),
+        _run_on(last, stored),
+        _run_on(engine, slot.parameters, slot.backend),
+    ]
+    if settings.streaming:
+        for name in (ENSEMBLE, ENSEMBLE_UNARY):
+            adapter = model_config(name, contract.ENSEMBLE_INPUTS, contract.ENSEMBLE_OUTPUTS)
+            adapter.model_transaction_policy.decoupled = name == ENSEMBLE
+            configs.append(_run_on(adapter, stored))
+    # Without a queue delay, this only hands over in one go the requests that are waiting anyway.
+    for config in configs:
+        config.dynamic_batching.SetInParent()
+    return configs if settings.streaming else [*configs, _true_ensemble(slot)]
+
+
+def repository_files(settings: Settings, slot: Slot | None = None) -> dict[str, str]:
+    """Each file's path in the repository, and its text."""
+    files = {}
+    for config in model_configs(settings, slot):
+        files[f"{config.name}/config.pbtxt"] = _HEADER + _text(config)
+        if config.backend == "python":
+            files[f"{config.name}/1/model.py"] = _MODEL_PY.format(_ADAPTERS.get(config.name, config.name))
+        else:
+            # Triton needs the version folder, and Git and Docker drop an empty one.
+            files[f"{config.name}/1/.keep"] = ""
+    return files
+
+
+def _text(config: Any) -> str:
+    """Protobuf's text, with one line for each tensor."""
+    lines = []
+    for descriptor, _ in config.ListFields():
+        part = pb.ModelConfig()
+        part.CopyFrom(config)
+        for other, _ in config.ListFields():
+            if other is not descriptor:
+                part.ClearField(other.name)
+        if descriptor.name in ("input", "output"):
+            for entry in getattr(part, descriptor.name):
+                fields = text_format.MessageToString(entry, as_one_line=True, use_short_repeated_primitives=True)
+                lines.append(f"{descriptor.name} {{ {fields} }}\n")
+        else:
+            lines.append(text_format.MessageToString(part, as_utf8=True))
+    return "".join(lines)
+
+
+def write_repository(target: Path, files: Mapping[str, str], force: bool = False) -> None:
+    """Refuses to replace a model that differs, unless forced. Other models in `target` are left alone."""
+    try:
+        existing = [target / name for name in MODELS if (target / name).exists() or (target / name).is_symlink()]
+        for folder in [] if force else existing:
+            found = (p for p in folder.rglob("*") if p.is_file() and "__pycache__" not in p.parts)
+            for path in found:
+                if path.read_bytes() != files.get(path.relative_to(target).as_posix(), "\0").encode():
+                    raise TritokError(f"{path} exists and would be lost. Choose another folder, or pass --force.")
+        for folder in existing:
+            folder.unlink() if folder.is_symlink() else shutil.rmtree(folder)
+        for name, text in files.items():
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            (target / name).write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise TritokError(f"Cannot write the repository to {target}: {error}.") from None
+
+
+def read_config(repository: Path, model: str) -> Any | None:
+    """A model's config, or None where it has none that parses."""
+    try:
+        text = (repository / model / "config.pbtxt").read_text(encoding="utf-8-sig")
+        return text_format.Parse(text, pb.ModelConfig(), allow_unknown_field=True)
+    except (OSError, ValueError, text_format.ParseError):
+        return None
+
+
+def parameters_of(config: Any) -> dict[str, str]:
+    return {key: value.string_value for key, value in config.parameters.items()}
