@@ -1,22 +1,25 @@
 """The text front end for Triton + TensorRT-LLM.
 
-Importing this package needs only the standard library, because the version guard runs on a bare Python.
+The names in `__all__` are public, and every other module is internal. Importing this package needs only the standard
+library, because the version guard runs on a bare Python.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from tritok.errors import CheckpointError, RequestError, TritokError
 
 if TYPE_CHECKING:
+    from tritok.processor import Processor
     from tritok.training.collator import Collator
 
 __version__ = "0.1.0"
-__all__ = ["CheckpointError", "Collator", "RequestError", "TritokError", "__version__"]
+__all__ = ["CheckpointError", "Collator", "Processor", "RequestError", "TritokError", "__version__"]
+
+_IMPORTED_ON_USE = {"Collator": "tritok.training.collator", "Processor": "tritok.processor"}
 
 
 def __getattr__(name: str) -> Any:
-    if name != "Collator":
+    if name not in _IMPORTED_ON_USE:
         raise AttributeError(f"module 'tritok' has no attribute {name!r}")
-    from tritok.training.collator import Collator
-
-    return Collator
+    return getattr(importlib.import_module(_IMPORTED_ON_USE[name]), name)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 import math
 import re
+import struct
 from collections.abc import Callable
-from operator import countOf
 from typing import Any, NoReturn
 
 from tritok.errors import RequestError, show
@@ -15,16 +15,29 @@ from tritok.settings import Settings
 Check = Callable[[str, Any, Settings], Any]
 
 INT32_MAX = 2**31 - 1
+UINT64_MAX = 2**64 - 1
 _FLOAT32_MAX = 3.4e38
+_FLOAT32 = struct.Struct("<f")
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_FIELD_NAME = re.compile(r"[a-z_]+")
 
 
-def refuse(name: str, value: object, needed: str) -> NoReturn:
-    raise RequestError(f"{name} is {show(value)}, but must be {needed}.")
+def field_in(path: str) -> tuple[str, ...]:
+    """The field that a path such as `messages[2].role` lies in, for `RequestError.fields`. A phrase has none."""
+    match = _FIELD_NAME.match(path)
+    if match is None:
+        return ()
+    return (match[0],)
 
 
-def over_limit(what: str, found: object, limit: object, flag: str) -> RequestError:
-    return RequestError(f"{what} is {found}, over the limit of {limit}. Send less, or raise {flag}.", "limit")
+def refuse(name: str, value: object, needed: str, *fields: str) -> NoReturn:
+    """`fields` are those that the message names, where that is not just the one that `name` starts with."""
+    raise RequestError(f"{name} is {show(value)}, but must be {needed}.", fields=fields or field_in(name))
+
+
+def over_limit(what: str, found: object, limit: object, flag: str, path: str = "") -> RequestError:
+    message = f"{what} is {found}, over the limit of {limit}. Send less, or raise {flag}."
+    return RequestError(message, "limit", fields=field_in(path))
 
 
 def boolean(name: str, value: Any, _: Settings) -> bool:
@@ -43,98 +56,90 @@ def integer(least: int, most: int = INT32_MAX) -> Check:
 
 
 def number(least: float = -_FLOAT32_MAX, most: float = _FLOAT32_MAX, *, above: bool = False) -> Check:
+    """With `above`, `least` itself is refused."""
     needed = "a finite number"
-    if least > -_FLOAT32_MAX:
-        needed += f" above {least:g}" if above else f" from {least:g}"
-        needed += f" to {most:g}" if most < _FLOAT32_MAX else "" if above else " up"
+    if above:
+        needed += f" above {least:g}"
+    elif most < _FLOAT32_MAX:
+        needed += f" from {least:g} to {most:g}"
+    elif least > -_FLOAT32_MAX:
+        needed += f" from {least:g} up"
 
     def check(name: str, value: Any, _: Settings) -> float:
+        if type(value) is float and abs(value) <= _FLOAT32_MAX:
+            value = _as_float32(value)
         if type(value) not in (int, float) or not least <= value <= most or (above and value == least):
-            # A float32 tensor turns 1.1 into 1.100000023841858.
-            refuse(name, float(f"{value:.7g}") if type(value) is float else value, needed)
+            refuse(name, value, needed)
         return float(value)
 
     return check
 
 
+def _as_float32(value: float) -> float:
+    """The shortest decimal that is the same float32.
+
+    A tensor turns 1.1 into 1.100000023841858. This turns it back, so a value is the same on every route.
+    """
+    packed = _FLOAT32.pack(value)
+    [exact] = _FLOAT32.unpack(packed)
+    for digits in (6, 7, 8):
+        shorter = float(f"{exact:.{digits}g}")
+        if _FLOAT32.pack(shorter) == packed:
+            return shorter
+    return float(f"{exact:.9g}")
+
+
 def text(name: str, value: Any, _: Settings) -> str:
+    if not isinstance(value, (str, bytes)):
+        refuse(name, value, "a string")
     try:
-        if isinstance(value, bytes):
-            return value.decode()
         if isinstance(value, str):
-            return value if value.isascii() else value.encode().decode()
-    except UnicodeError as error:
-        position = getattr(error, "start", 0)
+            value = value.encode()
+        return str(value, "utf-8")
+    except (UnicodeDecodeError, UnicodeEncodeError) as error:
         raise RequestError(
-            f"{name} is not valid UTF-8 at position {position}: a broken character or a lone surrogate."
+            f"{name} is not valid UTF-8 at position {error.start}: a broken character or a lone surrogate.",
+            fields=field_in(name),
         ) from None
-    refuse(name, value, "a string")
 
 
 def word(name: str, value: Any, settings: Settings) -> str:
-    if isinstance(value, (str, bytes)):
-        size = len(value.encode(errors="replace") if isinstance(value, str) else value)
-        if size > settings.max_word_bytes:
-            raise over_limit(f"The size in bytes of one of {name}", size, settings.max_word_bytes, "--max-word-bytes")
-    return text(name, value, settings)
+    clean = text(name, value, settings)
+    size = len(clean.encode())
+    if size > settings.max_word_bytes:
+        raise over_limit(f"The size in bytes of one of {name}", size, settings.max_word_bytes, "--max-word-bytes", name)
+    return clean
 
 
-def several(item: Check) -> Check:
+def several(check_item: Check) -> Check:
+    """A list, or a single item in place of one."""
+
     def check(name: str, value: Any, settings: Settings) -> list[Any]:
-        values = value if isinstance(value, list) else [value]
-        if len(values) > settings.max_words:
-            raise over_limit(f"The number of {name}", len(values), settings.max_words, "--max-words")
-        return [item(name, one, settings) for one in values]
+        if not isinstance(value, (list, tuple)):
+            value = [value]
+        if len(value) > settings.max_words:
+            raise over_limit(f"The number of {name}", len(value), settings.max_words, "--max-words", name)
+        return [check_item(name, item, settings) for item in value]
 
     return check
 
 
-def _no_constant(constant: str) -> NoReturn:
-    raise ValueError(f"{constant} is not a JSON number")
+def token_ids(name: str, value: Any, _: Settings) -> list[int]:
+    if not isinstance(value, (list, tuple)) or not set(map(type, value)) <= {int}:
+        refuse(name, value, "a list of token ids")
+    return list(value)
 
 
-def _finite(digits: str) -> float:
-    value = float(digits)
-    return value if math.isfinite(value) else _no_constant(digits[:20])
-
-
-JSON_DECODER = json.JSONDecoder(parse_constant=_no_constant, parse_float=_finite)
-
-
-def parse_json(name: str, source: str, settings: Settings) -> Any:
-    limit = settings.max_json_depth
-    try:
-        value = JSON_DECODER.decode(source.removeprefix("\ufeff"))
-    except RecursionError:
-        raise over_limit(f"The nesting of {name}", "very deep", limit, "--max-json-depth") from None
-    except ValueError as error:
-        raise RequestError(f"{name} is not valid JSON: {error}.") from None
-    if _may_nest_deeper(source, value, limit) and (depth := _depth(value)) > limit:
-        raise over_limit(f"The nesting of {name}", depth, limit, "--max-json-depth")
-    if "\\u" in source and _ESCAPED_SURROGATE.search(source):
-        text(name, json.dumps(value, ensure_ascii=False), settings)
-    return value
-
-
-def _may_nest_deeper(source: str, value: Any, limit: int) -> bool:
-    """Each level needs a bracket. The items of the top list, such as messages, all share one level."""
-    siblings = countOf(map(type, value), dict) - 1 if type(value) is list else 0
-    return source.count("[") + source.count("{") - max(siblings, 0) > limit
-
-
-def _depth(value: Any) -> int:
-    level, depth = [value], 0
-    while level := [item for item in level if type(item) in (list, dict)]:
-        depth += 1
-        level = [inner for item in level for inner in (item.values() if type(item) is dict else item)]
-    return depth
+def json_text(name: str, value: Any, settings: Settings) -> str:
+    """A string as it is, and any other value as JSON."""
+    return text(name, as_json_text(name, value), settings)
 
 
 def json_of(kind: type, needed: str) -> Check:
-    """JSON in a string, as Triton carries it, or the value itself. An empty string is no value."""
+    """JSON in a string, as Triton carries it, or the value itself, which is copied. An empty string is no value."""
 
     def check(name: str, value: Any, settings: Settings) -> Any:
-        source = text(name, as_json_text(name, value), settings)
+        source = json_text(name, value, settings)
         if not source or source.isspace():
             return None
         parsed = parse_json(name, source, settings)
@@ -145,10 +150,61 @@ def json_of(kind: type, needed: str) -> Check:
     return check
 
 
+def word_or_json(name: str, value: Any, settings: Settings) -> Any:
+    """A bare word, such as `auto`, or a JSON string or object."""
+    source = json_text(name, value, settings).strip()
+    if source.startswith(("{", '"')):
+        return parse_json(name, source, settings)
+    return source or None
+
+
 def as_json_text(name: str, value: Any) -> str | bytes:
     if isinstance(value, (str, bytes)):
         return value
     try:
         return json.dumps(value, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError) as error:
-        raise RequestError(f"{name} cannot be written as JSON: {error}.") from None
+        raise RequestError(f"{name} cannot be written as JSON: {error}.", fields=field_in(name)) from None
+
+
+def load_json(source: bytes) -> Any:
+    """As `json.loads`, but NaN and numbers that overflow are a `ValueError` too."""
+    return json.loads(source, parse_constant=_finite_number, parse_float=_finite_number)
+
+
+def _finite_number(digits: str) -> float:
+    value = float(digits)
+    if not math.isfinite(value):
+        raise ValueError(f"{digits[:20]} is not a JSON number")
+    return value
+
+
+def parse_json(name: str, source: str, settings: Settings) -> Any:
+    limit = settings.max_json_depth
+    try:
+        value = load_json(source.encode())
+    except RecursionError:
+        raise over_limit(f"The nesting of {name}", "very deep", limit, "--max-json-depth", name) from None
+    except ValueError as error:
+        raise RequestError(f"{name} is not valid JSON: {error}.", fields=field_in(name)) from None
+    depth = _depth(value)
+    if depth > limit:
+        raise over_limit(f"The nesting of {name}", depth, limit, "--max-json-depth", name)
+    if _ESCAPED_SURROGATE.search(source):
+        # JSON can spell half of a surrogate pair, which no tokenizer takes.
+        json_text(name, [value], settings)
+    return value
+
+
+def _depth(value: Any) -> int:
+    depth = 0
+    level = [value]
+    while containers := [item for item in level if isinstance(item, (list, dict))]:
+        depth += 1
+        level = []
+        for container in containers:
+            if isinstance(container, dict):
+                level.extend(container.values())
+            else:
+                level.extend(container)
+    return depth

@@ -1,10 +1,11 @@
-"""Every tensor of every model, declared once. Each `config.pbtxt` is written from here."""
+"""Every tensor of every model, declared once. Each `config.pbtxt` is written from here. Standard library only."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-Release = tuple[int, int]
+from tritok import fields
+from tritok.backends import Release
 
 PREPROCESSING, POSTPROCESSING, ENGINE = "preprocessing", "postprocessing", "tensorrt_llm"
 ENSEMBLE, ENSEMBLE_UNARY = "ensemble", "ensemble_unary"
@@ -72,10 +73,16 @@ ENGINE_INPUTS = (
     *_scalars("INT32", "min_tokens", since=(0, 20)),
 )
 # Newest name -> the name before 0.20.
-OLD_NAMES = {"seed": "random_seed", "min_tokens": "min_length"}
+OLD_NAMES = {row.engine_name: row.alias for row in fields.OPTIONS if row.alias}
+# The request's options for which NVIDIA has no tensor.
+EXTRA_OPTIONS = tuple(row for row in fields.OPTIONS if row.engine_name not in {t.name for t in ENGINE_INPUTS})
 # tritok's own backends take every name above, and media.
 MEDIA = _ragged("multimodal_data", "UINT8", MANY)
-PYTHON_ENGINE_INPUTS = (*ENGINE_INPUTS, MEDIA)
+PYTHON_ENGINE_INPUTS = (
+    *ENGINE_INPUTS,
+    MEDIA,
+    *(Tensor(row.engine_name, row.type, scalar=True) for row in EXTRA_OPTIONS),
+)
 
 # What `ensemble` passes on from the engine unchanged.
 RELAYED_OUTPUTS = (
@@ -134,24 +141,15 @@ NATIVE_OUTPUTS = (
 
 # --- ensemble
 
+
+def _request_tensor(spelling: str, row: fields.Field) -> Tensor:
+    if row.many:
+        return Tensor(spelling, row.type, MANY)
+    return Tensor(spelling, row.type)
+
+
 # What preprocessing reads.
-REQUEST_FIELDS = (
-    *_each("STRING", "text_input decoder_text_input messages tools tool_choice chat_template_kwargs"),
-    *_each("STRING", "mm_processor_kwargs logit_bias guided_decoding_guide_type guided_decoding_guide"),
-    *_each("STRING", "stop_words bad_words embedding_bias_words", MANY),
-    *_each("INT32", "prompt_ids end_id", MANY),
-    *_each("FP32", "embedding_bias_weights", MANY),
-    *_each(
-        "INT32",
-        "max_tokens min_tokens min_length pad_id top_k beam_width num_return_sequences prompt_vocab_size",
-    ),
-    *_each("FP32", "temperature top_p length_penalty repetition_penalty presence_penalty frequency_penalty"),
-    *_each("UINT64", "seed random_seed prompt_table_extra_id"),
-    *_each("BOOL", "stream truncate ignore_eos add_special_tokens skip_special_tokens include_stop_str_in_output"),
-    *_each("BOOL", "exclude_input_in_output add_generation_prompt continue_final_message parallel_tool_calls"),
-    *_each("BOOL", "return_log_probs return_context_logits return_generation_logits return_perf_metrics"),
-    *_each("BOOL", "return_kv_cache_reuse_stats return_num_input_tokens return_num_output_tokens"),
-)
+REQUEST_FIELDS = tuple(_request_tensor(spelling, row) for spelling, row in fields.BY_SPELLING.items())
 # What goes straight to the engine.
 PASSED_THROUGH = tuple(
     Tensor(t.name, t.type, t.dims)
@@ -159,6 +157,12 @@ PASSED_THROUGH = tuple(
     if t.name in ("prompt_embedding_table", "lora_task_id", "lora_weights", "lora_config")
 )
 ENSEMBLE_INPUTS = (*REQUEST_FIELDS, *PASSED_THROUGH)
+ENSEMBLE_INPUT_NAMES = frozenset(tensor.name for tensor in ENSEMBLE_INPUTS)
+
+# Request parameters by which tritok's own processes call its models. They need no tensor, so a repository of any
+# format takes them. With the first, an error comes back as `errors.to_wire` writes it. With the second, `ensemble`
+# answers with an `Identity` in place of a reply.
+WIRE_ERRORS, IDENTIFY = "tritok_wire_errors", "tritok_identify"
 
 # Reply tensor -> its name on `postprocessing`. Each has one value a sequence, and is flat, as NVIDIA's is.
 REPLY_NAMES = {
@@ -174,15 +178,8 @@ ENSEMBLE_OUTPUTS = (*REPLY_OUTPUTS, *RELAYED_OUTPUTS, *INDEX_OUTPUTS)
 
 # --- preprocessing
 
-_STOCK_INPUTS = {
-    "text_input": "QUERY",
-    "decoder_text_input": "DECODER_QUERY",
-    "max_tokens": "REQUEST_OUTPUT_LEN",
-    "stop_words": "STOP_WORDS_DICT",
-    "bad_words": "BAD_WORDS_DICT",
-}
 # Request field -> its name on `preprocessing`.
-FIELD_NAMES = {t.name: _STOCK_INPUTS.get(t.name, t.name.upper()) for t in REQUEST_FIELDS}
+FIELD_NAMES = {spelling: row.stock or spelling.upper() for spelling, row in fields.BY_SPELLING.items()}
 # NVIDIA's engine-based multimodal inputs. They are declared so that every release's ensemble loads, and refused.
 RETIRED_INPUTS = (
     Tensor("IMAGE", "FP16", (3, 224, 224)),
@@ -217,7 +214,7 @@ _PREPARED = [t for t in PYTHON_ENGINE_INPUTS if t.name not in _NOT_PREPARED]
 PREPARED_NAMES = {t.name: STOCK_OUTPUT_NAMES.get(t.name, f"OUT_{t.name.upper()}") for t in _PREPARED}
 # JSON for `postprocessing`, in a true ensemble.
 REPLY_PLAN = Tensor("REPLY_PLAN", "STRING")
-# Every prompt of the request in one tensor, for the streaming `ensemble`. Its format is private.
+# Every prompt of the request in one tensor, for `ensemble` and the gateway. Its format is private.
 PACKED_PROMPTS = Tensor("PACKED_PROMPTS", "UINT8", MANY)
 PREPROCESSING_OUTPUTS = (
     *(Tensor(PREPARED_NAMES[t.name], t.type, MANY if t.name == "request_output_len" else t.dims) for t in _PREPARED),

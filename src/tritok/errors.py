@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import reprlib
+from collections.abc import Iterator, Sequence
 
-# A gRPC stream carries an error's text but not its code, so the text starts by saying which kind it is.
-# A message from `ensemble` that starts with neither of these two is the client's mistake.
-FAILURE = "internal error: "
-BUSY = "The server is busy"
-# From one of tritok's backends, whose unmarked errors count as failures.
-REFUSAL = "invalid request: "
+# `serve` shows the lines of Triton's log that start so.
+LOG_PREFIX = "tritok: "
+# How a client sees a failure that is not its request's fault.
+FAILURE_PREFIX = "internal error: "
+# A gRPC stream carries only an error's text. Between tritok's own processes, that text is this marker and JSON.
+_WIRE_MARKER = "tritok-error:"
 
 
 class TritokError(Exception):
-    """A refusal. It is shown as its message, without a traceback."""
+    """The base of tritok's errors. The command line shows one as its message, without a traceback."""
 
 
 class CheckpointError(TritokError):
@@ -21,15 +24,62 @@ class CheckpointError(TritokError):
 
 
 class RequestError(TritokError):
-    """One request is refused. `cause` labels the refusal in the metrics."""
+    """One request is refused, and its client gets status 400. A plugin raises it to refuse a request.
 
-    def __init__(self, message: str, cause: str = "invalid") -> None:
+    `cause` labels the refusal in the metrics. `fields` are the request's fields that the message is about, the one
+    at fault first, so that the gateway can give them the names that its client used.
+
+    >>> error = RequestError("This server answers only questions about tides.")
+    >>> str(error), error.cause
+    ('This server answers only questions about tides.', 'invalid')
+    """
+
+    def __init__(self, message: str, cause: str = "invalid", *, fields: Sequence[str] = ()) -> None:
         super().__init__(one_line(message))
         self.cause = cause
+        self.fields = tuple(fields)
 
 
 class EngineError(TritokError):
     """A request failed through no fault of its own."""
+
+
+class NotReadyError(EngineError):
+    """Triton cannot be reached, or is not ready. The same request may work later."""
+
+
+@contextlib.contextmanager
+def blaming(*fields: str) -> Iterator[None]:
+    """A refusal inside that names no field is about these."""
+    try:
+        yield
+    except RequestError as error:
+        error.fields = error.fields or fields
+        raise
+
+
+def to_wire(error: RequestError | EngineError) -> str:
+    """An error as text that keeps its kind, for `from_wire` in another of tritok's processes."""
+    if isinstance(error, RequestError):
+        parts = {"kind": "refused", "cause": error.cause, "fields": error.fields}
+    elif isinstance(error, NotReadyError):
+        parts = {"kind": "not_ready"}
+    else:
+        parts = {"kind": "failed"}
+    return _WIRE_MARKER + json.dumps({**parts, "message": str(error)})
+
+
+def from_wire(text: str) -> RequestError | EngineError | None:
+    """None for an error that `to_wire` did not write. Triton may put words of its own before it."""
+    try:
+        parts = json.loads(text.partition(_WIRE_MARKER)[2])
+        if parts["kind"] == "refused":
+            return RequestError(parts["message"], parts["cause"], fields=parts["fields"])
+        if parts["kind"] == "not_ready":
+            return NotReadyError(parts["message"])
+        return EngineError(parts["message"])
+    except (KeyError, TypeError, ValueError):
+        return None
 
 
 _REPR = reprlib.Repr()
@@ -44,5 +94,7 @@ def show(value: object) -> str:
 
 def one_line(message: str, limit: int = 700) -> str:
     """`message` as one bounded line of valid UTF-8."""
-    line = " ".join(message[:limit].split()) + (" ..." if len(message) > limit else "")
+    line = " ".join(message[:limit].split())
+    if len(message) > limit:
+        line += " ..."
     return line.encode("utf-8", "backslashreplace").decode().replace("\0", "\\0")

@@ -1,9 +1,10 @@
-"""The one way in which tritok reads bytes as text, and text as a switch or a path. Standard library only."""
+"""The one way in which tritok reads bytes as text, and text as a switch or as paths. Standard library only."""
 
 from __future__ import annotations
 
 import json
 import os
+import sys
 from pathlib import Path
 
 _TRUE = ("true", "1", "t", "y", "yes", "on")
@@ -28,3 +29,10 @@ def parse_boolean(text: str) -> bool | None:
 def as_path(text: str | Path) -> Path:
     """A path from a config. Triton's Python stub takes file names for ASCII, whatever the locale."""
     return Path(os.fsdecode(str(text).encode(errors="surrogateescape"))).expanduser()
+
+
+def add_pythonpath() -> None:
+    """Makes PYTHONPATH's folders importable. Triton's Python stub ignores that variable."""
+    for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep):
+        if entry and entry not in sys.path:
+            sys.path.append(entry)

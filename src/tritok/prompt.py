@@ -21,8 +21,6 @@ class ReplyPlan:
     skip_special_tokens: bool = True
     # The reply carries on the prompt's text, so a leading space is a real one.
     continues_text: bool = False
-    # A stop id that does not stop as the reply's first token: `echo` replays a prompt that opens with one.
-    opening_id: int = -1
     # Text to put before the reply, for `exclude_input_in_output: false`.
     preamble: str = ""
     # Outputs that the request turned off.
@@ -37,19 +35,25 @@ class ReplyPlan:
     forced_call: bool = False
     forced_tool: str = ""
     parallel_tool_calls: bool = True
-    # Where the reply starts: "" (no reasoning is parsed), "possible" (it may open a block), "open" (the prompt
-    # opened one) or "midway" (the prompt also began its text).
-    reasoning: str = ""
+    # The format of reasoning to look for; empty for none.
+    reasoning_parser: str = ""
+    # Where the reply starts: "possible" (it may open a block), "open" (the prompt opened one) or "midway" (the prompt
+    # also began the block's text).
+    reasoning_start: str = "possible"
 
 
 @dataclass
 class Prompt:
+    """What `Processor.prepare` returns. `input_ids`, `end_id`, `pad_id` and `stop_ids` are public."""
+
     ids: npt.NDArray[np.int32]
     # The engine's scalar inputs by name, `end_id`, `pad_id` and `request_output_len` among them.
     options: dict[str, Any]
     reply: ReplyPlan
     # The engine's, which sizes the bias. Ids from here up select rows of a prompt table.
     vocab_size: int
+    # The most tokens of prompt and reply together.
+    window: int
     stream: bool = False
     extra_id: int | None = None
     stop_words: Sequence[Sequence[int]] = ()
@@ -58,3 +62,27 @@ class Prompt:
     decoder_ids: Sequence[int] = ()
     # Images and audio for the engine's `multimodal_data` input, which pads it with zeros.
     media: bytes = b""
+
+    @property
+    def sequences(self) -> int:
+        """How many replies the engine returns."""
+        return int(self.options.get("num_return_sequences") or self.options.get("beam_width", 1))
+
+    @property
+    def input_ids(self) -> npt.NDArray[np.int32]:
+        """The ids for the engine, with the shape [1, length]."""
+        return self.ids[None]
+
+    @property
+    def end_id(self) -> int:
+        """The id that ends a turn; -1 with `ignore_eos`."""
+        return int(self.options["end_id"])
+
+    @property
+    def pad_id(self) -> int:
+        return int(self.options["pad_id"])
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """Every id that ends the reply. Many models have several."""
+        return list(self.reply.stop_ids)

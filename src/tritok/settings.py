@@ -6,17 +6,21 @@ never rename one. NVIDIA's names are used where NVIDIA has the same setting.
 
 from __future__ import annotations
 
+import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, TypeVar
 
-from tritok.errors import TritokError
+from tritok.backends import BACKENDS, Backend, choose_backend
+from tritok.errors import TritokError, show
+from tritok.formats.calls import CALL_FORMATS
+from tritok.formats.reasoning import REASONING_FORMATS
 from tritok.parsing import parse_boolean
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FORMAT_VERSION = 1
-BACKENDS = ("auto", "tensorrtllm", "llmapi", "transformers", "echo")
+# Format 2 added plugins and request defaults, which a reader of format 1 would ignore.
+FORMAT_VERSION = 2
 MIB = 1 << 20
 
 T = TypeVar("T")
@@ -32,26 +36,33 @@ def _limit(default: T, about: str) -> T:
 
 @dataclass(frozen=True)
 class Settings:
-    """What `tritok init` stores. An empty string or a zero means "work it out"."""
+    """What `tritok init` stores. An empty string or a zero means "work it out".
+
+    A switch that is on by default has the flag `--no-NAME`, and its help says what that flag does.
+    """
 
     model: str = _setting(DEFAULT_MODEL, "a checkpoint folder or a Hugging Face id", parameter="tokenizer_dir")
-    chat_template: str = _setting("", "a Jinja file to use in place of the checkpoint's template", file=True)
+    chat_template: str = _setting("", "a Jinja file to use in place of the checkpoint's template", metavar="FILE")
     trust_remote_code: bool = _setting(False, "run the checkpoint's own Python where tritok cannot do without")
     add_special_tokens: bool = _setting(True, "by default, leave BOS off a text_input")
     skip_special_tokens: bool = _setting(True, "by default, keep special tokens in replies")
     tool_parser: str = _setting(
         "auto",
         "the format of tool calls",
-        choices=("auto", "none", "hermes", "llama3_json", "mistral", "glm4", "glm45", "qwen3_xml"),
+        choices=("auto", "none", *sorted(CALL_FORMATS)),
     )
-    reasoning_parser: str = _setting("auto", "the format of reasoning", choices=("auto", "none", "think"))
+    reasoning_parser: str = _setting("auto", "the format of reasoning", choices=("auto", "none", *REASONING_FORMATS))
     allowed_media_hosts: str = _setting("", "comma-separated hosts from which media URLs may be fetched")
+    plugin: tuple[str, ...] = _setting(
+        (), "a Python file or module that edits requests or filters replies; repeatable", metavar="FILE"
+    )
+    request_defaults: str = _setting("", "fields of /generate for requests that leave them out", metavar="JSON")
 
-    backend: str = _setting("auto", "what fills the tensorrt_llm slot", "engine", choices=BACKENDS)
+    backend: str = _setting("auto", "what fills the tensorrt_llm slot", "engine", choices=("auto", *BACKENDS))
     engine: str = _setting("", "a built TensorRT-LLM engine folder", "engine", parameter="gpt_model_path")
     runtime_version: str = _setting("", "the TensorRT-LLM release to write for, if not the one here", "engine")
     skip_version_check: bool = _setting(False, "go on although the guard fails", "engine")
-    llm_args: str = _setting("", "llmapi: a YAML file of arguments for tensorrt_llm.LLM", "engine", file=True)
+    llm_args: str = _setting("", "llmapi: a YAML file of arguments for tensorrt_llm.LLM", "engine", metavar="FILE")
     dtype: str = _setting(
         "auto",
         "transformers: the weights' type",
@@ -74,7 +85,7 @@ class Settings:
     max_word_bytes: int = _limit(1024, "size of one such word")
     max_template_bytes: int = _limit(0, "a template's output (default: twice --max-prompt-bytes)")
     max_template_seconds: float = _limit(2.0, "time to render a template")
-    max_requests: int = _limit(1024, "prompts in flight in `ensemble`")
+    max_requests: int = _limit(1024, "prompts in flight in `ensemble` and the gateway together")
     max_media_items: int = _limit(16, "images and audio clips in one request")
     max_media_bytes: int = _limit(32 * MIB, "media in one request, as sent or fetched")
     max_image_pixels: int = _limit(50_000_000, "pixels in one image")
@@ -92,13 +103,17 @@ class Settings:
                 if not math.isfinite(value) or value < least or (value == 0 and spec.default != 0):
                     raise TritokError(f"{spec.name} is {value}; use a positive number.")
 
+    @property
+    def backend_row(self) -> Backend:
+        return choose_backend(self.backend, self.engine)
+
     def to_parameters(self) -> dict[str, str]:
         """The parameters for `config.pbtxt`: the model, and whatever differs from its default."""
         stored = {"tritok_format": str(FORMAT_VERSION), "tokenizer_dir": self.model}
         for spec in fields(self):
             value = getattr(self, spec.name)
             if value != spec.default:
-                stored[_parameter(spec)] = str(value).lower() if isinstance(value, bool) else str(value)
+                stored[_parameter(spec)] = _stored_form(value)
         return stored
 
     @classmethod
@@ -131,14 +146,34 @@ def _unfilled(text: str) -> bool:
     return text.startswith("${") and text.endswith("}")
 
 
+def _stored_form(value: Any) -> str:
+    if isinstance(value, (bool, tuple)):
+        return json.dumps(value, ensure_ascii=False)
+    return str(value)
+
+
 def _parse(spec: Field[Any], text: str) -> Any:
     kind: Any = type(spec.default)
     if kind is bool:
-        value = parse_boolean(text)
-        if value is None:
-            raise TritokError(f"The parameter {_parameter(spec)} is {text!r}; use true or false.")
-        return value
+        value, needed = parse_boolean(text), "true or false"
+    elif kind is tuple:
+        value, needed = _parse_strings(text), 'a JSON list of strings, such as ["a", "b"]'
+    else:
+        value, needed = _convert(kind, text), "a number"
+    if value is None:
+        raise TritokError(f"The parameter {_parameter(spec)} is {show(text)}; use {needed}.")
+    return value
+
+
+def _parse_strings(text: str) -> Any:
+    items = _convert(json.loads, text)
+    if isinstance(items, list) and all(isinstance(item, str) for item in items):
+        return tuple(items)
+    return None
+
+
+def _convert(convert: Callable[[str], Any], text: str) -> Any:
     try:
-        return kind(text)
+        return convert(text)
     except ValueError:
-        raise TritokError(f"The parameter {_parameter(spec)} is {text!r}; use a number.") from None
+        return None

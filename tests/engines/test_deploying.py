@@ -11,11 +11,10 @@ from tritonclient.grpc import model_config_pb2 as pb
 
 from tests.support import nvidia
 from tests.support.data import ROOT, make_folder
-from tests.support.nvidia import make_engine
+from tests.support.nvidia import make_engine, parameters_of, read_config
 from tests.support.server import Served, free_ports, tritok
 from tritok.checkpoint.tokenizer.token_bytes import byte_level_bytes
 from tritok.cli import main
-from tritok.triton.repository.writer import parameters_of, read_config
 
 
 @pytest.fixture

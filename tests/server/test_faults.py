@@ -44,6 +44,9 @@ class Faulty(Served):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, mistral):
     with Faulty(tmp_path_factory.mktemp("faulty"), mistral) as served:
+        # Each asks who is at its gRPC port before its first request.
+        for front in ("ensemble", "ensemble_unary"):
+            assert served.answer(front, text_input="tide")["text_output"] == "tide"
         yield served
 
 
@@ -106,3 +109,10 @@ def test_with_a_full_dev_shm_a_large_response_is_an_error_that_names_the_fix(mis
         # This one fits, and takes the way of a large response.
         fits = server.infer("preprocessing", QUERY=[["tide"]], LOGIT_BIAS=[['{"5": 1}']])
         assert (fits["EMBEDDING_BIAS"].shape, fits["EMBEDDING_BIAS"][0, 5]) == ((1, 32000), 1)
+
+
+def test_ensemble_never_answers_from_another_tritons_engine(echo, mistral):
+    with Served(mistral, "--backend", "echo", "--grpc-address", echo.grpc_url) as stray:
+        for model in ("ensemble", "ensemble_unary"):
+            error = stray.post(model=model, text_input="tide").json()["error"]
+            assert echo.grpc_url in error and "another server" in error and "--enable-kserve-frontends" in error

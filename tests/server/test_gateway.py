@@ -13,7 +13,7 @@ import requests
 from tests.support.data import SMOLLM, ids_of, user
 from tests.support.gateway import gateway_for, summary
 from tests.support.server import tritok
-from tritok.gateway.upstream import Deployment
+from tritok.gateway.upstream import public_name
 
 # The `openai` package deprecates /v1/completions.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -216,7 +216,7 @@ def test_models_and_other_routes(gateway):
     [("Org/Name", "Org/Name"), ("/data/tuned/", "tuned"), ("/hub/models--Org--Na-me/snapshots/0a1b", "Org/Na-me")],
 )
 def test_the_name_is_never_a_path(source, name):
-    assert Deployment(source, True).name == name
+    assert public_name(source) == name
 
 
 def test_tokenize_and_detokenize(gateway, smollm):

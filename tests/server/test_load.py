@@ -63,7 +63,7 @@ def test_a_huge_prompt_is_refused_and_the_server_lives(echo, megabytes):
 
 
 def test_short_and_long_prompts_take_different_ways_to_the_same_ids(echo, qwen_chat):
-    for words in (3, 300):
+    for words in (3, 1200):
         text = " 潮 tide" * words
         reply = echo.generate(text_input=text)
         assert reply["num_input_tokens"] == len(ids_of(qwen_chat, text_input=text))
@@ -136,6 +136,8 @@ def test_metrics_and_a_log_without_prompts(mistral):
         server.stream(text_input="my secret" + " is" * 999, stop_words=["is"])
         server.refusal(messages=[user("my secret")])
         server.refusal(text_input="my secret", stop_words=["a"] * 999)
+        # Counts are published on a timer, and this one was the last.
+        assert wait_for(lambda: server.metric("tritok_refusals_total", cause="limit"))
         assert server.metric("tritok_input_tokens_total") == 4 + 1002
         assert server.metric("tritok_output_tokens_total") == 2 + 4
         assert [server.metric("tritok_finished_total", reason=reason) for reason in ("stop", "length")] == [1, 1]

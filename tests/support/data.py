@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from tritok.preprocessing.pipeline import Preprocessor
-from tritok.preprocessing.request import rows_of_body
+from tritok import Processor
+from tritok.preprocessing.body import rows_of_body
 from tritok.settings import Settings
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -70,7 +70,7 @@ def edited(base, name, **changes):
 
 @cache
 def preprocessor(model, **settings):
-    return Preprocessor(Settings(model=str(model), **settings))
+    return Processor(Settings(model=str(model), **settings)).preprocessor
 
 
 def prepare(model, settings=(), **body):

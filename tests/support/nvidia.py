@@ -5,7 +5,8 @@ import os
 import shutil
 from pathlib import Path
 
-from tritok.triton.repository.writer import parameters_of, read_config
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2
 
 VERSIONS = (
     *("0.12.0", "0.13.0", "0.14.0", "0.15.0", "0.16.0", "0.17.0.post1", "0.18.2", "0.19.0"),
@@ -129,6 +130,14 @@ _TO_ENGINE = {
     "length_penalty": "len_penalty",
     "stream": "streaming",
 }
+
+
+def read_config(repository, model):
+    return text_format.Parse((repository / model / "config.pbtxt").read_text(), model_config_pb2.ModelConfig())
+
+
+def parameters_of(config):
+    return {key: value.string_value for key, value in config.parameters.items()}
 
 
 def release(version):

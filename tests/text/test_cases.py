@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.data import checkpoint, make_folder, shared
 from tritok.cli import main
-from tritok.preprocessing import pipeline
+from tritok import processor
 
 CHECKPOINTS = [
     *("chatglm3-6b", "glm-4-9b-chat", "llama-2-chat", "llama-3-instruct", "mistral-7b-instruct-v0.2", "qwen-7b"),
@@ -26,7 +26,7 @@ def test_no_recorded_checkpoint_is_left_out():
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_recorded_cases(name, renamed, tmp_path, capsys, monkeypatch):
     folder = str(make_folder(tmp_path / "llama-glm4-out", base=checkpoint(name)) if renamed else checkpoint(name))
-    monkeypatch.setattr(pipeline, "Preprocessor", cache(pipeline.Preprocessor))  # Load the folder once.
+    monkeypatch.setattr(processor, "Processor", cache(processor.Processor))  # Load the folder once.
 
     assert main(["inspect", folder, "--json"]) == 0
     resolved = json.loads(capsys.readouterr().out)

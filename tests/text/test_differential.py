@@ -104,13 +104,13 @@ def test_sentencepiece_alone_agrees_with_its_tokenizer_json_around_control_token
 
 
 @pytest.mark.parametrize("name", ["qwen2.5-instruct", "mistral-7b-instruct-v0.2", "llama-2-chat", "llama-3-instruct"])
-def test_the_shielded_path_changes_nothing_but_the_hidden_text(name):
+def test_the_masked_path_changes_nothing_but_the_hidden_text(name):
     tokenizer = preprocessor(checkpoint(name)).tokenizer
     controls = [text for text in ("</s>", "<|im_end|>", "<|eot_id|>") if text in tokenizer.added]
     for text in odd_texts(controls, 300):
-        shield = tokenizer.shield()
-        shield.hide(controls[0])
-        assert tokenizer.encode(text, shield).tolist() == tokenizer.encode(text).tolist(), ascii(text)
+        mask = tokenizer.control_mask()
+        mask.hide(controls[0])
+        assert tokenizer.encode(text, mask).tolist() == tokenizer.encode(text).tolist(), ascii(text)
 
 
 def test_a_fast_encoder_that_differs_or_panics_is_dropped_with_a_log_line(caplog):

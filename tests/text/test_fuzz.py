@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from tests.support.data import checkpoint, preprocessor
 from tritok import RequestError
 from tritok.checkpoint.tokenizer import fast
+from tritok.fields import BY_SPELLING
 from tritok.postprocessing.reader import whole_reply
-from tritok.preprocessing.request import CHECKS, rows_of_body
+from tritok.preprocessing.body import rows_of_body
 from tritok.serving import tensors
 
 KEYS = ["role", "content", "type", "text", "tool_calls", "function", "name", "arguments", "parameters", "id", "tools"]
@@ -57,7 +58,7 @@ def mutated(draw):
             node = node[key]
         action = draw(st.sampled_from(["replace", "add", "remove"]))
         if action == "add" and isinstance(node, dict):
-            node[draw(st.sampled_from(sorted(CHECKS) if node is body else KEYS))] = draw(values)
+            node[draw(st.sampled_from(sorted(BY_SPELLING) if node is body else KEYS))] = draw(values)
         elif key is not None and action == "remove":
             del node[key]
         elif key is not None:

@@ -9,16 +9,19 @@ import pytest
 
 from tests.support.data import assistant, checkpoint, edited, ids_of, make_folder, prepare, preprocessor, system, user
 from tests.support.server import tritok
-from tritok import RequestError, TritokError, contract
-from tritok.preprocessing.request import CHECKS, rows_of_body
+from tritok import RequestError, TritokError
+from tritok.fields import FIELDS, Role
+from tritok.preprocessing.body import rows_of_body
+from tritok.preprocessing.request import Request
 from tritok.serving.tensors import engine_input, word_list
 from tritok.settings import Settings
 
 HI = {"text_input": "Hi"}
 
 
-def test_the_contract_and_the_validator_know_the_same_fields():
-    assert {tensor.name for tensor in contract.REQUEST_FIELDS} == set(CHECKS)
+def test_every_field_that_preprocessing_acts_on_is_an_attribute_of_the_request():
+    prepared = {name for name, row in FIELDS.items() if row.role is Role.PREPARED}
+    assert prepared == vars(Request()).keys() - {"options"}
 
 
 def test_exactly_one_bos(mistral, qwen_chat):
@@ -181,14 +184,16 @@ def test_any_other_unknown_key_is_logged_once(smollm, caplog):
 
 
 def test_settings_survive_a_repository_and_bad_ones_are_refused():
-    settings = Settings(model="m", streaming=False, max_words=3, echo_step_ms=0.5, chat_template='{{ "é\n" }}')
+    settings = Settings(
+        model="m", streaming=False, max_words=3, echo_step_ms=0.5, plugin=("é", "b"), chat_template='{{ "é\n" }}'
+    )
     assert Settings.from_parameters(settings.to_parameters()) == settings
     assert Settings.from_parameters({"tokenizer_dir": "m", "add_special_tokens": "${add}"}) == Settings(model="m")
     for stored, words in (
         ({"tokenizer_dir": "${tokenizer_dir}"}, "tokenizer_dir"),
         ({"tokenizer_dir": "m", "skip_special_tokens": "maybe"}, "true or false"),
         ({"tokenizer_dir": "m", "max_words": "-1"}, "positive"),
-        ({"tokenizer_dir": "m", "tritok_format": "2"}, "Upgrade tritok"),
+        ({"tokenizer_dir": "m", "tritok_format": "99"}, "Upgrade tritok"),
     ):
         with pytest.raises(TritokError, match=words):
             Settings.from_parameters(stored)

@@ -63,7 +63,7 @@ def test_a_call_as_its_template_writes_it_is_read_back(folder, template, parser)
 
     reply = whole_reply(tokenizer.detokenizer, first.reply, tokenizer.encode(written).tolist())
     assert (first.reply.tool_parser, reply.text, reply.reasoning, reply.finish_reason) == (parser, "", "", "tool_calls")
-    [found] = json.loads(reply.tool_calls)
+    [found] = reply.tool_calls
     assert (found["function"]["name"], json.loads(found["function"]["arguments"])) == ("tide", ARGUMENTS)
 
 
@@ -81,7 +81,8 @@ def test_a_call_as_its_template_writes_it_is_read_back(folder, template, parser)
     ],
 )
 def test_the_prompt_says_where_reasoning_starts(template, body, start):
-    assert prepare(*deployment("qwen3", template), **{"messages": HI, **body}).reply.reasoning == start
+    plan = prepare(*deployment("qwen3", template), **{"messages": HI, **body}).reply
+    assert (plan.reasoning_parser and plan.reasoning_start) == start
 
 
 def test_calls_are_looked_for_only_when_tools_are_offered():

@@ -20,10 +20,10 @@ from tritok import CheckpointError, RequestError
 from tritok.checkpoint.template.chat_template import ChatTemplate
 from tritok.preprocessing.chat import TemplateChat
 from tritok.preprocessing.messages import read_conversation
-from tritok.preprocessing.request import parse_request
 
 PARAMETERS = {"type": "object", "properties": {"port": {"type": "string", "description": "A <port>"}}}
 TOOLS = [{"type": "function", "function": {"name": "tide", "description": "Høyde", "parameters": PARAMETERS}}]
+FOLDERS = ("chat_templates", "checkpoints", "configs_only")
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 
 
@@ -45,7 +45,8 @@ CONVERSATIONS = [
 
 def all_templates():
     root = shared("chat_templates").parent
-    found = {str(path.relative_to(root)): path.read_text() for path in root.glob("**/*.jinja")}
+    files = [path for folder in FOLDERS for path in root.glob(f"{folder}/**/*.jinja")]
+    found = {str(path.relative_to(root)): path.read_text() for path in files}
     for path in [*root.glob("*/*/tokenizer_config.json"), *root.glob("*/*/chat_template.json")]:
         if text := json.loads(path.read_text()).get("chat_template"):
             found[str(path.relative_to(root))] = text
@@ -57,8 +58,8 @@ def rendered(folder, template, **body):
     """The prompt's text under another template."""
     host = preprocessor(folder)
     chat = TemplateChat(ChatTemplate({"default": template}, "test", TOKENS), host.tokenizer, host.settings)
-    result = chat.render(read_conversation(parse_request(body, host.settings), host.settings))
-    return result.shield.reveal(result.text)
+    result = chat.render(read_conversation(host.validator.validate([body])[0], host.settings))
+    return result.mask.reveal(result.text)
 
 
 @pytest.fixture(scope="module")

@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tritok.checkpoint.tokenizer.token_bytes import TokenBytes
-from tritok.formats import calls as call_formats
+from tritok.formats.calls import CALL_FORMATS
 from tritok.postprocessing.reader import Reader
 from tritok.prompt import ReplyPlan
 
-MARKERS = sorted({"<think>", "</think>"}.union(*[(f.opener, *f.inner) for f in call_formats.FORMATS.values()]))
+MARKERS = sorted({"<think>", "</think>"}.union(*[(f.opener, *f.inner) for f in CALL_FORMATS.values()]))
 # A token for each byte, so that a reply can be cut anywhere, and a special token for each marker.
 TABLE = TokenBytes([*(bytes([n]) for n in range(256)), *map(str.encode, MARKERS)], range(256, 256 + len(MARKERS)))
 TYPES = {"tide": {"port": ["string"], "code": ["string"], "days": ["integer"], "unit": ["null", "string"]}}
@@ -23,15 +23,17 @@ TYPES = {"tide": {"port": ["string"], "code": ["string"], "days": ["integer"], "
 
 def encode(text, special=None):
     """With a parser's name in `special`, its markers are special tokens, and so are reasoning's."""
-    written = call_formats.FORMATS.get(special)
+    written = CALL_FORMATS.get(special)
     markers = ["<think>", "</think>", *((written.opener, *written.inner) if written else ())]
     parts = re.split(f"({'|'.join(map(re.escape, markers))})", text) if special else [text]
     return [n for k, part in enumerate(parts) for n in ([256 + MARKERS.index(part)] if k % 2 else part.encode())]
 
 
-def plan_for(parser, **changes):
+def plan_for(parser, reasoning="", **changes):
     forced = {"named": {"forced_call": True, "forced_tool": "tide"}, "required": {"forced_call": True}}
     plan = ReplyPlan(tool_names=["tide", "time"], argument_types=TYPES, **forced.get(parser, {"tool_parser": parser}))
+    if reasoning:
+        plan = replace(plan, reasoning_parser="think", reasoning_start=reasoning)
     return replace(plan, **changes)
 
 
@@ -40,7 +42,7 @@ def read(plan, ids, cuts=()):
     reply = Reader(TABLE, plan)
     deltas = [*(reply.feed(ids[a:b]) for a, b in pairwise([0, *cuts, len(ids)])), reply.finish()]
     assert not any(delta.tool_calls or delta.finish_reason for delta in deltas[:-1])
-    found = [call["function"] for call in json.loads(deltas[-1].tool_calls or "[]")]
+    found = [call["function"] for call in deltas[-1].tool_calls]
     calls = [(call["name"], json.loads(call["arguments"])) for call in found]
     return "".join(d.text for d in deltas), "".join(d.reasoning for d in deltas), calls, deltas[-1].finish_reason
 
@@ -240,7 +242,7 @@ SCRAPS = [*MARKERS, *'{}[]";\\< \n', "tide", "tide\n", '{"name": "tide"}', "{}",
 SCRAPS += ["<parameter=a>", "</parameter>", "潮", "END"]
 
 
-@pytest.mark.parametrize("parser", [*call_formats.FORMATS, "named", "required"])
+@pytest.mark.parametrize("parser", [*CALL_FORMATS, "named", "required"])
 @given(st.lists(st.sampled_from(SCRAPS), max_size=14), st.integers(1, 120), st.sampled_from(["", "possible", "open"]))
 def test_chunking_never_matters_for_any_text(parser, scraps, limit, reasoning):
     plan = plan_for(parser, max_tokens=limit, reasoning=reasoning, stop_strings=["END"])
@@ -262,10 +264,10 @@ def work(plan, text, monkeypatch):
         nonlocal count
         count += 1
 
-    real = call_formats.FORMATS[plan.tool_parser]
+    real = CALL_FORMATS[plan.tool_parser]
     ids = encode(text, plan.tool_parser)
     with monkeypatch.context() as patch:
-        patch.setitem(call_formats.FORMATS, plan.tool_parser, replace(real, read=counted))
+        patch.setitem(CALL_FORMATS, plan.tool_parser, replace(real, read=counted))
         sys.setprofile(on_event)
         try:
             read(plan, ids, range(len(ids)))
@@ -277,7 +279,7 @@ def work(plan, text, monkeypatch):
 @pytest.mark.parametrize("style", [style for style in STYLES if style != "required"])
 def test_work_grows_with_the_length_and_no_faster(style, monkeypatch):
     parser, write, _ = STYLES[style]
-    plan, opener = plan_for(parser, reasoning="possible"), call_formats.FORMATS[parser].opener
+    plan, opener = plan_for(parser, reasoning="possible"), CALL_FORMATS[parser].opener
     for make in (
         lambda n: write([("tide", {"port": "a" * n})]),
         lambda n: write([("time", {})] * n),

@@ -9,7 +9,7 @@ from tritok.errors import CheckpointError, one_line
 from tritok.parsing import as_path
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_TEXT_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py"]
+TEXT_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py"]
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*", "original/*", "runs/*", "consolidated*"]
 
 
@@ -22,7 +22,7 @@ def locate(model: str, *, weights: bool = False, progress: bool = False) -> Path
         raise CheckpointError(f"{model} is a file. Give the checkpoint's folder: {path.absolute().parent}")
     if not _HUB_ID.fullmatch(model):
         raise CheckpointError(f"There is no folder {model!r}. Give a checkpoint folder or a Hugging Face id.")
-    folder = _download(model, _TEXT_FILES + ["*.safetensors"] * weights, progress)
+    folder = _download(model, TEXT_FILES + ["*.safetensors"] * weights, progress)
     if weights and not any(folder.glob("*.safetensors")):
         folder = _download(model, ["pytorch_model*.bin"], progress)
     return folder

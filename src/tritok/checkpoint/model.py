@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
+from typing import Any
 
 from tritok.checkpoint import special_ids
 from tritok.checkpoint.files import Folder
@@ -14,22 +14,14 @@ from tritok.checkpoint.template.chat_template import ChatTemplate, load_template
 from tritok.checkpoint.template.probe import find_turn_end
 from tritok.checkpoint.tokenizer.base import Tokenizer
 from tritok.checkpoint.tokenizer.load import load_tokenizer
-from tritok.errors import CheckpointError, show
+from tritok.errors import CheckpointError, RequestError
+from tritok.fields import OPTIONS, Field
 from tritok.parsing import parse_boolean
 from tritok.settings import Settings
 
 _LAYOUT_TURN_ENDS = {"chatml": "<|im_end|>", "glm4": "<|user|>", "chatglm3": "<|user|>", "chatglm2": "</s>"}
 _WINDOW_KEYS = ("max_position_embeddings", "seq_length", "n_positions", "max_seq_len", "model_max_length")
 _UNSTATED_WINDOW = 32_768
-# Option, its least value, and its greatest.
-_SAMPLING = (
-    ("temperature", 0, math.inf),
-    ("top_k", 0, 2**31 - 1),
-    ("top_p", 0, 1),
-    ("repetition_penalty", 1e-6, math.inf),
-    ("presence_penalty", -math.inf, math.inf),
-    ("frequency_penalty", -math.inf, math.inf),
-)
 
 
 @dataclass(frozen=True)
@@ -80,7 +72,7 @@ class Checkpoint:
             window=_window(folder),
             vocab_size=_count(folder.model_value("padded_vocab_size", "vocab_size")) or tokenizer.size,
             do_sample=bool(parse_boolean(str(folder.generation_config.get("do_sample")))),
-            sampling=_sampling(folder),
+            sampling=_sampling(folder, settings),
             modality=modality,
         )
 
@@ -119,21 +111,29 @@ def _window(folder: Folder) -> Sourced:
     return Sourced(_UNSTATED_WINDOW, "a default, since no file states it")
 
 
-def _sampling(folder: Folder) -> dict[str, float]:
+def _sampling(folder: Folder, settings: Settings) -> dict[str, float]:
     options = {}
-    for name, least, most in _SAMPLING:
-        value = folder.generation_config.get(name)
-        if value is None:
+    for row in OPTIONS:
+        value = folder.generation_config.get(row.name)
+        if value is None or not row.in_checkpoint:
             continue
         try:
-            # vLLM's exports write top_k -1 for "off".
-            number = 0.0 if (name, value) == ("top_k", -1) else float(value)
-        except (TypeError, ValueError):
-            number = math.nan
-        if not (math.isfinite(number) and least <= number <= most):
+            options[row.name] = row.check(row.name, _as_number(row, value), settings)
+        except RequestError as error:
             raise CheckpointError(
-                f"{name} in {folder.path / 'generation_config.json'} is {show(value)}. "
-                f"Use a number from {least} to {most}, or remove it."
-            )
-        options[name] = int(number) if name == "top_k" else number
+                f"{row.name} in {folder.path / 'generation_config.json'} cannot be used: {error} Correct or remove it."
+            ) from None
     return options
+
+
+def _as_number(row: Field, value: Any) -> Any:
+    """Files hold numbers in quotes, and whole ones as floats. What is no number at all is left for the check."""
+    # vLLM's exports write -1 for "off".
+    if (row.name, value) == ("top_k", -1):
+        return row.off
+    try:
+        if row.type == "FP32":
+            return float(value)
+        return int(float(value))
+    except (OverflowError, TypeError, ValueError):
+        return value

@@ -5,12 +5,11 @@ from __future__ import annotations
 import argparse
 import math
 from collections.abc import Callable
-from dataclasses import fields
-from pathlib import Path
+from dataclasses import Field, fields
 from typing import Any, TypeAlias
 
-from tritok.checkpoint.files import read_text
-from tritok.settings import DEFAULT_MODEL, Settings
+from tritok.flags import settings_from_flags
+from tritok.settings import Settings
 
 Subcommands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -29,19 +28,29 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     """Every setting but the model. One that is not given is None."""
     groups: dict[str, Any] = {}
     for spec in fields(Settings)[1:]:
-        title, about = spec.metadata["group"], spec.metadata["help"]
-        group = groups[title] = groups.get(title) or parser.add_argument_group(title)
-        flag = spec.name.replace("_", "-")
-        if isinstance(spec.default, bool):
-            name = f"--no-{flag}" if spec.default else f"--{flag}"
-            group.add_argument(name, dest=spec.name, action="store_const", const=not spec.default, help=about)
-            continue
-        about += f" (default: {spec.default})" if spec.default else ""
-        if isinstance(spec.default, str):
-            metavar = None if "choices" in spec.metadata else "FILE" if "file" in spec.metadata else "VALUE"
-            group.add_argument(f"--{flag}", choices=spec.metadata.get("choices"), metavar=metavar, help=about)
-        else:
-            group.add_argument(f"--{flag}", type=positive(type(spec.default)), metavar="N", help=about)
+        title = spec.metadata["group"]
+        if title not in groups:
+            groups[title] = parser.add_argument_group(title)
+        _add_setting(groups[title], spec)
+
+
+def _add_setting(group: Any, spec: Field[Any]) -> None:
+    flag, about = spec.name.replace("_", "-"), spec.metadata["help"]
+    if isinstance(spec.default, bool):
+        if spec.default:
+            flag = f"no-{flag}"
+        group.add_argument(f"--{flag}", dest=spec.name, action="store_const", const=not spec.default, help=about)
+        return
+    if spec.default:
+        about += f" (default: {spec.default})"
+    if "choices" in spec.metadata:
+        group.add_argument(f"--{flag}", choices=spec.metadata["choices"], help=about)
+    elif isinstance(spec.default, tuple):
+        group.add_argument(f"--{flag}", action="append", metavar=spec.metadata["metavar"], help=about)
+    elif isinstance(spec.default, str):
+        group.add_argument(f"--{flag}", metavar=spec.metadata.get("metavar", "VALUE"), help=about)
+    else:
+        group.add_argument(f"--{flag}", type=positive(type(spec.default)), metavar="N", help=about)
 
 
 def positive(kind: Any, most: float = 2**31 - 1) -> Callable[[str], Any]:
@@ -65,11 +74,4 @@ def given_settings(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def settings_of(options: argparse.Namespace) -> Settings:
-    """A file option is stored as the file's text, so that a repository needs nothing beside it."""
-    values = {"model": DEFAULT_MODEL, **given_settings(options)}
-    for spec in fields(Settings):
-        if "file" in spec.metadata and values.get(spec.name):
-            value = values[spec.name]
-            inline = spec.name == "chat_template" and ("{{" in value or "{%" in value)
-            values[spec.name] = value if inline else read_text(Path(value).expanduser())
-    return Settings(**values)
+    return settings_from_flags(given_settings(options))

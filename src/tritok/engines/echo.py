@@ -5,21 +5,39 @@ from __future__ import annotations
 import queue
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from pathlib import Path
 
 import numpy as np
 
+from tritok.backends import ECHO
+from tritok.checkpoint.model import Checkpoint
 from tritok.engines.job import SAMPLING_OPTIONS, Chunk, Job, Sink
+from tritok.fields import OPTIONS, Role
+from tritok.guard.engine import read_engine
+from tritok.settings import Settings
+
+
+def start(settings: Settings) -> EchoBackend:
+    checkpoint = Checkpoint.load(settings)
+    vocab_size = max(checkpoint.vocab_size, checkpoint.tokenizer.size)
+    if settings.engine:
+        vocab_size = read_engine(Path(settings.engine)).vocab_size
+    return EchoBackend(vocab_size, settings.echo_step_ms / 1000, checkpoint.stop_ids)
 
 
 class EchoBackend:
-    name = "echo"
+    name = ECHO.name
     window = 0
     encoder_decoder = False
     # Each next token is certain, so sampling has nothing to change. A checkpoint's defaults must not be refused.
-    honours = SAMPLING_OPTIONS | {"return_log_probs", "multimodal_data"}
+    honours = SAMPLING_OPTIONS.union(
+        [row.engine_name for row in OPTIONS if row.role is Role.SAMPLING], ["return_log_probs", "multimodal_data"]
+    )
 
-    def __init__(self, vocab_size: int, step_seconds: float = 0.0) -> None:
+    def __init__(self, vocab_size: int, step_seconds: float = 0.0, openers: Collection[int] = ()) -> None:
+        """`openers` are stop ids that may also open a prompt. As its first token, they do not end the reply."""
+        self._openers = openers
         self.vocab_size = vocab_size
         self._step_seconds = step_seconds
         self._arrivals: queue.SimpleQueue[tuple[Iterator[bool], Sink] | None] = queue.SimpleQueue()
@@ -28,7 +46,7 @@ class EchoBackend:
 
     def submit(self, job: Job, sink: Sink) -> None:
         for sequence in range(job.separate_sequences):
-            self._arrivals.put((_steps(job, sink, sequence, paced=bool(self._step_seconds)), sink))
+            self._arrivals.put((_steps(job, sink, sequence, bool(self._step_seconds), self._openers), sink))
 
     def close(self) -> None:
         self._arrivals.put(None)
@@ -56,7 +74,7 @@ def _advance(steps: Iterator[bool], sink: Sink) -> bool:
         return False
 
 
-def _steps(job: Job, sink: Sink, sequence: int, paced: bool) -> Iterator[bool]:
+def _steps(job: Job, sink: Sink, sequence: int, paced: bool, openers: Collection[int]) -> Iterator[bool]:
     source = job.ids[: job.max_tokens].tolist()
     output: list[int] = []
     sent = 0
@@ -64,18 +82,21 @@ def _steps(job: Job, sink: Sink, sequence: int, paced: bool) -> Iterator[bool]:
         if token == job.end_id or sink.cancelled():
             break
         output.append(token)
-        if len(output) == len(source) or job.hits_stop_word(output):
+        only_opens = len(output) == 1 and token in openers
+        if len(output) == len(source) or (job.hits_stop_word(output) and not only_opens):
             break
         if job.streaming:
             sink.send(_chunk(job, output[sent:], sequence), last=False)
-            sent = len(output) if job.beam_width == 1 else 0
+            # Beams come whole each time.
+            if job.beam_width == 1:
+                sent = len(output)
         if job.streaming or paced:
             yield True
     sink.send(_chunk(job, output[sent:], sequence), last=True)
 
 
 def _chunk(job: Job, ids: list[int], sequence: int) -> Chunk:
-    beams = 1 if job.beam_width == 1 else job.sequences
+    beams = job.sequences // job.separate_sequences
     chunk = Chunk([ids] * beams, sequence)
     if "return_log_probs" in job.options:
         chunk.extras["output_log_probs"] = np.zeros((beams, len(ids)), dtype=np.float32)

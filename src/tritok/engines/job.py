@@ -9,27 +9,23 @@ from typing import Any, Protocol
 import numpy as np
 import numpy.typing as npt
 
+from tritok import contract
 from tritok.errors import RequestError
+from tritok.fields import OPTIONS, field_for_input
+from tritok.settings import Settings
 
 Array = npt.NDArray[Any]
 
-_OLD_SPELLINGS = {"random_seed": "seed", "min_length": "min_tokens"}
+_NEW_SPELLINGS = {old: new for new, old in contract.OLD_NAMES.items()}
 _ARRAYS = frozenset(
     (
         *("embedding_bias", "decoder_input_ids", "multimodal_data", "prompt_embedding_table"),
         *("prompt_table_extra_ids", "lora_weights", "lora_config"),
     )
 )
-# Option, least value, greatest.
-_RANGES = (
-    ("runtime_top_k", 0, np.inf),
-    ("runtime_top_p", 0, 1),
-    ("temperature", 0, np.inf),
-    ("repetition_penalty", 1e-30, np.inf),
-    ("min_tokens", 0, np.inf),
-    ("beam_width", 1, np.inf),
-    ("num_return_sequences", 1, np.inf),
-)
+_OPTION_CHECKS = {row.engine_name: row.check for row in OPTIONS}
+_LIMITS = Settings()
+# The options of NVIDIA's engine that shape the choice of each token. Every backend acts on these.
 SAMPLING_OPTIONS = frozenset(
     (
         *("temperature", "runtime_top_k", "runtime_top_p", "seed", "min_tokens", "len_penalty"),
@@ -96,7 +92,9 @@ class Sink(Protocol):
     def cancelled(self) -> bool: ...
 
 
-class Backend(Protocol):
+class Runner(Protocol):
+    """A backend that has started."""
+
     name: str
     vocab_size: int
     # Prompt plus reply; 0 for no limit.
@@ -111,27 +109,15 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
-def read_jobs(tensors: Mapping[str, Array], backend: Backend, exclude_input: bool = False) -> list[Job]:
+def read_jobs(tensors: Mapping[str, Array], backend: Runner, exclude_input: bool = False) -> list[Job]:
     ids = tensors.get("input_ids")
     if ids is None or ids.ndim != 2:
         raise RequestError("input_ids is missing, or its shape is not [batch, length].")
     return [_read_job(tensors, row, backend, exclude_input) for row in range(len(ids))]
 
 
-def _read_job(tensors: Mapping[str, Array], row: int, backend: Backend, exclude_input: bool) -> Job:
-    options: dict[str, Any] = {}
-    for name, tensor in tensors.items():
-        if name in _ARRAYS:
-            if tensor[row].size:
-                options[name] = tensor[row]
-        elif name not in ("input_ids", "stop_words_list", "bad_words_list"):
-            value = tensor.item(row)
-            if value is not False:
-                options[_OLD_SPELLINGS.get(name, name)] = value.decode() if isinstance(value, bytes) else value
-    for name, least, most in _RANGES:
-        if name in options and not least <= options[name] <= most:
-            raise RequestError(f"{name} is {options[name]}, outside {least:g} to {most:g}.")
-
+def _read_job(tensors: Mapping[str, Array], row: int, backend: Runner, exclude_input: bool) -> Job:
+    options = _options(tensors, row)
     ids, length = tensors["input_ids"][row], options.pop("input_lengths")
     # With one row, NVIDIA's backend takes the whole row as the prompt.
     if len(tensors["input_ids"]) > 1:
@@ -146,39 +132,59 @@ def _read_job(tensors: Mapping[str, Array], row: int, backend: Backend, exclude_
         # NVIDIA's ensemble always sends one placeholder id.
         if not backend.encoder_decoder and len(options["decoder_input_ids"]) == 1:
             del options["decoder_input_ids"]
+    if "exclude_input_in_output" in tensors:
+        exclude_input = options.pop("exclude_input_in_output", False)
 
+    beam_width = options.pop("beam_width", 1)
     job = Job(
         ids=ids.copy(),
         max_tokens=options.pop("request_output_len"),
         end_id=options.pop("end_id", -1),
         pad_id=options.pop("pad_id", -1),
         streaming=options.pop("streaming", False),
-        exclude_input=options.pop(
-            "exclude_input_in_output", exclude_input and "exclude_input_in_output" not in tensors
-        ),
+        exclude_input=exclude_input,
         stop_words=_words("stop_words_list", tensors, row),
         bad_words=_words("bad_words_list", tensors, row),
-        beam_width=options.pop("beam_width", 1),
-        sequences=options.pop("num_return_sequences", 0),
+        beam_width=beam_width,
+        sequences=options.pop("num_return_sequences", beam_width),
         options=options,
     )
-    job.sequences = job.sequences or job.beam_width
     _check(job, backend)
     return job
 
 
-def _check(job: Job, backend: Backend) -> None:
-    for name in sorted(job.options.keys() - backend.honours):
-        raise RequestError(f"The {backend.name} backend cannot honour {name}. Leave it out.")
+def _options(tensors: Mapping[str, Array], row: int) -> dict[str, Any]:
+    """One row of every input but the ids and the word lists. Switches that are off and empty arrays are left out."""
+    options: dict[str, Any] = {}
+    for spelling, tensor in tensors.items():
+        name = _NEW_SPELLINGS.get(spelling, spelling)
+        if name in ("input_ids", "stop_words_list", "bad_words_list"):
+            continue
+        if name in _ARRAYS:
+            if tensor[row].size:
+                options[name] = tensor[row]
+            continue
+        value = tensor.item(row)
+        if isinstance(value, bytes):
+            value = value.decode()
+        if name in _OPTION_CHECKS:
+            _OPTION_CHECKS[name](name, value, _LIMITS)
+        if value is not False:
+            options[name] = value
+    return options
+
+
+def _check(job: Job, backend: Runner) -> None:
+    if unknown := job.options.keys() - backend.honours:
+        name = min(unknown)
+        raise RequestError(
+            f"The {backend.name} backend cannot honour {name}. Leave it out.", fields=field_for_input(name)
+        )
     size = backend.vocab_size
-    banned = [token for word in job.bad_words for token in word]
-    for name, least, most in (
-        ("input_ids", int(job.ids.min()), int(job.ids.max())),
-        ("bad_words_list", min(banned, default=0), max(banned, default=0)),
-        ("end_id", job.end_id + (job.end_id == -1), job.end_id),
-    ):
-        if least < 0 or most >= size:
-            raise RequestError(f"{name} has the id {least if least < 0 else most}, outside the vocabulary of {size}.")
+    _check_ids("input_ids", [int(job.ids.min()), int(job.ids.max())], size)
+    _check_ids("bad_words_list", [token for word in job.bad_words for token in word], size)
+    if job.end_id != -1:
+        _check_ids("end_id", [job.end_id], size)
     if "embedding_bias" in job.options and len(job.options["embedding_bias"]) != size:
         raise RequestError(
             f"embedding_bias has {len(job.options['embedding_bias'])} values for a vocabulary of {size}."
@@ -188,9 +194,23 @@ def _check(job: Job, backend: Backend) -> None:
     if job.sequences > job.beam_width > 1:
         raise RequestError(f"num_return_sequences is {job.sequences}, over beam_width {job.beam_width}.")
     if backend.window:
-        if len(job.ids) >= backend.window + backend.encoder_decoder:
-            raise RequestError(f"Prompt length ({len(job.ids)}) exceeds maximum input length ({backend.window - 1}).")
-        job.max_tokens = min(job.max_tokens, backend.window - (1 if backend.encoder_decoder else len(job.ids)))
+        _fit_window(job, backend)
+
+
+def _check_ids(name: str, ids: list[int], size: int) -> None:
+    for token in ids:
+        if not 0 <= token < size:
+            raise RequestError(f"{name} has the id {token}, outside the vocabulary of {size}.")
+
+
+def _fit_window(job: Job, backend: Runner) -> None:
+    """An encoder-decoder's reply shares the window only with its start token."""
+    longest, room = backend.window - 1, backend.window - len(job.ids)
+    if backend.encoder_decoder:
+        longest, room = backend.window, backend.window - 1
+    if len(job.ids) > longest:
+        raise RequestError(f"Prompt length ({len(job.ids)}) exceeds maximum input length ({longest}).")
+    job.max_tokens = min(job.max_tokens, room)
 
 
 def _words(name: str, tensors: Mapping[str, Array], row: int) -> list[list[int]]:

@@ -6,9 +6,10 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
-from tritok.prompt import ReplyPlan
+if TYPE_CHECKING:
+    from tritok.prompt import ReplyPlan
 
 
 class ToolCall(NamedTuple):
@@ -27,7 +28,7 @@ class Reading(NamedTuple):
 
 
 # Takes the text, the position after the opener, and the plan.
-ReadCalls = Callable[[str, int, ReplyPlan], Reading]
+ReadCalls = Callable[[str, int, "ReplyPlan"], Reading]
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,12 @@ class CallFormat:
     starts: Callable[[ReplyPlan], tuple[str, ...]] = lambda plan: ()
     # The opener is a control token, which is no part of any text.
     control: bool = False
+    # What its chat templates contain.
+    signs: tuple[str, ...] = ()
+    # It writes strings without quotes, so it needs the types in the tools' schemas.
+    needs_types: bool = False
+    # Every reply opens with a line for a tool's name, which is empty in an answer.
+    name_line: bool = False
 
 
 def _no_constant(name: str) -> NoReturn:
@@ -233,14 +240,47 @@ _glm45 = _Tags(
 )
 _LLAMA_STARTS = tuple("{" + gap + key for gap in ("", " ", "\n", "\n  ", "\n    ") for key in ('"name"', '"type"'))
 
-FORMATS = {
-    "hermes": CallFormat(_hermes, _OPEN, (_CLOSE,)),
-    "qwen3_xml": CallFormat(_qwen3_xml, _OPEN, (_CLOSE,)),
-    "glm45": CallFormat(_glm45, _OPEN, (_CLOSE, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")),
-    "mistral": CallFormat(_mistral, "[TOOL_CALLS]", ("[ARGS]", "[CALL_ID]"), control=True),
-    "llama3_json": CallFormat(_llama3, "<|python_tag|>", starts=lambda plan: _LLAMA_STARTS, control=True),
+# A template has the first format whose signs it shows. The first two put XML inside Hermes's tags.
+CALL_FORMATS = {
+    "glm45": CallFormat(
+        _glm45,
+        _OPEN,
+        (_CLOSE, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+        signs=(_OPEN, "<arg_key>"),
+        needs_types=True,
+    ),
+    "qwen3_xml": CallFormat(_qwen3_xml, _OPEN, (_CLOSE,), signs=(_OPEN, "<function="), needs_types=True),
+    "hermes": CallFormat(_hermes, _OPEN, (_CLOSE,), signs=(_OPEN,)),
+    "mistral": CallFormat(_mistral, "[TOOL_CALLS]", ("[ARGS]", "[CALL_ID]"), control=True, signs=("[TOOL_CALLS]",)),
+    "llama3_json": CallFormat(
+        _llama3,
+        "<|python_tag|>",
+        starts=lambda plan: _LLAMA_STARTS,
+        control=True,
+        signs=("<|start_header_id|>", '"parameters"'),
+    ),
     "glm4": CallFormat(
-        _glm4, "<|assistant|>", starts=lambda plan: tuple(f"{name}\n" for name in plan.tool_names), control=True
+        _glm4,
+        "<|assistant|>",
+        starts=lambda plan: tuple(f"{name}\n" for name in plan.tool_names),
+        control=True,
+        name_line=True,
     ),
 }
+# The JSON that a guide holds a forced call to.
 FORCED = CallFormat(_forced, starts=lambda plan: ("{", "["))
+
+
+def find_call_format(template: str, metadata_calls: bool) -> str:
+    """The name of a chat template's format, or "" if it has none that is known.
+
+    With `metadata_calls`, the template or layout writes a call's name as a turn's first line.
+    """
+    for name, known in CALL_FORMATS.items():
+        if metadata_calls:
+            fits = known.name_line
+        else:
+            fits = bool(known.signs) and all(sign in template for sign in known.signs)
+        if fits:
+            return name
+    return ""

@@ -1,1 +1,1 @@
-"""The gateway: OpenAI's HTTP API in front of `ensemble`. It holds no prompt logic and loads no tokenizer."""
+"""The gateway: OpenAI's HTTP API as a host of `serving`. It holds no prompt logic."""

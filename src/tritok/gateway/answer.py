@@ -12,8 +12,8 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from tritok.gateway.errors import ApiError, as_api_error
-from tritok.gateway.shapes import Shape
-from tritok.gateway.upstream import Piece
+from tritok.gateway.openai_replies import ReplyWriter
+from tritok.serving.events import Event
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -38,16 +38,16 @@ def error_response(error: ApiError) -> Response:
     return json_response(error.body(), error.status, _ERROR_HEADERS.get(error.status))
 
 
-def _events(values: list[Any]) -> bytes:
+def _frames(values: list[Any]) -> bytes:
     return b"".join([b"data: %s\n\n" % _encoded(value) for value in values])
 
 
 class Answer(Response):
-    """The status waits for the first news, so that a refusal of a stream is still a 400."""
+    """The status waits for the first event, so that a refusal of a stream is still a 400."""
 
-    def __init__(self, news: AsyncGenerator[list[Piece], None], shape: Shape, stream: bool) -> None:
+    def __init__(self, batches: AsyncGenerator[list[Event], None], writer: ReplyWriter) -> None:
         super().__init__()
-        self._news, self._shape, self._stream = news, shape, stream
+        self._batches, self._writer = batches, writer
         self._started = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -64,22 +64,24 @@ class Answer(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            async with contextlib.aclosing(self._news):
-                if self._stream:
+            async with contextlib.aclosing(self._batches):
+                if self._writer.request.stream:
                     await self._send_events(send)
                     return
-                response = json_response(self._shape.whole([piece async for news in self._news for piece in news]))
+                events = [event async for batch in self._batches for event in batch]
+                response = json_response(self._writer.whole(events))
         except Exception as error:
+            api_error = as_api_error(error, self._writer.request.client_names)
             if self._started:
-                await self._write(send, _events([as_api_error(error).body()]) + _DONE, last=True)
+                await self._write(send, _frames([api_error.body()]) + _DONE, last=True)
                 return
-            response = error_response(as_api_error(error))
+            response = error_response(api_error)
         await response(scope, receive, send)
 
     async def _send_events(self, send: Send) -> None:
-        async for news in self._news:
-            await self._write(send, _events([chunk for piece in news for chunk in self._shape.chunks(piece)]))
-        await self._write(send, _events(self._shape.last_chunks()) + _DONE, last=True)
+        async for batch in self._batches:
+            await self._write(send, _frames([chunk for event in batch for chunk in self._writer.chunks(event)]))
+        await self._write(send, _frames(self._writer.last_chunks()) + _DONE, last=True)
 
     async def _write(self, send: Send, data: bytes, last: bool = False) -> None:
         # Some servers raise when the client has left.

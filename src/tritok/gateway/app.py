@@ -2,38 +2,50 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import os
 import secrets
 import time
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Callable
+from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from tritok.contract import ENSEMBLE
-from tritok.errors import RequestError, show
-from tritok.gateway import fields
+from tritok.errors import TritokError, show
+from tritok.gateway import openai_requests
 from tritok.gateway.answer import Answer, error_response, json_response
+from tritok.gateway.body import ApiRequest
 from tritok.gateway.errors import ApiError, as_api_error
-from tritok.gateway.shapes import Chat, Completion, Shape
-from tritok.gateway.upstream import Upstream
+from tritok.gateway.openai_replies import ChatWriter, CompletionWriter, ReplyWriter
+from tritok.gateway.upstream import Upstream, public_name
+
+T = TypeVar("T")
+
+# A larger body takes over a millisecond to read, and so is read off the loop that streams.
+_SMALL_BODY_BYTES = 1 << 16
 
 
 class _Routes:
     def __init__(self, url: str, api_key: str, model_name: str, max_body_bytes: int) -> None:
-        self._url, self._key, self._name, self._most = url, os.fsencode(api_key), model_name, max_body_bytes
+        self._url = url
+        self._key = os.fsencode(api_key)
+        self._name = model_name
+        self._max_body_bytes = max_body_bytes
         self._created = int(time.time())
 
     @contextlib.asynccontextmanager
     async def lifespan(self, _: FastAPI) -> AsyncIterator[None]:
         self._triton = Upstream(self._url)
+        # If Triton is up already, the first request need not wait for the checkpoint to load.
+        self._triton.start_reading()
         try:
             yield
         finally:
-            await self._triton.close()
+            self._triton.close()
 
     async def health(self, _: Request) -> Response:
         await self._triton.check_ready()
@@ -42,33 +54,39 @@ class _Routes:
 
     async def models(self, request: Request) -> Response:
         self._authorize(request)
-        deployment = await self._triton.deployment()
-        name = self._name or deployment.name
+        source = (await self._triton.deployment()).source
+        name = self._name or public_name(source)
         model = {"id": name, "object": "model", "created": self._created, "owned_by": "tritok"}
-        if (asked := request.path_params.get("name")) is None:
+        asked = request.path_params.get("name")
+        if asked is None:
             return json_response({"object": "list", "data": [model]})
-        if asked not in (name, name.rpartition("/")[2], deployment.name, deployment.source, ENSEMBLE):
+        if asked not in (name, name.rpartition("/")[2], public_name(source), source, ENSEMBLE):
             raise ApiError(404, f"There is no model {show(asked)}. This server has {name}.", "model", "model_not_found")
         return json_response(model)
 
     async def chat(self, request: Request) -> Response:
-        return await self._generate(fields.read_chat(await self._body(request)), Chat)
+        return await self._generate(await self._read(request, openai_requests.read_chat), ChatWriter)
 
     async def completion(self, request: Request) -> Response:
-        return await self._generate(fields.read_completion(await self._body(request)), Completion)
+        return await self._generate(await self._read(request, openai_requests.read_completion), CompletionWriter)
 
     async def tokenize(self, request: Request) -> Response:
-        ids, room = await self._triton.tokenize(fields.read_tokenize(await self._body(request)))
-        return json_response({"count": len(ids), "max_model_len": len(ids) + room, "tokens": ids, "token_strs": None})
+        asked = await self._read(request, openai_requests.read_tokenize)
+        try:
+            prompt = await self._triton.tokenize(asked)
+        except TritokError as error:
+            raise as_api_error(error, asked.client_names) from None
+        ids = prompt.ids.tolist()
+        return json_response({"count": len(ids), "max_model_len": prompt.window, "tokens": ids, "token_strs": None})
 
     async def detokenize(self, request: Request) -> Response:
-        text = await self._triton.detokenize(*fields.read_detokenize(await self._body(request)))
-        return json_response({"prompt": text})
+        ids, skip_special_tokens = await self._read(request, openai_requests.read_detokenize)
+        return json_response({"prompt": await self._triton.detokenize(ids, skip_special_tokens)})
 
-    async def _generate(self, order: fields.Order, shape: type[Shape]) -> Response:
+    async def _generate(self, asked: ApiRequest, writer: type[ReplyWriter]) -> Response:
         deployment = await self._triton.deployment()
-        name = self._name or deployment.name
-        return Answer(self._triton.generate(order, deployment), shape(name, order), order.stream)
+        name = self._name or public_name(deployment.source)
+        return Answer(self._triton.generate(asked, deployment), writer(name, asked))
 
     def _authorize(self, request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
@@ -77,19 +95,23 @@ class _Routes:
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
             raise ApiError(401, message, code="invalid_api_key")
 
-    async def _body(self, request: Request) -> bytes:
+    async def _read(self, request: Request, read: Callable[[bytes], T]) -> T:
         """Nothing is read from a client without the key, and nothing beyond the limit."""
         self._authorize(request)
         self._check_size(int(request.headers.get("content-length", 0)))
         parts, size = [], 0
         async for part in request.stream():
-            self._check_size(size := size + len(part))
+            size += len(part)
+            self._check_size(size)
             parts.append(part)
-        return b"".join(parts)
+        if size <= _SMALL_BODY_BYTES:
+            return read(b"".join(parts))
+        return await asyncio.to_thread(lambda: read(b"".join(parts)))
 
     def _check_size(self, size: int) -> None:
-        if size > self._most:
-            message = f"The body is over the limit of {self._most} bytes. Send less, or raise --max-body-bytes."
+        limit = self._max_body_bytes
+        if size > limit:
+            message = f"The body is over the limit of {limit} bytes. Send less, or raise --max-body-bytes."
             raise ApiError(413, message, code="request_too_large")
 
 
@@ -116,6 +138,6 @@ def make_app(url: str, api_key: str, model_name: str, max_body_bytes: int) -> Fa
         ("POST", "/detokenize", routes.detokenize),
     ):
         app.router.add_route(path, endpoint, [method])
-    for kind in (ApiError, RequestError, HTTPException, ClientDisconnect, Exception):
+    for kind in (ApiError, TritokError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _refuse)
     return app

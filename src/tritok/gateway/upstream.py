@@ -1,224 +1,178 @@
-"""The Triton behind the gateway, reached through `tritonclient`."""
+"""The Triton behind the gateway."""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
+import logging
 import re
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any
 
-import grpc
 import numpy as np
-from tritonclient.grpc import aio
-from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from tritok import contract
-from tritok.errors import FAILURE
-from tritok.gateway.errors import ApiError, from_triton
-from tritok.gateway.fields import Order
-from tritok.postprocessing.reader import Delta
-from tritok.serving.tensors import DTYPES, Array
+from tritok.errors import EngineError
+from tritok.fields import Row
+from tritok.gateway.body import ApiRequest
+from tritok.gateway.ways import Way, choose_way
+from tritok.prompt import Prompt
+from tritok.serving.client import ModelInfo, TritonClient
+from tritok.serving.events import Event
+from tritok.serving.messages import infer_request, outputs_of
+from tritok.serving.service import PREPARE_SECONDS, call_preprocessing
+from tritok.serving.tensors import check_undeclared
+from tritok.settings import Settings
 
-_INPUT_TYPES = {tensor.name: DTYPES[tensor.type] for tensor in contract.REQUEST_FIELDS}
-_CHANNEL = [
-    ("grpc.max_send_message_length", -1),
-    ("grpc.max_receive_message_length", -1),
-    ("grpc.enable_http_proxy", 0),
-    # By default, a Triton that was down for long is not tried again for two minutes.
-    ("grpc.max_reconnect_backoff_ms", 1000),
-]
-_CONTROL_SECONDS = 5
+log = logging.getLogger(__name__)
+
 # Triton may come back with another model.
 _CONFIG_SECONDS = 5
 _HUB_CACHE = re.compile(r"(?:^|/)models--([^/]+)/snapshots/[^/]+/?$")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-# Reply tensor -> its place in a `Delta`.
-_DELTA_NAMES = {name: name for name in contract.REPLY_NAMES} | {"text_output": "text", "reasoning_output": "reasoning"}
-
-
-class Piece(NamedTuple):
-    """News of one choice. Choices are numbered through all the prompts."""
-
-    choice: int
-    delta: Delta
 
 
 @dataclass(frozen=True)
 class Deployment:
     # The parameter `tokenizer_dir`.
     source: str
-    streams: bool
+    ensemble: ModelInfo
+    way: Way
 
-    @property
-    def name(self) -> str:
-        """A Hugging Face id or a folder's name. A path would tell clients about the server's disk."""
-        if cached := _HUB_CACHE.search(self.source):
-            return cached[1].replace("--", "/")
-        return self.source if _HUB_ID.fullmatch(self.source) else PurePosixPath(self.source).name or contract.ENSEMBLE
+    def declared(self, row: Row) -> dict[str, Any]:
+        """The fields that this repository has a tensor for. Any other is refused, unless it asks for nothing."""
+        for name in row.keys() - self.ensemble.inputs.keys():
+            check_undeclared(name, row[name])
+        return {name: value for name, value in row.items() if name in self.ensemble.inputs}
+
+
+def public_name(source: str) -> str:
+    """A Hugging Face id or a folder's name. A path would tell clients about the server's disk."""
+    if cached := _HUB_CACHE.search(source):
+        return cached[1].replace("--", "/")
+    if _HUB_ID.fullmatch(source):
+        return source
+    return PurePosixPath(source).name or contract.ENSEMBLE
 
 
 class Upstream:
     """Make and use it on one event loop."""
 
     def __init__(self, url: str) -> None:
-        self._client = aio.InferenceServerClient(url, channel_args=_CHANNEL)
+        self._client = TritonClient(url)
         self._deployment: Deployment | None = None
         self._read_at = 0.0
+        self._reading: asyncio.Task[Deployment] | None = None
+        self._said = ""
+        self._trips: set[asyncio.Task[None]] = set()
 
-    async def close(self) -> None:
-        await self._client.close()
+    def close(self) -> None:
+        if self._deployment:
+            self._deployment.way.close()
+        self._client.close()
 
     async def check_ready(self) -> None:
-        with _translated({}, control=True):
-            for model in (contract.PREPROCESSING, contract.ENGINE, contract.ENSEMBLE):
-                if not await self._client.is_model_ready(model, client_timeout=_CONTROL_SECONDS):
-                    raise ApiError(503, f"Triton's model {model} is not ready. Try again.", code="not_ready")
+        for model in (contract.PREPROCESSING, contract.ENGINE, contract.ENSEMBLE):
+            await self._client.check_ready(model)
 
     async def deployment(self) -> Deployment:
-        if self._deployment and time.monotonic() - self._read_at < _CONFIG_SECONDS:
-            return self._deployment
-        # Other requests go on with what is known meanwhile.
-        self._read_at = time.monotonic()
-        with _translated({}, control=True):
-            first, whole = [
-                (await self._client.get_model_config(model, client_timeout=_CONTROL_SECONDS)).config
-                for model in (contract.PREPROCESSING, contract.ENSEMBLE)
-            ]
-        if "finish_reason" not in {output.name for output in whole.output}:
-            raise ApiError(500, "Triton's ensemble is not tritok's. Write the repository with `tritok init`.")
-        source = first.parameters["tokenizer_dir"].string_value
-        self._deployment = Deployment(source, whole.model_transaction_policy.decoupled)
-        return self._deployment
+        known = self._deployment
+        if known and known.way.is_current() and time.monotonic() - self._read_at < _CONFIG_SECONDS:
+            return known
+        # It may load a checkpoint, so all who wait share one reading, and none that leaves cancels it.
+        return await asyncio.shield(self.start_reading())
 
-    async def tokenize(self, order: Order) -> tuple[list[int], int]:
-        """The prompt's ids, and the room left after them."""
-        arrays = {contract.FIELD_NAMES[name]: array for name, array in _arrays(order.prompts[0]).items()}
-        names = [contract.PREPARED_NAMES[name] for name in ("input_ids", "request_output_len")]
-        with _translated(order.fields):
-            wanted = [aio.InferRequestedOutput(name) for name in names]
-            result = await self._client.infer(contract.PREPROCESSING, _inputs(arrays), outputs=wanted)
-        ids, room = map(result.as_numpy, names)
-        return ids[0].tolist(), room.item(0)
+    def start_reading(self) -> asyncio.Task[Deployment]:
+        if self._reading is None or self._reading.done():
+            self._reading = asyncio.create_task(self._read_deployment())
+            self._reading.add_done_callback(_ignore_outcome)
+        return self._reading
+
+    async def tokenize(self, request: ApiRequest) -> Prompt:
+        [prompt] = await call_preprocessing(self._client, request.rows, Settings())
+        return prompt
 
     async def detokenize(self, ids: list[int], skip_special_tokens: bool) -> str:
         if not ids:
             return ""
-        arrays = {"TOKENS_BATCH": np.array([[ids]], np.int32), "SKIP_SPECIAL_TOKENS": np.array([[skip_special_tokens]])}
-        with _translated({}):
-            result = await self._client.infer(contract.POSTPROCESSING, _inputs(arrays))
-        return str(result.as_numpy(contract.REPLY_NAMES["text_output"]).item(0).decode())
+        inputs = {"TOKENS_BATCH": np.array([[ids]], np.int32), "SKIP_SPECIAL_TOKENS": np.array([[skip_special_tokens]])}
+        response = await self._client.infer(infer_request(contract.POSTPROCESSING, inputs), PREPARE_SECONDS)
+        return str(outputs_of(response)[contract.REPLY_NAMES["text_output"]].item(0).decode())
 
-    async def generate(self, order: Order, deployment: Deployment) -> AsyncGenerator[list[Piece], None]:
-        """Whatever has arrived, from the time that every prompt has been accepted. Closing it cancels the engine.
+    async def generate(self, request: ApiRequest, deployment: Deployment) -> AsyncGenerator[list[Event], None]:
+        """Whatever has arrived, from the time that every prompt has been accepted. Closing it stops the engine.
 
-        Each prompt is its own request, since a tensor cannot hold prompts of ids that differ in length.
+        Each prompt takes its own trip, since one tensor cannot hold prompts of ids that differ in length.
         """
-        arrived: list[Piece] = []
-        unheard = set(range(len(order.prompts)))
+        rows = [deployment.declared(row) | {"stream": request.stream} for row in request.rows]
+        arrived: list[Event] = []
+        silent = set(range(len(rows)))
         changed = asyncio.Event()
 
-        async def follow(row: int) -> None:
+        async def follow(number: int) -> None:
+            def emit(event: Event) -> None:
+                event.row = number
+                arrived.append(event)
+                silent.discard(number)
+                changed.set()
+
             try:
-                async with contextlib.aclosing(self._pieces(order, row, deployment)) as pieces:
-                    async for piece in pieces:
-                        arrived.append(piece)
-                        unheard.discard(row)
-                        changed.set()
+                await deployment.way.generate(rows[number], emit)
             finally:
                 changed.set()
 
-        tasks = [asyncio.ensure_future(follow(row)) for row in range(len(order.prompts))]
+        tasks = [asyncio.create_task(follow(number)) for number in range(len(rows))]
+        for task in tasks:
+            # A trip that is cancelled may take a while to end.
+            self._trips.add(task)
+            task.add_done_callback(self._trips.discard)
+            task.add_done_callback(_ignore_outcome)
         try:
             while True:
                 await changed.wait()
                 changed.clear()
                 ended = [task for task in tasks if task.done()]
-                if arrived and not unheard:
-                    news, arrived[:] = arrived[:], []
-                    yield news
+                if arrived and not silent:
+                    events = arrived.copy()
+                    arrived.clear()
+                    yield events
                 for task in ended:
                     task.result()
                 if len(ended) == len(tasks):
                     return
         finally:
             for task in tasks:
-                if not (task.cancel() or task.cancelled()):
-                    task.exception()
+                task.cancel()
 
-    async def _pieces(self, order: Order, row: int, deployment: Deployment) -> AsyncGenerator[Piece, None]:
-        prompt = order.prompts[row]
-        unfinished = choices = prompt.get("num_return_sequences", 1)
-        inputs = _inputs(_arrays(prompt | ({"stream": True} if order.stream and deployment.streams else {})))
-        with _translated(order.fields):
-            async with contextlib.aclosing(self._results(inputs, deployment.streams)) as results:
-                async for result in results:
-                    for sequence, delta in _deltas(result):
-                        unfinished -= bool(delta.finish_reason)
-                        yield Piece(row * choices + sequence, delta)
-        if unfinished:
-            raise ApiError(500, f"{FAILURE}Triton ended the reply before it was finished.")
+    async def _read_deployment(self) -> Deployment:
+        first = await self._client.describe(contract.PREPROCESSING)
+        ensemble = await self._client.describe(contract.ENSEMBLE)
+        if "finish_reason" not in ensemble.outputs:
+            raise EngineError("Triton's ensemble is not tritok's. Write the repository with `tritok init`.")
+        known = self._deployment
+        if known and known.way.is_current() and known.ensemble == ensemble:
+            way = known.way
+        else:
+            way, obstacle = await choose_way(self._client, ensemble)
+            self._say_once(obstacle)
+            if known:
+                known.way.close()
+        self._deployment = Deployment(first.parameters.get("tokenizer_dir", ""), ensemble, way)
+        self._read_at = time.monotonic()
+        return self._deployment
 
-    async def _results(self, inputs: list[Any], decoupled: bool) -> AsyncGenerator[Any, None]:
-        if not decoupled:
-            # Unlike a stream, this gives an error's code. It is never cancelled: that would not reach the engine,
-            # and older Tritons have races there.
-            call = asyncio.ensure_future(self._client.infer(contract.ENSEMBLE, inputs))
-            call.add_done_callback(lambda _: call.cancelled() or call.exception())
-            yield await asyncio.shield(call)
-            return
-
-        async def requests() -> AsyncIterator[dict[str, Any]]:
-            yield {"model_name": contract.ENSEMBLE, "inputs": inputs}
-
-        stream = self._client.stream_infer(requests())
-        try:
-            async for result, error in stream:
-                if error:
-                    raise error
-                yield result
-        finally:
-            stream.cancel()
+    def _say_once(self, obstacle: str) -> None:
+        line = "The gateway calls the engine directly."
+        if obstacle:
+            line = f"The gateway goes through Triton's models, which costs more CPU, because {obstacle}."
+        if line != self._said:
+            self._said = line
+            log.info("%s", line)
 
 
-@contextlib.contextmanager
-def _translated(fields: Mapping[str, str], control: bool = False) -> Iterator[None]:
-    """Whatever fails in a `control` call, it is not the client's mistake: Triton is not there yet."""
-    try:
-        yield
-    except InferenceServerException as error:
-        message, code = error.message(), error.status()
-    except grpc.RpcError as error:
-        message, code = error.details(), str(error.code())
-    else:
-        return
-    raise from_triton(message or "", "StatusCode.UNAVAILABLE" if control else code, fields) from None
-
-
-def _arrays(prompt: Mapping[str, Any]) -> dict[str, Array]:
-    arrays = {}
-    for name, value in prompt.items():
-        row = value if isinstance(value, list) else [value]
-        arrays[name] = np.array([[v.encode() for v in row] if isinstance(row[0], str) else row], _INPUT_TYPES[name])
-    return arrays
-
-
-def _inputs(arrays: Mapping[str, Array]) -> list[Any]:
-    inputs = []
-    for name, array in arrays.items():
-        inputs.append(aio.InferInput(name, list(array.shape), np_to_triton_dtype(array.dtype)))
-        inputs[-1].set_data_from_numpy(array)
-    return inputs
-
-
-def _deltas(result: Any) -> Iterator[tuple[int, Delta]]:
-    """A whole reply has a value for each sequence. An event in a stream has one, and says whose it is."""
-    outputs = {out.name: result.as_numpy(out.name).ravel().tolist() for out in result.get_response().outputs}
-    first = outputs.get("sequence_index", [0])[0]
-    for n in range(len(outputs.get("text_output", ()))):
-        found = {place: outputs[name][n] for name, place in _DELTA_NAMES.items() if name in outputs}
-        clean: dict[str, Any] = {k: v.decode() if isinstance(v, bytes) else v for k, v in found.items()}
-        yield first + n, Delta(**clean)
+def _ignore_outcome(task: asyncio.Task[Any]) -> None:
+    """asyncio logs an exception that nobody has looked at, and those who wait for this task may have left."""
+    if not task.cancelled():
+        task.exception()

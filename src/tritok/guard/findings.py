@@ -151,7 +151,9 @@ def check_rank_files(engine: Engine, runtime: Runtime) -> Iterator[Finding]:
                 f"Copy the whole folder again, or {REBUILD}.",
             )
     expected = runtime.expected_tensorrt
-    for name in engine.rank_files if expected else ():
+    if not expected:
+        return
+    for name in engine.rank_files:
         if (built := engine.tensorrt_of(name)) and built[: len(expected)] != expected:
             same_version = engine.version == runtime.version
             yield Finding(

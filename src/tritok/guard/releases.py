@@ -5,9 +5,8 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
+from tritok.backends import Release
 from tritok.errors import TritokError, show
-
-Release = tuple[int, int]
 
 OLDEST: Release = (0, 12)
 LAST_WITH_ENGINES: Release = (1, 2)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+import ast
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from tritok import contract
+from tritok.backends import TENSORRTLLM
 from tritok.errors import TritokError
 from tritok.guard import pbtxt
 from tritok.guard.findings import Finding, warning
@@ -14,6 +16,8 @@ from tritok.guard.releases import Version
 from tritok.parsing import as_path, parse_boolean
 
 _RENAMED = contract.OLD_NAMES | {old: new for new, old in contract.OLD_NAMES.items()}
+# Parameters that hold the user's own text, where `${...}` is no variable.
+_USERS_TEXT = ("chat_template", "llm_args", "request_defaults")
 _REWRITE = "Write the repository again with `tritok init`, or take NVIDIA's from /app/all_models in the serving image."
 
 
@@ -26,15 +30,48 @@ class ModelFolder:
     @property
     def is_native(self) -> bool:
         """Whether NVIDIA's C++ backend runs it."""
-        return self.config.text("backend") in ("tensorrtllm", "${triton_backend}")
+        return self.config.text("backend") in (TENSORRTLLM.name, "${triton_backend}")
 
     @property
     def is_ours(self) -> bool:
         return bool(self.config.parameter("tritok_format"))
 
     @property
+    def is_decoupled(self) -> bool:
+        policies = self.config.messages("model_transaction_policy")
+        return any(parse_boolean(policy.text("decoupled")) for policy in policies)
+
+    @property
     def is_slot(self) -> bool:
         return self.is_native or self.name == contract.ENGINE
+
+    def input_names(self) -> set[str]:
+        return {entry.text("name") for entry in self.config.messages("input")}
+
+    def stored(self) -> dict[str, str]:
+        """Its parameters."""
+        return {key: value.text for key, value in self.config.parameters().items()}
+
+    def imports_our_adapter(self) -> bool:
+        """Whether its `model.py` is tritok's, or builds on tritok's."""
+        programs = self._programs()
+        return bool(programs) and all(any(map(_imports_adapter, statements)) for statements in programs)
+
+    def runs_our_adapter_unchanged(self) -> bool:
+        """Whether its code is still the one import that `tritok init` wrote. Comments make no difference."""
+        if self.config.text("backend") != "python" or self.config.text("default_model_filename") not in (
+            "",
+            "model.py",
+        ):
+            return False
+        return self.imports_our_adapter() and all(len(statements) == 1 for statements in self._programs())
+
+    def _programs(self) -> list[list[ast.stmt]]:
+        """The statements of each version's `model.py`."""
+        try:
+            return [ast.parse(path.read_bytes()).body for path in self.path.parent.glob("*/model.py")]
+        except (OSError, SyntaxError, ValueError):
+            return []
 
     def is_on(self, parameter: str) -> bool:
         return bool(parse_boolean(self.config.parameter(parameter)))
@@ -45,6 +82,16 @@ class ModelFolder:
 
     def steps(self) -> list[pbtxt.Block]:
         return [step for part in self.config.messages("ensemble_scheduling") for step in part.messages("step")]
+
+
+def _imports_adapter(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.ImportFrom):
+        modules = [statement.module or ""]
+    elif isinstance(statement, ast.Import):
+        modules = [alias.name for alias in statement.names]
+    else:
+        return False
+    return any(module.startswith("tritok.triton.models") for module in modules)
 
 
 def read_models(repository: Path, only: Collection[str] = ()) -> tuple[dict[str, ModelFolder], list[Finding]]:
@@ -62,14 +109,17 @@ def read_models(repository: Path, only: Collection[str] = ()) -> tuple[dict[str,
 def check_variables(model: ModelFolder, runs_engine: bool) -> Iterator[Finding]:
     """A `${...}` breaks the parse outside quotes. Inside, it breaks only what has no default."""
     parameters = {id(value): key for key, value in model.config.parameters().items()}
-    required = {"gpt_model_path", "gpt_model_type"} if runs_engine else set() if model.is_slot else {"tokenizer_dir"}
-    if model.is_ours:
-        required = {"tokenizer_dir"}
+    required = {"tokenizer_dir"}
+    if runs_engine and not model.is_ours:
+        required = {"gpt_model_path", "gpt_model_type"}
+    elif model.is_slot and not model.is_ours:
+        required = set()
     harmless = []
     for value in model.config.values():
         key = parameters.get(id(value))
-        # Ours hold the text of these files.
-        for variable in () if key in ("chat_template", "llm_args") else pbtxt.VARIABLE.findall(value.text):
+        if key in _USERS_TEXT:
+            continue
+        for variable in pbtxt.VARIABLE.findall(value.text):
             if value.quoted and key and key not in required:
                 harmless.append(f"{variable} (line {value.line})")
             else:
@@ -114,7 +164,10 @@ def check_wiring(ensemble: ModelFolder, models: dict[str, ModelFolder]) -> Itera
         for side in ("input", "output"):
             declared = {entry.text("name") for entry in model.config.messages(side)}
             # A model that declares none gets them from its own code.
-            for key in [entry.value("key") for entry in step.messages(f"{side}_map")] if declared else ():
+            if not declared:
+                continue
+            for entry in step.messages(f"{side}_map"):
+                key = entry.value("key")
                 if key.text not in declared:
                     twin = _RENAMED.get(key.text)
                     yield Finding(
@@ -139,6 +192,57 @@ def check_paths(model: ModelFolder) -> Iterator[Finding]:
         if (text := model.config.parameter(key)) and not as_path(text).is_absolute() and as_path(text).is_dir():
             found = f"{key} in {model.path} is the relative path {text}."
             yield warning("relative-path", found, "a path that holds wherever Triton starts.", "Make it absolute.")
+
+
+def check_postprocessing_is_used(models: dict[str, ModelFolder]) -> Iterator[Finding]:
+    """The default `ensemble` reads replies in its own process, since `postprocessing` cannot stream."""
+    ensemble, last = models.get(contract.ENSEMBLE), models.get(contract.POSTPROCESSING)
+    if not ensemble or not last or not ensemble.imports_our_adapter() or ensemble.steps():
+        return
+    changed = []
+    if not last.runs_our_adapter_unchanged():
+        changed.append("its code")
+    first = models.get(contract.PREPROCESSING, ensemble)
+    for key in last.stored():
+        value = last.config.parameter(key)
+        # Tokenizers that differ have a finding of their own.
+        if value and key != "tokenizer_dir" and value not in (ensemble.stored().get(key), first.stored().get(key)):
+            changed.append(f"the parameter {key}")
+    if changed:
+        yield warning(
+            "postprocessing-ignored",
+            f"{last.path.parent} has been edited ({', '.join(changed)}), but ensemble and the gateway do not call it, "
+            "so the edit does not reach their replies.",
+            "an edit where every reply passes.",
+            "Move it to a reply_filter, and pass that to `tritok init` with --plugin; give a setting as its flag.",
+        )
+
+
+def check_plugins_agree(models: dict[str, ModelFolder]) -> Iterator[Finding]:
+    """Each model loads the plugins for itself, so one that only some of them name would run on only some requests."""
+    ours = [model for name, model in models.items() if name in contract.MODELS and model.is_ours and not model.is_slot]
+    if len({model.config.parameter("plugin") for model in ours}) > 1:
+        yield warning(
+            "plugins-differ",
+            f"The parameter plugin is not the same in {', '.join(model.name for model in ours)}.",
+            "the same plugins in each, or some requests and replies pass them by.",
+            "Write the repository again with `tritok init --plugin`.",
+        )
+
+
+def engine_folder(models: Iterable[ModelFolder]) -> str:
+    """The engine that the first of these models names."""
+    return next(filter(None, (model.config.parameter("gpt_model_path") for model in models)), "")
+
+
+def stages_with(repository: Path, checkpoint: str, engine: str) -> list[ModelFolder]:
+    """The models that work together with one that names this checkpoint and engine. The engine's model is first."""
+    models, _ = read_models(repository)
+    for stages in pipelines(models):
+        named = {(stage.config.parameter("tokenizer_dir"), engine_folder([stage])) for stage in stages}
+        if (checkpoint, engine) in named:
+            return sorted(stages, key=lambda stage: not stage.is_slot)
+    return []
 
 
 def pipelines(models: dict[str, ModelFolder]) -> list[list[ModelFolder]]:

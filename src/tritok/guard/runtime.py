@@ -8,9 +8,9 @@ import re
 import subprocess
 from dataclasses import dataclass
 from importlib import metadata
-from importlib.util import find_spec
 from pathlib import Path
 
+from tritok.backends import Release, tensorrt_llm_folder
 from tritok.guard.releases import Image, Version, image_tagged, image_with, parse_image, parse_version
 
 _TRITON = Path("/opt/tritonserver")
@@ -27,6 +27,12 @@ class Runtime:
     triton: str = ""
     image: Image | None = None
     installed: bool = False
+
+    @property
+    def release(self) -> Release | None:
+        if self.version is None:
+            return None
+        return self.version.release
 
     @property
     def expected_tensorrt(self) -> tuple[int, ...]:
@@ -47,19 +53,10 @@ def find_runtime(version: str = "", image: str = "") -> Runtime:
     return here
 
 
-def package_folder() -> Path | None:
-    """Where `tensorrt_llm` is. A model repository's folder of that name is not it."""
-    try:
-        spec = find_spec("tensorrt_llm")
-    except (ImportError, ValueError):
-        return None
-    return Path(spec.origin).parent if spec and spec.origin else None
-
-
 def _installed() -> Runtime:
     image = image_tagged(os.environ.get("NVIDIA_TRITON_SERVER_VERSION", ""))
     version, source = Version.parse(_distribution("tensorrt_llm", "tensorrt-llm")), "the installed package"
-    if not version and (folder := package_folder()):
+    if not version and (folder := tensorrt_llm_folder()):
         text = _text(folder / "version.py") + _text(folder / "__init__.py")
         match = re.search(r"""^__version__\s*=\s*["'](.*?)["']""", text, re.MULTILINE)
         version = Version.parse(match and match[1])

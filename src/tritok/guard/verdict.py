@@ -9,6 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from tritok.backends import BACKENDS
 from tritok.checkpoint.locate import locate
 from tritok.errors import TritokError
 from tritok.guard import findings
@@ -18,9 +19,12 @@ from tritok.guard.releases import image_with
 from tritok.guard.repository import (
     ModelFolder,
     check_paths,
+    check_plugins_agree,
+    check_postprocessing_is_used,
     check_tensor_names,
     check_variables,
     check_wiring,
+    engine_folder,
     pipelines,
     read_models,
 )
@@ -109,8 +113,11 @@ class Guard:
             self.add(check_variables(entry, self._runs_engine(entry)))
             self.add(check_wiring(entry, models))
             self.add(check_paths(entry))
-            if entry.is_slot and entry.is_ours and entry.config.parameter("backend") == "llmapi":
+            backend = BACKENDS.get(entry.config.parameter("backend"))
+            if entry.is_slot and entry.is_ours and backend and backend.uses_llm_api:
                 self.add(findings.check_llm_api(self.runtime))
+        self.add(check_postprocessing_is_used(models))
+        self.add(check_plugins_agree(models))
         for stages in pipelines(models):
             self._check_pipeline(stages, model)
 
@@ -147,8 +154,8 @@ class Guard:
 
     def enforce(self, skip: bool, warnings: bool = True) -> None:
         """Logs the findings, and raises `TritokError` if one is an error and nothing overrides it."""
-        for finding in self.findings if warnings else ():
-            if finding.level == "warning":
+        for finding in self.findings:
+            if warnings and finding.level == "warning":
                 log.warning("warning: %s", finding)
         if not self.errors:
             return
@@ -173,11 +180,6 @@ class Guard:
             "engines": [describe(engine) for engine in self.engines.values()],
             "findings": [asdict(finding) for finding in self.findings],
         }
-
-
-def engine_folder(models: Iterable[ModelFolder]) -> str:
-    """The engine that the first of these models names."""
-    return next(filter(None, (model.config.parameter("gpt_model_path") for model in models)), "")
 
 
 def _check_beams(slot: ModelFolder, engine: Engine) -> Iterable[Finding]:

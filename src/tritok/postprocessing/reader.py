@@ -2,122 +2,184 @@
 
 from __future__ import annotations
 
-import json
 import secrets
 import string
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Any
 
 from tritok.checkpoint.tokenizer.token_bytes import Detokenizer
 from tritok.formats.calls import ToolCall
-from tritok.postprocessing import reasoning
+from tritok.formats.reasoning import REASONING_FORMATS
+from tritok.plugins import Plugin, ReplyFilter
 from tritok.postprocessing.decoder import make_decoder
 from tritok.postprocessing.holdback import Scanner
+from tritok.postprocessing.reasoning import ReasoningParser
 from tritok.postprocessing.tool_calls import ToolCallParser
 from tritok.prompt import ReplyPlan
+
+# Mistral's templates insist on ids of nine letters and digits.
+_CALL_ID_LENGTH = 9
 
 
 @dataclass(slots=True)
 class Delta:
-    """What is new in a reply. The last one has a `finish_reason`, and the counts and calls."""
+    """What is new in a reply. The last one has the finish reason, the calls and the counts."""
 
     text: str = ""
     reasoning: str = ""
+    # `stop`, `length` or `tool_calls`; empty until the end.
     finish_reason: str = ""
-    # OpenAI's list of calls, as JSON; empty for none.
-    tool_calls: str = ""
+    # In OpenAI's shape, where the arguments are JSON in a string.
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
     num_input_tokens: int = 0
     num_output_tokens: int = 0
 
-    def join(self, later: Delta) -> Delta:
-        """One delta that says what this and `later` do. It reuses `later`."""
-        later.text, later.reasoning = self.text + later.text, self.reasoning + later.reasoning
-        return later
+    def followed_by(self, later: Delta) -> Delta:
+        """One delta that says what both do."""
+        return replace(later, text=self.text + later.text, reasoning=self.reasoning + later.reasoning)
+
+
+class _Ending(Enum):
+    STOP_ID = auto()
+    STOP_STRING = auto()
+    LENGTH = auto()
 
 
 class Reader:
-    def __init__(self, vocabulary: Detokenizer, plan: ReplyPlan) -> None:
+    """Turns one reply's ids into text, reasoning and calls. `Processor.reader` makes one, and has an example.
+
+    However the ids are split between calls of `feed`, the reply is the same.
+    """
+
+    def __init__(self, vocabulary: Detokenizer, plan: ReplyPlan, filters: Sequence[Plugin] = ()) -> None:
         self._plan = plan
-        self._stops = Scanner(plan.stop_strings) if plan.stop_strings else None
-        self._reasoning = reasoning.ReasoningParser(plan.reasoning) if plan.reasoning else None
-        self._tools = ToolCallParser(plan) if plan.tool_parser or plan.forced_call else None
-        keep = [reasoning.OPEN, reasoning.CLOSE] if self._reasoning else []
-        keep += self._tools.markers if self._tools else ()
-        self._decoder = make_decoder(vocabulary, plan.skip_special_tokens, plan.continues_text, keep)
+        self._stop_strings = Scanner(plan.stop_strings)
+        self._filter = ReplyFilter(filters)
+        self._reasoning: ReasoningParser | None = None
+        self._tools: ToolCallParser | None = None
+        markers: list[str] = []
+        if plan.reasoning_parser:
+            self._reasoning = ReasoningParser(REASONING_FORMATS[plan.reasoning_parser], plan.reasoning_start)
+            markers += self._reasoning.markers
+        if plan.tool_parser or plan.forced_call:
+            self._tools = ToolCallParser(plan)
+            markers += self._tools.markers
+        self._decoder = make_decoder(vocabulary, plan.skip_special_tokens, plan.continues_text, markers)
         self._preamble = plan.preamble
         self._count = 0
-        self._ended_by = ""
+        self._ending: _Ending | None = None
+        self._texts: list[str] = []
+        self._thoughts: list[str] = []
+        self._last = Delta()
 
     @property
     def ended(self) -> bool:
-        """Whether the reply has all its text. Further ids are ignored; call `finish`."""
-        return bool(self._ended_by)
+        """Whether a stop id, a stop string or the token limit has been reached. Further ids are ignored."""
+        return self._ending is not None
+
+    @property
+    def reply(self) -> Delta:
+        """All the deltas so far as one. After `finish`, that is the whole reply."""
+        return replace(self._last, text="".join(self._texts), reasoning="".join(self._thoughts))
 
     def feed(self, ids: Iterable[int]) -> Delta:
-        """Ids count one by one, so those after a stop are no part of the usage. Nor is a stop id."""
-        plan, pieces = self._plan, []
+        """Takes the next ids, as a list or as one row of an array, and gives the text that is now certain.
+
+        A stop id, and whatever follows a stop, is not counted. Negative ids are padding.
+        """
+        if hasattr(ids, "reshape"):
+            ids = _row_of(ids)
+        pieces = []
         for token in ids:
-            if self._ended_by:
+            if self._ending:
                 break
-            if token < 0:
-                continue
-            if token in plan.stop_ids and (self._count or token != plan.opening_id):
-                self._ended_by = "id"
-                break
-            self._count += 1
-            pieces.append(self._filter(self._decoder.feed(token)))
-            if self._count >= plan.max_tokens and not self._ended_by:
-                self._ended_by = "length"
-        return self._parse("".join(pieces))
-
-    def finish(self) -> Delta:
-        """Flushes each stage in turn. ToolCall it once, however the reply ended."""
-        text = ""
-        if self._ended_by != "string":
-            text = self._filter(self._decoder.finish())
-            text += self._stops.finish() if self._stops else ""
-        delta = self._parse(text, final=True)
-        delta.finish_reason = "length" if self._ended_by == "length" else "stop"
-        if self._tools:
-            text, calls = self._tools.finish(cut=self._ended_by == "length")
-            delta.text += text
-            if calls:
-                delta.tool_calls = _as_openai(calls)
-                delta.finish_reason = "length" if self._ended_by == "length" else "tool_calls"
-        delta.num_input_tokens, delta.num_output_tokens = self._plan.num_input_tokens, self._count
-        return delta
-
-    def _filter(self, text: str) -> str:
-        if not (self._stops and text):
-            return text
-        text, stop, _ = self._stops.feed(text)
-        if stop:
-            self._ended_by = "string"
-        return text + stop if self._plan.include_stop_string else text
-
-    def _parse(self, text: str, final: bool = False) -> Delta:
-        thought = ""
+            if token in self._plan.stop_ids:
+                self._ending = _Ending.STOP_ID
+            elif token >= 0:
+                self._count += 1
+                pieces.append(self._up_to_stop_string(self._decoder.feed(token)))
+                if self._count >= self._plan.max_tokens and not self._ending:
+                    self._ending = _Ending.LENGTH
+        if not pieces:
+            return Delta()
+        thought, text = "", "".join(pieces)
         if self._reasoning:
             thought, text = self._reasoning.feed(text)
-            if final:
-                last_thought, last_text = self._reasoning.finish()
-                thought, text = thought + last_thought, text + last_text
         if self._tools:
             text = self._tools.feed(text)
-        if self._preamble:
-            text, self._preamble = self._preamble + text, ""
-        return Delta(text, thought)
+        return self._recorded(Delta(self._filter.feed(text), thought))
+
+    def finish(self) -> Delta:
+        """Gives what was held back, the finish reason and the calls. Call it at the end, however the reply ended."""
+        if self._last.finish_reason:
+            return Delta()
+        delta = Delta(finish_reason="stop", num_input_tokens=self._plan.num_input_tokens, num_output_tokens=self._count)
+        text = ""
+        if self._ending is not _Ending.STOP_STRING:
+            text = self._up_to_stop_string(self._decoder.finish()) + self._stop_strings.finish()
+        if self._reasoning:
+            thought, text = self._reasoning.feed(text)
+            last_thought, last_text = self._reasoning.finish()
+            delta.reasoning, text = thought + last_thought, text + last_text
+        if self._tools:
+            text = self._tools.feed(text)
+            last_text, calls = self._tools.finish(cut=self._ending is _Ending.LENGTH)
+            text += last_text
+            delta.tool_calls = [_in_openais_shape(call) for call in calls]
+        delta.text = self._filter.finish(text)
+
+        if self._ending is _Ending.LENGTH:
+            delta.finish_reason = "length"
+        elif delta.tool_calls:
+            delta.finish_reason = "tool_calls"
+        self._ending = self._ending or _Ending.STOP_ID
+        self._last = delta
+        return self._recorded(delta)
+
+    def _up_to_stop_string(self, text: str) -> str:
+        text, stop, _ = self._stop_strings.feed(text)
+        if stop:
+            self._ending = _Ending.STOP_STRING
+        if self._plan.include_stop_string:
+            return text + stop
+        return text
+
+    def _recorded(self, delta: Delta) -> Delta:
+        """Adds a delta to the reply. The first also gets the plan's preamble."""
+        delta.text = self._preamble + delta.text
+        self._preamble = ""
+        self._texts.append(delta.text)
+        self._thoughts.append(delta.reasoning)
+        return delta
 
 
-def whole_reply(vocabulary: Detokenizer, plan: ReplyPlan, ids: Iterable[int]) -> Delta:
-    reply = Reader(vocabulary, plan)
-    return reply.feed(ids).join(reply.finish())
+class Postprocessor:
+    """Makes readers. It keeps only each token's bytes, so a process that never encodes can drop the tokenizer."""
+
+    def __init__(self, vocabulary: Detokenizer, plugins: Sequence[Plugin] = ()) -> None:
+        self.vocabulary = vocabulary
+        self.filters = [plugin for plugin in plugins if plugin.defines("reply_filter")]
+
+    def reader(self, plan: ReplyPlan) -> Reader:
+        return Reader(self.vocabulary, plan, self.filters)
 
 
-def _as_openai(calls: list[ToolCall]) -> str:
-    def call_id() -> str:
-        """Mistral's templates insist on nine letters and digits."""
-        return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+def whole_reply(vocabulary: Detokenizer, plan: ReplyPlan, ids: Iterable[int], filters: Sequence[Plugin] = ()) -> Delta:
+    reader = Reader(vocabulary, plan, filters)
+    reader.feed(ids)
+    reader.finish()
+    return reader.reply
 
-    entries = [{"id": call_id(), "type": "function", "function": call._asdict()} for call in calls]
-    return json.dumps(entries, ensure_ascii=False)
+
+def _row_of(array: Any) -> list[int]:
+    """The ids in a numpy array or a torch tensor."""
+    if any(size != 1 for size in array.shape[:-1]):
+        raise ValueError(f"The ids have the shape {tuple(array.shape)}. A reader takes one reply, so feed it one row.")
+    return list(array.reshape(-1).tolist())
+
+
+def _in_openais_shape(call: ToolCall) -> dict[str, Any]:
+    call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_CALL_ID_LENGTH))
+    return {"id": call_id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

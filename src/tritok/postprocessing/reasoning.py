@@ -1,12 +1,11 @@
-"""Separates a `<think>` block from the answer."""
+"""Separates a block of reasoning from the answer."""
 
 from __future__ import annotations
 
 from enum import Enum, auto
 
+from tritok.formats.reasoning import ReasoningFormat
 from tritok.postprocessing.holdback import Scanner, TrailingSpace
-
-OPEN, CLOSE = "<think>", "</think>"
 
 
 class _State(Enum):
@@ -18,13 +17,17 @@ class _State(Enum):
 class ReasoningParser:
     """A block counts only at the start of a reply. White space around its text is dropped."""
 
-    def __init__(self, start: str) -> None:
-        """`start` is the plan's `reasoning`."""
+    def __init__(self, markers: ReasoningFormat, start: str) -> None:
+        """`start` is the plan's `reasoning_start`."""
+        self.markers = (markers.opener, markers.closer)
+        self._opener = markers.opener
         self._already_open = start == "open"
-        self._state = _State.REASONING if start == "midway" else _State.START
+        self._state = _State.START
+        if start == "midway":
+            self._state = _State.REASONING
         self._leading: list[str] = []
         self._start = ""
-        self._close = Scanner([CLOSE])
+        self._close = Scanner([markers.closer])
         self._trailing = TrailingSpace()
         self._trim = False
 
@@ -35,7 +38,7 @@ class ReasoningParser:
                 self._leading.append(text[: len(text) - len(text.lstrip())])
                 text = text.lstrip()
             self._start += text
-            if len(self._start) < len(OPEN) and OPEN.startswith(self._start):
+            if len(self._start) < len(self._opener) and self._opener.startswith(self._start):
                 return "", ""
             text = self._leave_start()
         reasoning = ""
@@ -47,15 +50,17 @@ class ReasoningParser:
         return reasoning, self._trimmed(text)
 
     def finish(self) -> tuple[str, str]:
-        text = self._leave_start() if self._state is _State.START else ""
+        text = ""
+        if self._state is _State.START:
+            text = self._leave_start()
         if self._state is _State.REASONING:
             return self._trailing.feed(self._trimmed(text + self._close.finish())), ""
         return "", text
 
     def _leave_start(self) -> str:
-        if self._already_open or self._start.startswith(OPEN):
+        if self._already_open or self._start.startswith(self._opener):
             self._state, self._trim = _State.REASONING, True
-            return self._start.removeprefix(OPEN)
+            return self._start.removeprefix(self._opener)
         self._state = _State.ANSWER
         return "".join(self._leading) + self._start
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from enum import Enum, auto
 
-from tritok.formats.calls import FORCED, FORMATS, CallFormat, Reading, ToolCall, after_space, ends_within
+from tritok.formats.calls import CALL_FORMATS, FORCED, CallFormat, Reading, ToolCall, after_space, ends_within
 from tritok.postprocessing.holdback import Scanner, TrailingSpace
 from tritok.prompt import ReplyPlan
 
@@ -26,7 +26,7 @@ class ToolCallParser:
 
     def __init__(self, plan: ReplyPlan) -> None:
         self._plan = plan
-        self._format = FORMATS.get(plan.tool_parser, FORCED)
+        self._format = CALL_FORMATS.get(plan.tool_parser, FORCED)
         # The format of a call that starts the reply without an opener.
         self._bare: CallFormat | None = FORCED if plan.forced_call else self._format
         self._starts = self._bare.starts(plan)
@@ -42,8 +42,8 @@ class ToolCallParser:
     def feed(self, text: str) -> str:
         if self._state is _State.START:
             if not self._start:
-                # GLM's first line is for a tool's name, and is no part of the answer.
-                if self._plan.tool_parser != "glm4" or self._plan.continues_text:
+                # An empty line for a tool's name is no part of the answer.
+                if not self._format.name_line or self._plan.continues_text:
                     self._trailing.feed(text[: len(text) - len(text.lstrip())])
                 text = text.lstrip()
             self._start += text

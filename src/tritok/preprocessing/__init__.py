@@ -1,1 +1,1 @@
-"""Request -> prompt, in three steps: validate (`request`), normalise (`messages`), encode (`pipeline`)."""
+"""Request -> prompt, in four steps: validate, normalise, encode, plan. `pipeline` calls them in turn."""

@@ -7,7 +7,6 @@ import json
 import re
 from dataclasses import dataclass, replace
 from itertools import count
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -27,9 +26,7 @@ from tritok.settings import Settings
 _ROLES = frozenset(("system", "developer", "user", "assistant", "tool"))
 # The operator writes the system message, and the model wrote the assistant's.
 _TRUSTED_ROLES = frozenset(("system", "developer", "assistant"))
-_TRUSTED_KEYS = ("role", "content", "reasoning_content", "thinking", "reasoning")
-_PLAIN_ROLES = frozenset(("system", "user", "assistant"))
-_ROLE, _CONTENT = itemgetter("role"), itemgetter("content")
+_TRUSTED_KEYS = ("reasoning_content", "thinking", "reasoning")
 _CUT = "40718293650192837465"
 _MARK = "81726354091827"
 _MARKS = re.compile(_MARK + r"(\d{6})")
@@ -77,11 +74,10 @@ class TemplateChat:
         """Each image or clip becomes one anchor. With `check`, a template that drops something is an error."""
         mask = self._tokenizer.control_mask()
         forms = self._forms[bool(conversation.tools)]
-        if forms.string_content and _is_plain(conversation.messages, mask):
-            messages = list(conversation.messages)
-        else:
-            messages = self._place_media(conversation.messages, forms) if self._modality else conversation.messages
-            messages = [self._adapt(n, message, forms, mask) for n, message in enumerate(messages)]
+        messages = conversation.messages
+        if self._modality:
+            messages = self._place_media(messages, forms)
+        messages = [self._adapt(n, message, forms, mask) for n, message in enumerate(messages)]
         adapted = replace(
             conversation,
             messages=messages,
@@ -153,12 +149,14 @@ class TemplateChat:
             "role": "system" if role == "developer" and not self._knows_developer else role,
             "content": content,
         }
-        if len(message) > 2:
-            for key, value in message.items():
-                if key == "tool_calls":
-                    value = [self._adapt_call(f"messages[{n}].tool_calls[{k}]", c, forms) for k, c in enumerate(value)]
-                if key not in adapted:
-                    adapted[mask.hide(key)] = value if trusted and key in _TRUSTED_KEYS else mask.hide_all(value)
+        for key, value in message.items():
+            if key in ("role", "content"):
+                continue
+            if key == "tool_calls":
+                value = [self._adapt_call(f"messages[{n}].tool_calls[{k}]", c, forms) for k, c in enumerate(value)]
+            if not (trusted and key in _TRUSTED_KEYS):
+                value = mask.hide_all(value)
+            adapted[mask.hide(key)] = value
         return adapted
 
     def _adapt_call(self, where: str, call: Message, forms: TemplateForms) -> Message:
@@ -172,50 +170,53 @@ class TemplateChat:
 
     def _check_nothing_dropped(self, conversation: Conversation, forms: TemplateForms) -> None:
         """Renders the conversation's shape with marks for its text. A shape that passed is remembered."""
-        given = conversation.messages
-        shape = hash(
-            (
-                *map(_ROLE, given),
-                *map(bool, map(_CONTENT, given)),
-                *[(n, *m, len(m.get("tool_calls", ()))) for n, m in enumerate(given) if len(m) > 2],
-                len(conversation.tools),
-                conversation.add_generation_prompt,
-                repr(conversation.variables),
-            )
-        )
+        shape = _shape_of(conversation)
         if shape in self._whole_shapes:
             return
-        expected: dict[str, str] = {}
+        # Each mark's number, what it stands for, and the field that holds that.
+        expected: dict[str, tuple[str, str]] = {}
 
-        def mark(what: str) -> str:
+        def mark(what: str, field: str = "messages") -> str:
             number = f"{len(expected):06}"
-            expected[number] = what
+            expected[number] = (what, field)
             return _MARK + number
 
-        def named(item: Message, what: str) -> Message:
-            return {**item, "function": {**item["function"], "name": mark(what)}}
+        def named(item: Message, name: str) -> Message:
+            return {**item, "function": {**item["function"], "name": name}}
 
-        tools = [named(tool, "the tools") for tool in conversation.tools]
+        tools = [named(tool, mark("the tools", "tools")) for tool in conversation.tools]
         messages = []
         for n, message in enumerate(conversation.messages):
             where = f"messages[{n}] (role {message['role']})"
             if "tool_calls" in message:
                 # Many templates show the calls in place of the words beside them, as their models were trained.
-                calls = [named(call, f"the tool calls of {where}") for call in message["tool_calls"]]
+                calls = [named(call, mark(f"the tool calls of {where}")) for call in message["tool_calls"]]
                 message = {**message, "tool_calls": calls}
             elif text_of(message["content"]):
                 message = {**message, "content": append_text(message["content"], mark(where))}
             messages.append(message)
         text = self._run(replace(conversation, messages=messages, tools=tools), forms)
-        for number in sorted(expected.keys() - set(_MARKS.findall(text))):
+        dropped = expected.keys() - set(_MARKS.findall(text))
+        if dropped:
+            what, field = expected[min(dropped)]
             raise RequestError(
-                f"The chat template would drop {expected[number]}, which this model has no place for. "
+                f"The chat template would drop {what}, which this model has no place for. "
                 "Leave that out, or serve with a --chat-template that renders it.",
                 "template",
+                fields=[field],
             )
         if len(self._whole_shapes) >= _MOST_SHAPES:
             self._whole_shapes.clear()
         self._whole_shapes.add(shape)
+
+
+def _shape_of(conversation: Conversation) -> int:
+    """A hash of all that decides whether a template drops something, which the text itself does not."""
+    messages = tuple(
+        (message["role"], bool(message["content"]), *message.keys(), len(message.get("tool_calls", ())))
+        for message in conversation.messages
+    )
+    return hash((messages, len(conversation.tools), conversation.add_generation_prompt, repr(conversation.variables)))
 
 
 def _media_part(template: ChatTemplate, modality: Modality) -> Message:
@@ -229,14 +230,6 @@ def _media_part(template: ChatTemplate, modality: Modality) -> Message:
             if modality.anchor in template.render([{"role": "user", "content": [part]}]):
                 return part
     return parts[0]
-
-
-def _is_plain(messages: list[Message], mask: ControlMask) -> bool:
-    """The usual chat, which needs no adapting: usual roles, each with one string, and nothing to hide."""
-    if not _PLAIN_ROLES.issuperset(map(_ROLE, messages)) or max(map(len, messages)) > 2:
-        return False
-    contents = list(map(_CONTENT, messages))
-    return set(map(type, contents)) == {str} and mask.is_clean("\n".join(contents))
 
 
 def append_text(content: Any, text: str) -> Any:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import re
 import warnings
+from dataclasses import dataclass
 from typing import Any
 
-from tritok.checks import refuse
-from tritok.errors import RequestError, show
+from tritok.checks import parse_json, refuse
+from tritok.errors import RequestError, blaming, show
+from tritok.preprocessing.request import Request
+from tritok.settings import Settings
 
+GUIDE_TYPES = ("json", "json_schema", "regex", "ebnf_grammar")
 # Unicode classes and named groups, which the engines know and Python's `re` spells otherwise or lacks.
 _CLASS = re.compile(r"\\[pP](\{[\w=^ -]+\}|[A-Z])")
 _NAMED_GROUP = re.compile(r"\(\?<\w+>")
@@ -26,6 +30,44 @@ _MOST_BRANCHES = 32
 
 # `re` warns about some sets, such as `[[a]`. The patterns compiled here are a client's, and Python never runs them.
 warnings.filterwarnings("ignore", module=re.escape(__name__))
+
+
+@dataclass(frozen=True)
+class Guide:
+    """What the engine holds a reply to. One without a `kind` is no guide, and is false."""
+
+    kind: str = ""
+    text: str = ""
+    forces_call: bool = False
+    # The tool that must be called; empty where the model chooses.
+    forced_tool: str = ""
+
+    def __bool__(self) -> bool:
+        return bool(self.kind)
+
+    def engine_options(self) -> dict[str, str]:
+        options = {"guided_decoding_guide_type": self.kind, "guided_decoding_guide": self.text}
+        return {name: value for name, value in options.items() if value}
+
+
+def requested_guide(request: Request, settings: Settings) -> Guide:
+    kind, text = request.guided_decoding_guide_type or "", request.guided_decoding_guide or ""
+    if not kind and not text:
+        return Guide()
+    # The engine ignores a type that it does not know.
+    if kind not in GUIDE_TYPES:
+        refuse("guided_decoding_guide_type", kind, f"one of {', '.join(GUIDE_TYPES)}")
+    name = "guided_decoding_guide"
+    with blaming(name):
+        if kind == "json" and text:
+            raise RequestError(f"{name} has no effect with the type json. Use the type json_schema.")
+        if kind != "json" and not text:
+            raise RequestError(f"{name} is missing. The type {kind} needs one.")
+        if kind == "json_schema":
+            check_schema(name, parse_json(name, text, settings))
+        elif kind == "regex":
+            check_regex(name, text)
+    return Guide(kind, text)
 
 
 def check_schema(name: str, schema: Any) -> None:

@@ -68,16 +68,18 @@ class Capacity:
             raise RequestError(
                 f"truncate cannot leave room for max_tokens {max_tokens}: prompt and reply share {self.window} tokens.",
                 "too_long",
+                fields=["truncate", "max_tokens"],
             )
         return min(self.max_input, self.window - (max_tokens or max(self.window // 8, 1)))
 
     def too_long(self, name: str, tokens: object, truncated: bool = False) -> RequestError:
-        fix = (
-            "Even the last turn alone is too long; shorten it." if truncated else "Shorten it, or set truncate to true."
-        )
+        fix = "Shorten it, or set truncate to true."
+        if truncated:
+            fix = "Even the last turn alone is too long; shorten it."
         return RequestError(
             f"The prompt in {name} is too long: {tokens} tokens, over the limit of {self.max_input}. {fix}",
             "too_long",
+            fields=[name],
         )
 
     def refuse_if_huge(self, name: str, text: str, tokenizer: Tokenizer) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tritok.checkpoint.template.chat_template import Message
 from tritok.checks import over_limit, refuse
-from tritok.errors import RequestError, show
+from tritok.errors import RequestError, blaming, show
 from tritok.preprocessing.media.parts import KINDS, read_part
 from tritok.preprocessing.request import Request
 from tritok.settings import Settings
@@ -47,31 +47,27 @@ def read_conversation(request: Request, settings: Settings, accepted: AcceptedMe
     assert request.messages is not None
     for name, items in (("messages", request.messages), ("tools", request.tools or [])):
         if len(items) > settings.max_messages:
-            raise over_limit(f"The number of {name}", len(items), settings.max_messages, "--max-messages")
-    messages = [
-        # The usual message needs nothing done.
-        item
-        if type(item) is dict and len(item) == 2 and type(item.get("content")) is type(item.get("role")) is str
-        else _message(f"messages[{n}]", item, accepted)
-        for n, item in enumerate(request.messages)
-    ]
+            raise over_limit(f"The number of {name}", len(items), settings.max_messages, "--max-messages", name)
+    messages = [_message(f"messages[{n}]", item, accepted) for n, item in enumerate(request.messages)]
     tools = [_tool(f"tools[{n}]", item) for n, item in enumerate(request.tools or [])]
 
     variables = dict(request.chat_template_kwargs or {})
     for key in _RESERVED_VARIABLES:
         if key in variables:
-            raise RequestError(f"chat_template_kwargs cannot set {key}. Remove it.")
-    prompt = _switch("add_generation_prompt", request.add_generation_prompt, variables)
-    carry_on = _switch("continue_final_message", request.continue_final_message, variables)
-    last = messages[-1]
-    can_continue = last["role"] == "assistant" and "tool_calls" not in last
-    if carry_on and prompt:
-        raise RequestError("continue_final_message and add_generation_prompt are both true. Choose one.")
-    if carry_on and not can_continue:
-        raise RequestError("continue_final_message needs a last message from the assistant, without tool calls.")
-    if carry_on is None:
-        carry_on = can_continue and prompt is None
-    return Conversation(messages, tools, variables, not carry_on and prompt is not False, carry_on)
+            raise RequestError(f"chat_template_kwargs cannot set {key}. Remove it.", fields=["chat_template_kwargs"])
+    add_prompt = _switch("add_generation_prompt", request.add_generation_prompt, variables)
+    continues = _switch("continue_final_message", request.continue_final_message, variables)
+    can_continue = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+    with blaming("continue_final_message"):
+        if continues and add_prompt:
+            raise RequestError("continue_final_message and add_generation_prompt are both true. Choose one.")
+        if continues and not can_continue:
+            raise RequestError("continue_final_message needs a last message from the assistant, without tool calls.")
+    if continues is None:
+        continues = can_continue and add_prompt is None
+    if add_prompt is None:
+        add_prompt = not continues
+    return Conversation(messages, tools, variables, add_prompt, continues)
 
 
 def _switch(name: str, given: bool | None, variables: dict[str, Any]) -> bool | None:

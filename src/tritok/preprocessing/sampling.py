@@ -2,62 +2,61 @@
 
 from __future__ import annotations
 
+import logging
 import random
+from collections.abc import Mapping
 from typing import Any
 
 from tritok.checkpoint.model import Checkpoint
+from tritok.errors import RequestError
+from tritok.fields import FIELDS, OPTIONS, Role
 from tritok.preprocessing.request import Request
 
-_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
-_SWITCHES = (
-    "return_log_probs",
-    "return_context_logits",
-    "return_generation_logits",
-    "return_perf_metrics",
-    "return_kv_cache_reuse_stats",
-)
+log = logging.getLogger(__name__)
+
 # Below this, dividing logits by the temperature overflows.
 _LEAST_TEMPERATURE = 1e-5
 
 
-def engine_options(request: Request, checkpoint: Checkpoint) -> dict[str, Any]:
-    """Scalars for the engine, under its newest names. Only what has an effect is sent."""
-    defaults = checkpoint.sampling
-    options: dict[str, Any] = {name: True for name in _SWITCHES if getattr(request, name)}
-    for name in _PENALTIES:
-        value = getattr(request, name)
-        value = defaults.get(name) if value is None else value
-        if value is not None and value != (1 if name == "repetition_penalty" else 0):
-            options[name] = value
-    if request.min_tokens:
-        options["min_tokens"] = request.min_tokens
-    if request.num_return_sequences > 1:
-        options["num_return_sequences"] = request.num_return_sequences
-    if request.length_penalty is not None:
-        options["len_penalty"] = request.length_penalty
-    if request.prompt_vocab_size is not None:
-        options["prompt_vocab_size"] = request.prompt_vocab_size
-    if request.seed is not None:
-        options["seed"] = request.seed
+class Sampling:
+    def __init__(self, checkpoint: Checkpoint, missing: Mapping[str, str]) -> None:
+        """`missing` has each option that the engine cannot act on, and what would change that."""
+        self._missing = missing
+        self._samples_by_default = checkpoint.do_sample
+        self._defaults = dict(checkpoint.sampling)
+        for name in missing.keys() & self._defaults.keys():
+            # Refusing it would refuse every request.
+            if self._defaults.pop(name) != FIELDS[name].off:
+                log.warning("warning: This engine has no %s, so that of generation_config.json is not used.", name)
 
-    if request.beam_width > 1:
-        given = {
-            "temperature": request.temperature,
-            "runtime_top_k": request.top_k,
-            "runtime_top_p": request.top_p,
-        }
-        return options | {"beam_width": request.beam_width} | {name: value for name, value in given.items() if value}
+    def engine_options(self, request: Request) -> dict[str, Any]:
+        """Scalars for the engine, under its newest names. Only what has an effect is sent."""
+        values = self._defaults | request.options
+        asked = _in_effect(request.options, Role.SAMPLING)
+        options = _in_effect(values, Role.OPTION)
+        if request.beam_width > 1:
+            options |= asked
+        elif self._is_greedy(values, bool(asked)):
+            # The engine rewrites temperature 0 to 1. Only top_k 1 is sure to be greedy.
+            options["top_k"] = 1
+        else:
+            # Without top_k or top_p the engine is greedy, and without a seed it repeats itself.
+            explicit = {"temperature": 1.0, "top_k": 0, "top_p": self._defaults.get("top_p") or 1.0}
+            options = explicit | {"seed": random.getrandbits(63)} | options | _in_effect(values, Role.SAMPLING)
+        for name, fix in self._missing.items():
+            if name in options:
+                raise RequestError(
+                    f"This engine cannot honour {name}. Leave it out, or {fix}.", "unsupported", fields=[name]
+                )
+        return {FIELDS[name].engine_name: value for name, value in options.items()}
 
-    temperature = defaults.get("temperature", 1.0) if request.temperature is None else request.temperature
-    top_k = int(defaults.get("top_k", 0)) if request.top_k is None else request.top_k
-    asked = request.temperature or request.top_k or request.top_p
-    if not (asked or checkpoint.do_sample) or temperature < _LEAST_TEMPERATURE or top_k == 1:
-        # The engine rewrites temperature 0 to 1. Only top_k 1 is sure to be greedy.
-        options["runtime_top_k"] = 1
-        return options
-    # Without top_k or top_p the engine is greedy, and without a seed it repeats itself.
-    options["runtime_top_p"] = request.top_p or defaults.get("top_p") or 1.0
-    options["runtime_top_k"] = top_k
-    options["temperature"] = temperature
-    options.setdefault("seed", random.getrandbits(63))
-    return options
+    def _is_greedy(self, values: Mapping[str, Any], asks_for_sampling: bool) -> bool:
+        if not asks_for_sampling and not self._samples_by_default:
+            return True
+        return bool(values.get("temperature", 1.0) < _LEAST_TEMPERATURE or values.get("top_k") == 1)
+
+
+def _in_effect(values: Mapping[str, Any], role: Role) -> dict[str, Any]:
+    """The options of one role that ask for something."""
+    given = [row for row in OPTIONS if row.role is role and row.name in values]
+    return {row.name: values[row.name] for row in given if values[row.name] != row.off}

@@ -12,6 +12,11 @@ from tritok.settings import Settings
 _BIAS = number(-100, 100)
 
 
+def check_id(name: str, token: int, size: int) -> None:
+    if not 0 <= token < size:
+        refuse(name, token, f"an id in the vocabulary, from 0 to {size - 1}")
+
+
 def stop_sequences(strings: Iterable[str], tokenizer: Tokenizer) -> list[list[int]]:
     """An early exit for the engine; the match that counts is on text. Ids that spell other text are left out."""
     encoded = ((text, tokenizer.encode_fragment(text)) for text in strings)
@@ -23,8 +28,10 @@ def bad_sequences(words: Iterable[str], tokenizer: Tokenizer) -> list[list[int]]
     forms = []
     for word in filter(None, words):
         bare = word.lstrip(" ")
-        plain = bare.strip() and not tokenizer.control.match(bare)
-        forms += [bare, " " + bare] if plain else [bare or word]
+        if bare.strip() and not tokenizer.control.match(bare):
+            forms += [bare, " " + bare]
+        else:
+            forms.append(bare or word)
     unique = dict.fromkeys(tuple(tokenizer.encode_fragment(form)) for form in forms)
     return [list(ids) for ids in unique if ids]
 
@@ -37,9 +44,11 @@ def token_biases(request: Request, tokenizer: Tokenizer, vocab_size: int, settin
                 biases[token] = max(-3e38, min(biases.get(token, 0.0) + weight, 3e38))
     by_id = request.logit_bias or {}
     if len(by_id) > settings.max_words:
-        raise over_limit("The number of logit_bias entries", len(by_id), settings.max_words, "--max-words")
+        raise over_limit(
+            "The number of logit_bias entries", len(by_id), settings.max_words, "--max-words", "logit_bias"
+        )
     for key, weight in by_id.items():
         if not (key.isascii() and key.isdigit() and len(key) < 12 and int(key) < vocab_size):
-            refuse("A key of logit_bias", key, f"a token id from 0 to {vocab_size - 1}")
+            refuse("A key of logit_bias", key, f"a token id from 0 to {vocab_size - 1}", "logit_bias")
         biases[int(key)] = biases.get(int(key), 0.0) + _BIAS(f"logit_bias[{key}]", weight, settings)
     return biases

@@ -1,226 +1,236 @@
-"""Calls other models of the same Triton over gRPC.
+"""Calls Triton's models over gRPC, and turns whatever goes wrong into one of tritok's errors.
 
-Decoupled BLS would be the obvious way, but it deadlocks under load, loses errors in mid-stream and cannot cancel.
+Inside Triton, decoupled BLS would need no port. But it deadlocks under load, loses errors in mid-stream and cannot
+cancel.
 """
 
 from __future__ import annotations
 
 import asyncio
-import os
-import struct
+import contextlib
 import time
-from collections import deque
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import psutil
-from tritonclient.grpc import service_pb2
+from tritonclient.grpc import model_config_pb2, service_pb2
 
-from tritok.errors import TritokError
-from tritok.serving.channel import Call, Channel
-from tritok.serving.tensors import DTYPES, Array
+from tritok import contract
+from tritok.errors import FAILURE_PREFIX, EngineError, NotReadyError, RequestError, TritokError, from_wire, one_line
+from tritok.serving.channel import INVALID_ARGUMENT, NOT_FOUND, UNAVAILABLE, UNKNOWN, Call, CallError, Channel
+from tritok.triton import quirks
 
-_WIRE_TYPES = {np.dtype(dtype): "BYTES" if name == "STRING" else name for name, dtype in DTYPES.items()}
-_WIRE_TYPES[np.dtype(np.uint16)] = "BF16"
-_SCALARS = {
-    kind: struct.Struct(f"<{code}")
-    for kind, code in {"BOOL": "?", "INT32": "i", "UINT32": "I", "INT64": "q", "UINT64": "Q", "FP32": "f"}.items()
-}
-_INVALID_ARGUMENT = 3
 _SERVICE = "/inference.GRPCInferenceService/"
-# Newer Tritons wait for open streams when they shut down.
+# For connecting, and for questions that Triton answers by itself.
+CONTROL_SECONDS = 5.0
+# A Triton that shuts down waits for open streams, so none is kept idle for longer.
 _IDLE_SECONDS = 2.0
-
-
-class ModelError(Exception):
-    """The model that was called answered with an error."""
-
-    def __init__(self, message: str, refused: bool = False) -> None:
-        super().__init__(message)
-        # The request was at fault. A stream does not say.
-        self.refused = refused
-
-
-def own_grpc_address() -> str:
-    """Where the Triton that started this process listens, from its command line."""
-    try:
-        arguments = psutil.Process(os.getppid()).cmdline()
-    except psutil.Error:
-        arguments = []
-    flags = {}
-    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
-        name, equals, value = argument.partition("=")
-        flags[name] = value if equals else following
-    if flags.get("--allow-grpc", "").lower() in ("false", "0", "off"):
-        raise TritokError("ensemble reaches the engine over gRPC. Remove --allow-grpc=false, or use --no-streaming.")
-    host = flags.get("--grpc-address", "0.0.0.0")
-    return f"{ {'0.0.0.0': '127.0.0.1', '[::]': '[::1]'}.get(host, host) }:{flags.get('--grpc-port', '8001')}"
-
-
-def infer_request(model: str, inputs: Mapping[str, Array]) -> Any:
-    request = service_pb2.ModelInferRequest(model_name=model)
-    add, contents = request.inputs.add, request.raw_input_contents
-    for name, array in inputs.items():
-        kind = _WIRE_TYPES[array.dtype]
-        add(name=name, datatype=kind, shape=array.shape)
-        if kind == "BYTES":
-            contents.append(b"".join([part for item in array.flat for part in (len(item).to_bytes(4, "little"), item)]))
-        else:
-            contents.append(array.tobytes())
-    return request
-
-
-def as_type(array: Array, kind: str) -> Array:
-    """An array in the type that a model declares. numpy has no BF16, so its bits travel as uint16."""
-    if kind != "BF16":
-        return array.astype(DTYPES.get(kind, array.dtype), copy=False)
-    bits = array.astype(np.float32).view(np.uint32)
-    # To the nearest, and ties to even.
-    rounded: Array = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-    return rounded.astype(np.uint16)
-
-
-def add_scalar(request: Any, name: str, kind: str, value: Any) -> None:
-    """An input of shape [1, 1], at a fraction of an array's cost. `kind` is its type in the model's config."""
-    if kind == "STRING":
-        kind, data = "BYTES", len(text := value.encode()).to_bytes(4, "little") + text
-    else:
-        data = _SCALARS[kind].pack(value)
-    request.inputs.add(name=name, datatype=kind, shape=(1, 1))
-    request.raw_input_contents.append(data)
-
-
-def outputs_of(response: Any) -> dict[str, Array]:
-    """A response's numeric outputs."""
-    return {
-        output.name: np.frombuffer(data, dtype=DTYPES[output.datatype]).reshape(output.shape[:])
-        for output, data in zip(response.outputs, response.raw_output_contents, strict=False)
-        if output.datatype in DTYPES
-    }
 
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """What a running model's config says. It is the authority on the engine's tensor names."""
+    """What a running model's config says. It is the authority on that model's tensors."""
 
     # Name -> type.
     inputs: dict[str, str]
+    outputs: frozenset[str]
     decoupled: bool
     parameters: dict[str, str]
+    # Empty for a true ensemble.
     backend: str
 
 
-class Line:
+def _error_of(text: str, status: int = UNKNOWN) -> TritokError:
+    """An error is a refusal only where its sender says so. Any other is a failure."""
+    if error := from_wire(text):
+        return error
+    message = one_line(quirks.bare_error(text).removeprefix(FAILURE_PREFIX), 400)
+    if status in (UNAVAILABLE, NOT_FOUND) or quirks.means_not_ready(message):
+        return NotReadyError(message)
+    if status == INVALID_ARGUMENT and not quirks.means_mismatch(message):
+        return RequestError(message)
+    return EngineError(message)
+
+
+async def _receive(call: Call) -> bytes:
+    try:
+        return await call.receive()
+    except CallError as error:
+        raise _error_of(str(error), error.status) from None
+
+
+class Stream:
     """One gRPC stream to a decoupled model. It carries one request at a time."""
 
     def __init__(self, call: Call) -> None:
         self.call = call
+        # A request has been sent, and its last response has not come.
         self.busy = False
         self.idle_since = 0.0
 
     def send(self, request: Any) -> None:
         self.busy = True
+        request.parameters["triton_enable_empty_final_response"].bool_param = True
+        request.parameters[contract.WIRE_ERRORS].bool_param = True
         self.call.send(request.SerializeToString())
 
     async def receive(self) -> Any:
-        """The next response. `busy` turns false with the last."""
-        message = service_pb2.ModelStreamInferResponse.FromString(await self.call.receive())
+        message = service_pb2.ModelStreamInferResponse.FromString(await _receive(self.call))
         if message.error_message:
-            raise ModelError(message.error_message)
+            raise _error_of(message.error_message)
         self.busy = not message.infer_response.parameters["triton_final_response"].bool_param
         return message.infer_response
 
 
-async def _cancel_in_a_pause(line: Line, pause: float, at_most: float) -> None:
-    deadline = time.monotonic() + at_most
-    try:
-        while line.busy and time.monotonic() < deadline:
-            await asyncio.wait_for(line.receive(), pause)
-    except asyncio.TimeoutError:
-        pass
-    except (ModelError, ConnectionError):
-        line.busy = False
-    line.call.cancel() if line.busy else line.call.hang_up()
+class TritonClient:
+    """Use it on one event loop. It connects when it is first needed, and again after the connection is lost."""
 
-
-class Loopback:
-    """A pool of lines: opening a stream costs Triton more than the request that it carries.
-
-    Use it on one event loop. A server that cannot be reached gives `OSError`.
-    """
-
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, advice: str = "") -> None:
+        """`advice` ends the error for a server that cannot be reached."""
         self.address = address
-        self._channel: Channel | None = None
+        # Goes up whenever the server may be another than before.
+        self.connection_number = 0
+        self._advice = advice
+        self._channels: list[Channel] = []
         self._connecting = asyncio.Lock()
-        self._idle: deque[Line] = deque()
+        self._version: quirks.Version | None = None
+        # Opening a stream costs Triton more than the request that it carries, so streams are used again.
+        self._idle: list[Stream] = []
+        self._idle_timer: asyncio.TimerHandle | None = None
         self._cancelling: set[asyncio.Task[None]] = set()
 
-    async def take(self) -> Line:
+    async def infer(self, request: Any, seconds: float | None = None) -> Any:
+        """For a model that is not decoupled. A call that outlasts `seconds`, or its caller, is left to finish."""
+        request.parameters[contract.WIRE_ERRORS].bool_param = True
+        try:
+            reply = await asyncio.wait_for(self._unary("ModelInfer", request), seconds)
+        except asyncio.TimeoutError:
+            raise EngineError(f"The model {request.model_name} gave no answer in {seconds:g} s.") from None
+        return service_pb2.ModelInferResponse.FromString(reply)
+
+    async def describe(self, model: str) -> ModelInfo:
+        reply = await self._ask("ModelConfig", service_pb2.ModelConfigRequest(name=model))
+        config = service_pb2.ModelConfigResponse.FromString(reply).config
+        type_name = model_config_pb2.DataType.Name
+        return ModelInfo(
+            inputs={entry.name: type_name(entry.data_type).removeprefix("TYPE_") for entry in config.input},
+            outputs=frozenset(entry.name for entry in config.output),
+            decoupled=config.model_transaction_policy.decoupled,
+            parameters={key: value.string_value for key, value in config.parameters.items()},
+            backend=config.backend,
+        )
+
+    async def check_ready(self, model: str) -> None:
+        reply = await self._ask("ModelReady", service_pb2.ModelReadyRequest(name=model))
+        if not service_pb2.ModelReadyResponse.FromString(reply).ready:
+            raise NotReadyError(f"Triton's model {model} is not ready.")
+
+    async def borrow_stream(self) -> Stream:
+        """A stream that goes back through `return_stream`, and is never cancelled."""
         while self._idle:
-            if not (line := self._idle.pop()).call.ended:
-                return line
-        return await self.new_line()
+            stream = self._idle.pop()
+            if not stream.call.error:
+                return stream
+        return Stream(await self._open("ModelStreamInfer"))
 
-    async def new_line(self) -> Line:
-        return Line(await self._open("ModelStreamInfer"))
+    def return_stream(self, stream: Stream) -> None:
+        """A request that is still running on it is left to finish unheard."""
+        if stream.busy or stream.call.error:
+            stream.call.hang_up()
+            return
+        stream.idle_since = time.monotonic()
+        self._idle.append(stream)
+        if self._idle_timer is None:
+            self._close_idle_streams()
 
-    def give_back(self, line: Line) -> None:
-        """A request that is still running is left to finish unheard.
+    async def open_stream(self) -> Stream:
+        """A stream for one request, which `close_stream` can cancel."""
+        if self._version is None:
+            reply = await self._ask("ServerMetadata", service_pb2.ServerMetadataRequest())
+            self._version = quirks.parse_version(service_pb2.ServerMetadataResponse.FromString(reply).version)
+        return Stream(await self._open("ModelStreamInfer"))
 
-        A pooled stream is never cancelled. Triton can keep a finished request on the stream's list, and then cancels
-        whichever request has taken over its memory, and crashes.
-        """
-        if line.busy:
-            line.call.hang_up()
+    def close_stream(self, stream: Stream, is_ending: bool = False) -> None:
+        """Cancels its request, if that is still running. With `is_ending`, the model is about to end it by itself."""
+        if not stream.busy:
+            stream.call.hang_up()
+        elif quirks.CRASHES_ON_CANCEL.affects(self._version):
+            task = asyncio.create_task(_cancel_in_a_pause(stream, is_ending))
+            self._cancelling.add(task)
+            task.add_done_callback(self._cancelling.discard)
         else:
-            line.idle_since = time.monotonic()
-            self._idle.append(line)
+            stream.call.cancel()
 
-    def cancel(self, line: Line, patient: bool) -> None:
-        """Cancels a line from `new_line`, in a pause: a cancellation that meets a response can crash Triton."""
-        task = asyncio.ensure_future(_cancel_in_a_pause(line, *((0.1, 0.1) if patient else (0.004, 0.25))))
-        self._cancelling.add(task)
-        task.add_done_callback(self._cancelling.discard)
+    def fail_all(self, reason: str) -> None:
+        """Every call that is running raises `EngineError`. Triton is not told."""
+        for channel in self._channels:
+            for call in list(channel.calls.values()):
+                call.end(EngineError(reason))
 
-    def close_idle(self, seconds: float = _IDLE_SECONDS) -> None:
-        while self._idle and time.monotonic() - self._idle[0].idle_since >= seconds:
-            self._idle.popleft().call.hang_up()
+    def close(self) -> None:
+        for stream in self._idle:
+            stream.call.hang_up()
+        for channel in self._channels:
+            channel.close()
 
-    async def _open(self, method: str) -> Call:
-        async with self._connecting:
-            if not (self._channel and self._channel.usable):
-                self._channel = await Channel.connect(self.address)
-            return self._channel.open(_SERVICE + method)
+    def _close_idle_streams(self) -> None:
+        while self._idle and time.monotonic() - self._idle[0].idle_since >= _IDLE_SECONDS:
+            self._idle.pop(0).call.hang_up()
+        self._idle_timer = None
+        if self._idle:
+            self._idle_timer = asyncio.get_running_loop().call_later(_IDLE_SECONDS / 4, self._close_idle_streams)
+
+    async def _ask(self, method: str, request: Any) -> bytes:
+        """A question to Triton itself. Whatever fails here, the server is not there yet."""
+        try:
+            return await asyncio.wait_for(self._unary(method, request), CONTROL_SECONDS)
+        except asyncio.TimeoutError:
+            raise self._unreachable(f"no answer in {CONTROL_SECONDS:g} s") from None
+        except TritokError as error:
+            raise NotReadyError(str(error)) from None
 
     async def _unary(self, method: str, request: Any) -> bytes:
         call = await self._open(method)
         call.send(request.SerializeToString(), last=True)
+        return await _receive(call)
+
+    async def _open(self, method: str) -> Call:
+        async with self._connecting:
+            channel = next((channel for channel in self._channels if channel.has_room), None)
+            if channel is None:
+                channel = await self._connect()
+            return channel.open(_SERVICE + method)
+
+    async def _connect(self) -> Channel:
+        self._channels = [channel for channel in self._channels if channel.usable or channel.calls]
+        if not any(channel.usable for channel in self._channels):
+            self.connection_number += 1
+            self._version = None
         try:
-            return await call.receive()
-        except ConnectionError as error:
-            if call.status:
-                raise ModelError(str(error), refused=call.status == _INVALID_ARGUMENT) from None
-            raise
+            channel = await asyncio.wait_for(Channel.connect(self.address), CONTROL_SECONDS)
+        except asyncio.TimeoutError:
+            raise self._unreachable(f"no answer in {CONTROL_SECONDS:g} s") from None
+        except OSError as error:
+            raise self._unreachable(str(error)) from None
+        self._channels.append(channel)
+        return channel
 
-    async def infer(self, request: Any) -> Any:
-        """For a model that is not decoupled. On a stream, Triton 2.51 can mark the wrong request done, and crash."""
-        return service_pb2.ModelInferResponse.FromString(await self._unary("ModelInfer", request))
+    def _unreachable(self, why: str) -> NotReadyError:
+        return NotReadyError(f"Triton cannot be reached over gRPC at {self.address} ({why}). {self._advice}".strip())
 
-    async def model_info(self, model: str) -> ModelInfo:
-        reply = await self._unary("ModelConfig", service_pb2.ModelConfigRequest(name=model))
-        config = service_pb2.ModelConfigResponse.FromString(reply).config
-        types = config.input[0].DESCRIPTOR.fields_by_name["data_type"].enum_type.values_by_number
-        return ModelInfo(
-            {entry.name: types[entry.data_type].name.removeprefix("TYPE_") for entry in config.input},
-            config.model_transaction_policy.decoupled,
-            {key: value.string_value for key, value in config.parameters.items()},
-            config.backend,
-        )
 
-    def close(self) -> None:
-        self.close_idle(0)
-        if self._channel:
-            self._channel.close()
+async def _cancel_in_a_pause(stream: Stream, is_ending: bool) -> None:
+    """Reads responses until none comes for a moment, and cancels then. See `quirks.CRASHES_ON_CANCEL`."""
+    pause, at_most = quirks.PAUSE_SECONDS, quirks.MOST_SECONDS_FOR_A_PAUSE
+    if is_ending:
+        pause = at_most = quirks.ENDING_SECONDS
+    deadline = time.monotonic() + at_most
+    while stream.busy and not stream.call.error and time.monotonic() < deadline:
+        with contextlib.suppress(TritokError):
+            try:
+                await asyncio.wait_for(stream.receive(), pause)
+            except asyncio.TimeoutError:
+                break
+    if stream.busy:
+        stream.call.cancel()
+    else:
+        stream.call.hang_up()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache
 from itertools import accumulate, chain
 from typing import Any
 
@@ -12,7 +11,9 @@ import numpy as np
 import numpy.typing as npt
 
 from tritok import contract
+from tritok.backends import MEDIA_ADVICE
 from tritok.errors import RequestError
+from tritok.fields import BY_SPELLING, OPTIONS, Row, field_for_input
 from tritok.postprocessing.reader import Delta
 from tritok.prompt import Prompt, ReplyPlan
 
@@ -30,21 +31,44 @@ DTYPES: dict[str, Any] = {
     "STRING": np.object_,
 }
 _ENGINE_DTYPES = {t.name: DTYPES[t.type] for t in contract.PYTHON_ENGINE_INPUTS}
-_LIST_FIELDS = frozenset(t.name for t in contract.REQUEST_FIELDS if t.dims == contract.MANY)
 # What a row gets when only other rows of its batch set an option. Zero otherwise.
-_NEUTRAL = {"temperature": 1, "repetition_penalty": 1, "len_penalty": 1}
+_NEUTRAL = {row.engine_name: row.off or 0 for row in OPTIONS} | {"temperature": 1, "len_penalty": 1}
 _SAME_IN_A_BATCH = ("beam_width", "num_return_sequences", "guided_decoding_guide_type")
 
 
-def rows_of(fields: Mapping[str, Array]) -> list[dict[str, Any]]:
+def rows_of(arrays: Mapping[str, Array]) -> list[dict[str, Any]]:
     """Request tensors -> each prompt's fields."""
-    count = max(map(len, fields.values()), default=1)
+    count = max(map(len, arrays.values()), default=1)
     rows: list[dict[str, Any]] = [{} for _ in range(count)]
-    for name, array in fields.items():
+    for name, array in arrays.items():
         for row, values in zip(rows, array.tolist(), strict=False):
-            if values:
-                row[name] = values if name in _LIST_FIELDS else values[0]
+            if values and BY_SPELLING[name].many:
+                row[name] = values
+            elif values:
+                row[name] = values[0]
     return rows
+
+
+def arrays_of(rows: Sequence[Row]) -> dict[str, Array]:
+    """The reverse of `rows_of`. Every row has the same fields, with its text as bytes."""
+    arrays = {}
+    for name in rows[0]:
+        known = BY_SPELLING[name]
+        column = [row[name] for row in rows]
+        arrays[name] = np.array(column, dtype=DTYPES[known.type]).reshape(len(rows), -1)
+    return arrays
+
+
+def check_undeclared(name: str, value: Any) -> None:
+    """For a field that the model has no tensor for. It is refused, unless it is a newer option that is turned off."""
+    newer = {row.name: row.off for row in contract.EXTRA_OPTIONS}
+    if name not in newer or value != newer[name]:
+        raise RequestError(
+            f"{name} is not an input of this model, so it would be ignored. "
+            "Leave it out, or use the ensemble that `tritok init` writes today.",
+            "unsupported",
+            fields=[name],
+        )
 
 
 def pad_rows(rows: Sequence[Array], fill: Iterable[int] | None = None) -> Array:
@@ -74,18 +98,14 @@ def _column(values: Iterable[Any], dtype: Any = np.int32) -> Array:
     return np.array([[value] for value in values], dtype=dtype)
 
 
-@lru_cache(maxsize=4096)
-def _scalar(value: int, dtype: Any = np.int32) -> Array:
-    """Most of them are the same in every request. No caller may change one."""
-    return np.array([[value]], dtype=dtype)
-
-
 def _lengths(rows: Sequence[Array]) -> Array:
-    return _scalar(len(rows[0])) if len(rows) == 1 else _column(map(len, rows))
+    return _column(map(len, rows))
 
 
 def _bias(prompts: Sequence[Prompt]) -> Array:
-    size = prompts[0].vocab_size if any(prompt.biases for prompt in prompts) else 0
+    size = 0
+    if any(prompt.biases for prompt in prompts):
+        size = prompts[0].vocab_size
     bias = np.zeros((len(prompts), size), dtype=np.float32)
     for row, prompt in zip(bias, prompts, strict=True):
         for token, weight in prompt.biases:
@@ -140,8 +160,6 @@ def needed_inputs(prompt: Prompt) -> list[str]:
 def engine_input(name: str, prompts: Sequence[Prompt]) -> Array:
     if name in _BUILDERS:
         return _BUILDERS[name](prompts)
-    if len(prompts) == 1 and type(value := prompts[0].options.get(name)) is int:
-        return _scalar(value, _ENGINE_DTYPES[name])
     values = [prompt.options.get(name, _NEUTRAL.get(name, 0)) for prompt in prompts]
     if len(prompts) > 1 and name in _SAME_IN_A_BATCH and len(set(values)) > 1:
         raise RequestError(f"{name} differs between the prompts of one request. Give it one value.")
@@ -151,15 +169,14 @@ def engine_input(name: str, prompts: Sequence[Prompt]) -> Array:
 
 
 def cannot_honour(name: str) -> RequestError:
-    if name == "multimodal_data":
-        return RequestError(
-            "This engine takes no images or audio. Serve the model with --backend llmapi.", "unsupported"
-        )
-    return RequestError(
+    """For an input that the engine's config lacks."""
+    message = (
         f"This engine has no input {name}, so it cannot honour that option. "
-        "Leave it out, or serve on a newer TensorRT-LLM.",
-        "unsupported",
+        "Leave it out, or serve on a newer TensorRT-LLM."
     )
+    if name == contract.MEDIA.name:
+        message = f"This engine takes no images or audio. {MEDIA_ADVICE}"
+    return RequestError(message, "unsupported", fields=field_for_input(name))
 
 
 def pack_prompts(prompts: Sequence[Prompt]) -> Array:
@@ -189,6 +206,12 @@ def strings(texts: Iterable[str]) -> Array:
     return np.array([text.encode() for text in texts], dtype=np.object_)
 
 
+def _calls_as_json(delta: Delta) -> str:
+    if not delta.tool_calls:
+        return ""
+    return json.dumps(delta.tool_calls, ensure_ascii=False)
+
+
 def reply_tensors(deltas: Sequence[Delta], omit: Sequence[str] = ()) -> dict[str, Array]:
     """One value a sequence. An output that says nothing is left out."""
     tensors = {"text_output": strings(delta.text for delta in deltas)}
@@ -197,7 +220,7 @@ def reply_tensors(deltas: Sequence[Delta], omit: Sequence[str] = ()) -> dict[str
     if deltas and deltas[0].finish_reason:
         tensors["finish_reason"] = strings(delta.finish_reason for delta in deltas)
         if any(delta.tool_calls for delta in deltas):
-            tensors["tool_calls"] = strings(delta.tool_calls for delta in deltas)
+            tensors["tool_calls"] = strings(_calls_as_json(delta) for delta in deltas)
         for name in ("num_input_tokens", "num_output_tokens"):
             if name not in omit:
                 tensors[name] = np.array([getattr(delta, name) for delta in deltas], dtype=np.int32)
@@ -210,10 +233,15 @@ def join_outputs(rows: Sequence[Sequence[Mapping[str, Array]]]) -> dict[str, Arr
     for name in rows[0][0]:
         if not all(name in outputs for row in rows for outputs in row):
             continue
-        fill = [-1 if name == "output_ids" else 0]
+        fill = [0]
+        if name == "output_ids":
+            fill = [-1]
         merged = []
         for row in rows:
-            parts = [outputs[name] for outputs in row[: 1 if name == "context_logits" else None]]
+            parts = [outputs[name] for outputs in row]
+            if name == "context_logits":
+                # They are the prompt's, and so the same in every sequence.
+                parts = parts[:1]
             stacked = pad_rows(parts, fill * len(parts))
             merged.append(stacked.reshape(stacked.shape[0] * stacked.shape[1], *stacked.shape[2:]))
         joined[name] = pad_rows(merged, fill * len(merged))

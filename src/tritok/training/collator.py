@@ -10,12 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from tritok.backends import TRANSFORMERS
 from tritok.checkpoint.model import Checkpoint
 from tritok.errors import RequestError, TritokError, show
+from tritok.flags import FLAG_NAMES, settings_from_flags
 from tritok.media_tensor import Array
 from tritok.preprocessing.media.parts import KINDS, read_part
 from tritok.preprocessing.pipeline import Preprocessor
-from tritok.preprocessing.request import CHECKS, Request
+from tritok.preprocessing.request import Request, check_values
+from tritok.processor import Processor
 from tritok.settings import Settings
 from tritok.training.examples import IGNORED, Example, for_evaluation, for_training
 
@@ -56,19 +59,26 @@ class Collator:
 
         In `mode="train"`, a batch has `labels`. In `mode="eval"`, it ends with the generation prompt, and has
         `answer_ids`, `answer_mask` and each example's other fields.
+
+        >>> collator = Collator.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", return_tensors="np")
+        >>> chat = [{"role": "user", "content": "Name a river."}, {"role": "assistant", "content": "The Nile."}]
+        >>> labels = collator([{"messages": chat}])["labels"]
+        >>> labels[labels != -100].tolist()  # The answer and the end of its turn.
+        [504, 17403, 30, 2]
         """
-        for name in sorted(settings.keys() - {spec.name for spec in fields(Settings)}):
+        if unknown := settings.keys() - FLAG_NAMES:
             raise TritokError(
-                f"{name} is no argument of Collator.from_pretrained. It takes mode, return_tensors, padding_side, "
-                "pad_to_multiple_of, max_length, truncate, chat_template_kwargs, mm_processor_kwargs, and the flags "
-                "of `tritok serve`."
+                f"{min(unknown)} is no argument of Collator.from_pretrained. It takes mode, return_tensors, "
+                "padding_side, pad_to_multiple_of, max_length, truncate, chat_template_kwargs, mm_processor_kwargs, "
+                "and the flags of `tritok serve`."
             )
-        settings.update(model=os.fspath(model), backend="transformers")
+        # A batch is for a transformers model, whatever backend will serve it.
+        settings.update(model=model, backend=TRANSFORMERS.name)
         if max_length is not None:
             settings["max_input_tokens"] = max_length
         given = {"chat_template_kwargs": chat_template_kwargs, "mm_processor_kwargs": mm_processor_kwargs}
         collator = cls(
-            Settings(**settings),
+            settings_from_flags(settings),
             mode,
             return_tensors,
             padding_side,
@@ -76,7 +86,7 @@ class Collator:
             truncate,
             {name: dict(value) for name, value in given.items() if value},
         )
-        collator._preprocessor.require_chat()
+        collator._preprocessor.encoder.require_chat()
         return collator
 
     def __post_init__(self) -> None:
@@ -88,7 +98,7 @@ class Collator:
 
     @cached_property
     def _preprocessor(self) -> Preprocessor:
-        return Preprocessor(self.settings)
+        return Processor(self.settings).preprocessor
 
     def __getstate__(self) -> dict[str, Any]:
         """A data loader's worker loads the checkpoint for itself."""
@@ -129,22 +139,19 @@ class Collator:
         messages = example.get("messages") if isinstance(example, Mapping) else None
         settings = self._preprocessor.settings
         if isinstance(messages, str):
-            messages = CHECKS["messages"]("messages", messages, settings)
+            messages = check_values({"messages": messages}, settings).get("messages")
         if not isinstance(messages, (list, tuple)) or not messages:
             raise RequestError(
                 f"{show(example)} has no list of messages. With transformers.Trainer, set remove_unused_columns=False."
             )
-        options = {
-            name: CHECKS[name](name, example[name], settings)
-            for name in _REQUEST_FIELDS
-            if example.get(name) is not None
-        }
+        values = check_values({name: example.get(name) for name in _REQUEST_FIELDS}, settings)
         for name, default in self.defaults.items():
-            options[name] = {**default, **(options.get(name) or {})}
-        return Request(messages=_with_columns(messages, example), truncate=self.truncate, **options)
+            values[name] = _copied(default) | values.get(name, {})
+        values.update(messages=_with_columns(messages, example), truncate=self.truncate)
+        return self._preprocessor.validator.complete(values, unchecked=["messages"])
 
     def _arrays(self, rows: Sequence[Example], evaluating: bool) -> dict[str, Array]:
-        media, pad = self._preprocessor.media, _pad_id(self._preprocessor.checkpoint)
+        media, pad = self._preprocessor.encoder.media, _pad_id(self._preprocessor.checkpoint)
         usual = "left" if evaluating or (media and media.modality.pads_left) else "right"
         left, step = (self.padding_side or usual) == "left", self.pad_to_multiple_of or 1
 
@@ -192,14 +199,18 @@ def _pad(rows: Sequence[Array], fill: int, left: bool = False, step: int = 1) ->
     return batch
 
 
+def _copied(value: Any) -> Any:
+    """New lists and dicts around the same texts and images, so that nothing changes the caller's data set."""
+    if isinstance(value, Mapping):
+        return {key: _copied(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)) and not (value and isinstance(value[0], (int, float))):
+        return [_copied(item) for item in value]
+    return value
+
+
 def _with_columns(messages: Sequence[Any], example: Mapping[str, Any]) -> list[Any]:
     """Gives each part such as `{"type": "image"}` the next item of the example's `images`."""
-    messages = [
-        {**m, "content": [dict(p) if isinstance(p, Mapping) else p for p in m["content"]]}
-        if isinstance(m, Mapping) and isinstance(m.get("content"), (list, tuple))
-        else m
-        for m in messages
-    ]
+    messages = _copied(messages)
     contents = [m["content"] for m in messages if isinstance(m, dict) and isinstance(m.get("content"), list)]
     for kind, names in _COLUMNS.items():
         parts = [

@@ -29,7 +29,7 @@ class Example:
 def for_training(preprocessor: Preprocessor, request: Request) -> Example:
     conversation = _closed(_read(preprocessor, request))
     # One id is kept for an end token that the template may not write.
-    conversation, _, items = preprocessor.fit(request, conversation, preprocessor.capacity.max_input - 1)
+    conversation, _, items = preprocessor.encoder.fit(request, conversation, preprocessor.capacity.max_input - 1)
     turns = _turns(preprocessor, conversation)
     if not turns.spans:
         raise RequestError("messages has no message from the assistant, so nothing would be labelled. Add the answer.")
@@ -37,7 +37,7 @@ def for_training(preprocessor: Preprocessor, request: Request) -> Example:
     for start, end in turns.spans:
         said[start:end] = True
     ids = turns.ids
-    if expanded := preprocessor.expand(conversation, ids, items):
+    if expanded := preprocessor.encoder.expand(conversation, ids, items):
         ids, said = expanded.ids, np.repeat(said & ~expanded.anchors, expanded.widths)
     return _checked(preprocessor, request, Example(ids, np.where(said, ids, IGNORED), expanded))
 
@@ -51,16 +51,17 @@ def for_evaluation(preprocessor: Preprocessor, request: Request) -> Example:
             raise RequestError("messages has an answer, but no prompt before it. Add the user's message.")
         turns = _turns(preprocessor, whole)
         messages, answer = messages[:-1], turns.ids[slice(*turns.spans[-1])]
-    conversation, ids, items = preprocessor.fit(request, replace(whole, messages=messages, add_generation_prompt=True))
-    expanded = preprocessor.expand(conversation, ids, items)
+    conversation, ids, items = preprocessor.encoder.fit(
+        request, replace(whole, messages=messages, add_generation_prompt=True)
+    )
+    expanded = preprocessor.encoder.expand(conversation, ids, items)
     return _checked(preprocessor, request, Example(expanded.ids if expanded else ids, answer, expanded))
 
 
 def _read(preprocessor: Preprocessor, request: Request) -> Conversation:
-    conversation = preprocessor.conversation_of(request)
+    [conversation] = preprocessor.normalise([request])
     if conversation is None:
         raise RequestError("Labels need messages, which say what the assistant wrote. Give messages.")
-    preprocessor.load_media([conversation])
     return conversation
 
 
@@ -70,7 +71,7 @@ def _closed(conversation: Conversation) -> Conversation:
 
 
 def _turns(preprocessor: Preprocessor, conversation: Conversation) -> Turns:
-    return find_turns(preprocessor.checkpoint, preprocessor.require_chat(), conversation)
+    return find_turns(preprocessor.checkpoint, preprocessor.encoder.require_chat(), conversation)
 
 
 def _checked(preprocessor: Preprocessor, request: Request, example: Example) -> Example:

@@ -7,24 +7,16 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from datetime import datetime
-from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
-from jinja2.compiler import CodeGenerator, Frame
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context, LoopContext
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from jinja2.utils import Namespace
 
 from tritok.errors import RequestError
-
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-_LOOP_ATTRIBUTES = frozenset(("first", "last", "index", "index0", "revindex", "revindex0", "length"))
-_STRING_METHODS = frozenset(("startswith", "endswith", "split", "strip", "lstrip", "rstrip"))
-_MISSING = object()
 
 
 class TemplateRefusalError(jinja2.TemplateError):
@@ -69,51 +61,12 @@ class _GenerationTag(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
-class _Compiler(CodeGenerator):
-    """Reads `message.role` from a plain dict in line. That is most of what a chat template does."""
-
-    def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
-        if isinstance(node.node, nodes.Name) and node.attr not in _DICT_ATTRIBUTES:
-            self._look_up(node.node, node.attr, frame, "getattr")
-        else:
-            super().visit_Getattr(node, frame)
-
-    def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:
-        if isinstance(node.node, nodes.Name) and isinstance(node.arg, nodes.Const) and type(node.arg.value) is str:
-            self._look_up(node.node, node.arg.value, frame, "getitem")
-        else:
-            super().visit_Getitem(node, frame)
-
-    def _look_up(self, name: nodes.Name, key: str, frame: Frame, method: str) -> None:
-        value = frame.symbols.ref(name.name)
-        self.write(f"({value}[{key!r}] if type({value}) is dict and {key!r} in {value} else environment.{method}(")
-        self.visit(name, frame)
-        self.write(f", {key!r}))")
-
-
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """Answers the common, safe look-ups directly: the general checks cost ten times a template's own work."""
+    """Jinja's sandbox, which also checks the budget after each call and before a multiplication."""
 
-    code_generator_class = _Compiler
     intercepted_binops = frozenset(("*", "**"))
 
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        kind = type(obj)
-        if kind is dict and attribute not in _DICT_ATTRIBUTES:
-            value = obj.get(attribute, _MISSING)
-            return self.undefined(obj=obj, name=attribute) if value is _MISSING else value
-        if (kind is LoopContext and attribute in _LOOP_ATTRIBUTES) or (kind is str and attribute in _STRING_METHODS):
-            return getattr(obj, attribute)
-        if kind is Namespace and attribute[0] != "_":
-            value = getattr(obj, attribute, _MISSING)
-            if value is None or type(value) in (str, int, bool):
-                return value
-        return super().getattr(obj, attribute)
-
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if type(function) is BuiltinMethodType and type(function.__self__) is str:  # noqa: SIM102
-            if function.__name__ in _STRING_METHODS and kwargs.keys() <= {"_loop_vars", "_block_vars"}:
-                return function(*args)
         return _BUDGET.check(super().call(context, function, *args, **kwargs))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:

@@ -50,13 +50,10 @@ class ControlMask:
     def __bool__(self) -> bool:
         return self._suspect
 
-    def is_clean(self, text: str) -> bool:
-        return not (self._control.search(text) or (self._disguised and self._disguised(text)))
-
     def hide(self, text: str) -> str:
         if self._disguised and self._disguised(text):
             return self._mask(text)
-        return self._control.sub(lambda match: self._mask(match[0]), text) if self._control.search(text) else text
+        return self._control.sub(lambda match: self._mask(match[0]), text)
 
     def hide_all(self, value: Any) -> Any:
         """`hide` on every string of a JSON value, keys included."""

@@ -35,13 +35,11 @@ def register(subcommands: Subcommands) -> None:
 def run(options: argparse.Namespace) -> None:
     if (options.text is None) == (options.request is None):
         options.parser.error("give either TEXT or --request FILE")
-    from tritok.preprocessing.pipeline import Preprocessor
-    from tritok.preprocessing.request import rows_of_body
-    from tritok.triton.repository.deployment import engine_capacity
+    from tritok.preprocessing.body import rows_of_body
+    from tritok.processor import Processor
 
     rows = rows_of_body(_body(options))
-    settings = settings_of(options)
-    preprocessor = Preprocessor(settings, engine_capacity(settings))
+    preprocessor = Processor(settings_of(options)).preprocessor
     if options.labels:
         _show_labels(preprocessor, rows, options.json)
         return
@@ -53,7 +51,7 @@ def run(options: argparse.Namespace) -> None:
         print(_coloured(prompt.ids.tolist(), preprocessor))
         for name, array in _media_shapes(prompt).items():
             print(f"{name}: {array['dtype']} {array['shape']}")
-        print(f"{len(prompt.ids)} tokens; end_id {prompt.options['end_id']}, pad_id {prompt.options['pad_id']}")
+        print(f"{len(prompt.ids)} tokens; end_id {prompt.end_id}, pad_id {prompt.pad_id}")
 
 
 def _read(source: str) -> str:
@@ -83,9 +81,9 @@ def _as_json(prompts: list[Prompt]) -> dict[str, Any]:
     names = ("input_ids", "input_lengths", "stop_words_list", "bad_words_list")
     first = prompts[0]
     return {name: engine_input(name, prompts).tolist() for name in names} | {
-        "end_id": first.options["end_id"],
-        "pad_id": first.options["pad_id"],
-        "stop_ids": list(first.reply.stop_ids),
+        "end_id": first.end_id,
+        "pad_id": first.pad_id,
+        "stop_ids": first.stop_ids,
         "max_tokens": first.reply.max_tokens,
         **({"media": list(map(_media_shapes, prompts))} if any(prompt.media for prompt in prompts) else {}),
     }
@@ -99,11 +97,10 @@ def _media_shapes(prompt: Prompt) -> dict[str, Any]:
 
 
 def _show_labels(preprocessor: Preprocessor, rows: list[dict[str, Any]], as_json: bool) -> None:
-    from tritok.preprocessing.request import parse_request
     from tritok.serving.tensors import pad_rows
     from tritok.training.examples import IGNORED, for_training
 
-    examples = [for_training(preprocessor, parse_request(row, preprocessor.settings)) for row in rows]
+    examples = [for_training(preprocessor, request) for request in preprocessor.validator.validate(rows)]
     if as_json:
         ids = pad_rows([example.ids for example in examples], [preprocessor.checkpoint.ids.pad.value] * len(rows))
         labels = pad_rows([example.target for example in examples], [IGNORED] * len(rows))
@@ -124,7 +121,8 @@ def _coloured(ids: list[int], preprocessor: Preprocessor, labelled: list[bool] |
     """A run of media placeholders is shown once, with its length."""
     tokenizer, colour = preprocessor.tokenizer, _colour()
     control = {token.id for token in tokenizer.added.values() if token.is_control}
-    anchor = preprocessor.media.anchor if preprocessor.media else None
+    media = preprocessor.encoder.media
+    anchor = media.anchor if media else None
     cells = []
     for _, run in groupby(enumerate(ids), lambda pair: -1 if pair[1] == anchor else pair[0]):
         (n, token), *rest = run

@@ -68,6 +68,8 @@ def run(options: argparse.Namespace) -> None:
     from tritok.gateway.app import make_app
     from tritok.triton.server.launcher import Endpoints, check_ports
 
+    # Triton's models have said all that there is to say about the checkpoint.
+    logging.getLogger("tritok.checkpoint").setLevel(logging.ERROR)
     check_ports(options.host, {"--port": options.port})
     app = make_app(options.url, options.api_key.strip(), options.served_model_name, options.max_body_bytes)
     log.info(

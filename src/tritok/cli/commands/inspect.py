@@ -15,15 +15,14 @@ def register(subcommands: Subcommands) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from tritok.preprocessing.pipeline import Preprocessor
-    from tritok.preprocessing.reply_plan import tool_format
-    from tritok.triton.repository.deployment import engine_capacity
+    from tritok.preprocessing.engine_limits import engine_capacity
+    from tritok.processor import Processor
 
     settings = settings_of(options)
     engine = engine_capacity(settings)
-    preprocessor = Preprocessor(settings, engine)
+    preprocessor = Processor(settings).preprocessor
     checkpoint, tokenizer, capacity = preprocessor.checkpoint, preprocessor.tokenizer, preprocessor.capacity
-    ids, template, chat = checkpoint.ids, checkpoint.template, preprocessor.chat
+    ids, template = checkpoint.ids, checkpoint.template
     modality = checkpoint.modality
     layout = (modality and modality.plain) or checkpoint.layout
     chat_source = template.source if template else f"built-in {layout} layout" if layout else None
@@ -55,7 +54,7 @@ def run(options: argparse.Namespace) -> None:
             "--max-sequence-tokens" if settings.max_sequence_tokens else limits,
         ),
         "sampling": ({"do_sample": checkpoint.do_sample, **checkpoint.sampling}, generation),
-        "tool_parser": (tool_format(checkpoint, settings, bool(chat and chat.metadata_calls)) or None, ""),
+        "tool_parser": (preprocessor.planner.call_format or None, ""),
     }
     if options.json:
         sources = {key: source for key, (_, source) in report.items() if source}

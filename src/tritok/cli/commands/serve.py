@@ -137,11 +137,11 @@ def _gateway(server: Server, endpoints: Endpoints, options: argparse.Namespace) 
 
 
 def _welcome(endpoints: Endpoints, repository: Path, openai_port: int | None) -> str:
-    from tritok.triton.repository.writer import parameters_of, read_config
+    from tritok.guard.repository import read_models
 
     body: dict[str, object] = {"text_input": "The capital of France is", "max_tokens": 20}
-    config = read_config(repository, "preprocessing")
-    if config and "tritok_format" in config.parameters and _has_chat(parameters_of(config)):
+    models, _ = read_models(repository, ["preprocessing"])
+    if any(model.is_ours and _has_chat(model.stored()) for model in models.values()):
         question = [{"role": "user", "content": "What is the capital of France?"}]
         body = {"messages": json.dumps(question), "max_tokens": 50}
     http, grpc, metrics = map(endpoints.address, (endpoints.http_port, endpoints.grpc_port, endpoints.metrics_port))

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import transformers
 
+from tritok.backends import TRANSFORMERS
 from tritok.checkpoint.files import Folder
 from tritok.checkpoint.modality import find_modality
 from tritok.engines.hf.logits import Bias, Guide, Guides, Penalties
@@ -17,11 +18,20 @@ from tritok.engines.hf.round_robin import RoundRobin
 from tritok.engines.job import SAMPLING_OPTIONS, Array, Chunk, Job, Sink
 from tritok.engines.media import model_inputs
 from tritok.errors import CheckpointError, RequestError, one_line
+from tritok.parsing import as_path
 from tritok.settings import MIB, Settings
 
 # Sequences that advance together. Each holds a KV cache; further ones wait.
 _MOST_RUNNING = 32
 _MOST_LOGITS_BYTES = 512 * MIB
+# Options that `generate` takes as they are when it samples: the engine's name, and that of `generate`.
+_SAMPLING_ARGUMENTS = {
+    "runtime_top_k": "top_k",
+}
+
+
+def start(settings: Settings) -> TransformersBackend:
+    return TransformersBackend(as_path(settings.model), settings)
 
 
 def load_model(folder: Path, settings: Settings) -> Any:
@@ -46,7 +56,7 @@ def load_model(folder: Path, settings: Settings) -> Any:
 
 
 class TransformersBackend:
-    name = "transformers"
+    name = TRANSFORMERS.name
 
     def __init__(self, folder: Path, settings: Settings) -> None:
         transformers.logging.set_verbosity_error()
@@ -57,15 +67,14 @@ class TransformersBackend:
         self.vocab_size = int(config.vocab_size)
         # Learnt positions end for good. Rotary ones go on, and preprocessing sets their limit.
         self.window = int(getattr(config, "n_positions", 0) or 0)
-        self.honours = SAMPLING_OPTIONS | {
-            *(
-                "return_log_probs",
-                "return_generation_logits",
-                "guided_decoding_guide_type",
-                "guided_decoding_guide",
-            ),
-            "decoder_input_ids" if self.encoder_decoder else "return_context_logits",
-        }
+        self.honours = SAMPLING_OPTIONS.union(
+            _SAMPLING_ARGUMENTS,
+            ["return_log_probs", "return_generation_logits", "guided_decoding_guide_type", "guided_decoding_guide"],
+        )
+        if self.encoder_decoder:
+            self.honours |= {"decoder_input_ids"}
+        else:
+            self.honours |= {"return_context_logits"}
         if find_modality(Folder(folder)):
             self.honours |= {"multimodal_data"}
         self.round_robin = RoundRobin(model)
@@ -159,8 +168,10 @@ class _Generation:
         }
         if not job.greedy:
             arguments["temperature"] = options.get("temperature") or 1.0
-            arguments["top_k"] = options.get("runtime_top_k", 0)
             arguments["top_p"] = options.get("runtime_top_p") or 1.0
+            # Unless it is told otherwise, `generate` keeps only the 50 likeliest tokens.
+            arguments["top_k"] = 0
+            arguments |= {theirs: options[name] for name, theirs in _SAMPLING_ARGUMENTS.items() if name in options}
         if job.beam_width > 1:
             arguments.update(num_beams=job.beam_width, num_return_sequences=job.sequences)
             arguments.update(length_penalty=options.get("len_penalty", 1.0), return_dict_in_generate=True)

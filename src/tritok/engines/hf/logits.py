@@ -13,6 +13,10 @@ from tritok.engines.job import Job
 from tritok.errors import RequestError, one_line
 
 
+def _bad_guide(why: str) -> RequestError:
+    return RequestError(f"guided_decoding_guide {why}", fields=["guided_decoding_guide"])
+
+
 class Bias:
     def __init__(self, bias: Any) -> None:
         self._bias = torch.tensor(bias)
@@ -45,11 +49,11 @@ class Guide:
         self._seen = ids.shape[1]
         bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)
         if self._matcher.is_error():
-            raise RequestError(f"guided_decoding_guide cannot be followed: {one_line(self._matcher.get_error(), 200)}")
+            raise _bad_guide(f"cannot be followed: {one_line(self._matcher.get_error(), 200)}")
         allowed = np.unpackbits(bits, count=scores.shape[1], bitorder="little").astype(bool)
         scores = scores.masked_fill(~torch.from_numpy(allowed).to(scores.device), -torch.inf)
         if scores.max() == -torch.inf:
-            raise RequestError("guided_decoding_guide allows only tokens that min_tokens or bad_words forbid.")
+            raise _bad_guide("allows only tokens that min_tokens or bad_words forbid.")
         return scores
 
 
@@ -74,7 +78,7 @@ class Guides:
 
         kind, guide = job.options["guided_decoding_guide_type"], job.options.get("guided_decoding_guide", "")
         if job.beam_width > 1 or job.end_id < 0:
-            raise RequestError("The transformers backend cannot follow a guide with beam_width or ignore_eos.")
+            raise _bad_guide("cannot be followed with beam_width or ignore_eos on the transformers backend.")
         try:
             if kind in ("json", "json_schema"):
                 schema = guide if kind == "json_schema" else {"type": "object"}
@@ -86,7 +90,7 @@ class Guides:
                 self._vocabularies = {job.end_id: vocabulary}
             matcher = LLMatcher(self._vocabularies[job.end_id], grammar, log_level=0)
         except Exception as error:
-            raise RequestError(f"guided_decoding_guide cannot be used: {one_line(str(error), 300)}") from None
+            raise _bad_guide(f"cannot be used: {one_line(str(error), 300)}") from None
         if matcher.is_error():
-            raise RequestError(f"guided_decoding_guide cannot be used: {one_line(matcher.get_error(), 300)}")
+            raise _bad_guide(f"cannot be used: {one_line(matcher.get_error(), 300)}")
         return matcher

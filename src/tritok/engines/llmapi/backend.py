@@ -6,19 +6,20 @@ import asyncio
 import importlib
 import os
 import re
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
+from tritok.backends import LLMAPI
 from tritok.checkpoint.model import Checkpoint
 from tritok.engines.job import SAMPLING_OPTIONS, Chunk, Job, Sink
 from tritok.engines.llmapi import request
 from tritok.engines.llmapi.arguments import llm_arguments
 from tritok.errors import EngineError, RequestError, TritokError, one_line
 from tritok.guard.runtime import find_runtime
+from tritok.parsing import add_pythonpath
 from tritok.settings import Settings
 
 _POLL_SECONDS = 0.05
@@ -28,8 +29,12 @@ _MPI_JOB_VARIABLE = re.compile(r"OMPI_(?!MCA_|ALLOW_|VERSION)|OMPI_MCA_orte_|ORT
 _HEEDS_BAD_WORDS = (1, 4)
 
 
+def start(settings: Settings) -> LlmApiBackend:
+    return LlmApiBackend(settings)
+
+
 class LlmApiBackend:
-    name = "llmapi"
+    name = LLMAPI.name
     encoder_decoder = False
 
     def __init__(self, settings: Settings) -> None:
@@ -37,18 +42,18 @@ class LlmApiBackend:
         arguments = llm_arguments(settings, checkpoint)
         self.vocab_size = checkpoint.vocab_size
         self.window = arguments.get("max_seq_len") or 0
-        guides = {"guided_decoding_guide_type", "guided_decoding_guide"}
-        self.honours = SAMPLING_OPTIONS.union(
-            ["return_log_probs"],
-            guides if arguments.get("guided_decoding_backend") else (),
-            # LLM runs the processor again, which takes its tokenizer.
-            () if arguments.get("skip_tokenizer_init") else ["multimodal_data"],
-        )
         self._end_id = checkpoint.ids.end.value
         self._max_beam_width = arguments.get("max_beam_width") or 1
         self._api = _import_api()
-        version = find_runtime().version
-        self._bans_by_bias = not version or version.release < _HEEDS_BAD_WORDS
+        release = find_runtime().release
+        self._bans_by_bias = release is None or release < _HEEDS_BAD_WORDS
+        self.honours = SAMPLING_OPTIONS.union(request.PLAIN_FIELDS, ["return_log_probs"])
+        self.honours -= LLMAPI.ignored_inputs(release)
+        if arguments.get("guided_decoding_backend"):
+            self.honours |= {"guided_decoding_guide_type", "guided_decoding_guide"}
+        # LLM runs the media processor again, which takes its tokenizer.
+        if not arguments.get("skip_tokenizer_init"):
+            self.honours |= {"multimodal_data"}
         try:
             self._llm = self._api.LLM(**arguments)
         except Exception as error:
@@ -216,10 +221,8 @@ def _log_prob(output: Any, position: int, token: int) -> float:
 def _import_api() -> Any:
     for name in list(filter(_MPI_JOB_VARIABLE.match, os.environ)):
         del os.environ[name]
-    # Triton's stub may ignore PYTHONPATH, where `serve` found a build from source.
-    sys.path += [
-        entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry and entry not in sys.path
-    ]
+    # `serve` may have found a build from source there.
+    add_pythonpath()
     try:
         return importlib.import_module("tensorrt_llm")
     except ImportError as error:

@@ -10,7 +10,8 @@ from tritok.engines.job import Array, Job
 from tritok.engines.media import llm_inputs
 from tritok.errors import RequestError, show
 
-_NAMES = {
+# Options that `SamplingParams` takes as they are: the engine's name, and its own.
+PLAIN_FIELDS = {
     "min_tokens": "min_tokens",
     "len_penalty": "length_penalty",
     "repetition_penalty": "repetition_penalty",
@@ -29,7 +30,7 @@ def prompt_inputs(job: Job) -> dict[str, Any]:
 def sampling_fields(job: Job, sequence: int, default_end_id: int) -> dict[str, Any]:
     """The plain fields of `SamplingParams`. Sampling is explicit: what unset means differs by release."""
     options = job.options
-    fields: dict[str, Any] = {field: options[name] for name, field in _NAMES.items() if name in options}
+    fields: dict[str, Any] = {field: options[name] for name, field in PLAIN_FIELDS.items() if name in options}
     fields.update(
         max_tokens=job.max_tokens,
         # It is mandatory, even where it is ignored.
@@ -45,7 +46,8 @@ def sampling_fields(job: Job, sequence: int, default_end_id: int) -> dict[str, A
     if any(len(word) > 1 for word in job.bad_words):
         raise RequestError(
             "The llmapi backend cannot honour bad_words of several tokens (bad_words_list). "
-            "Give words that are one token, both with and without a leading space, or use logit_bias."
+            "Give words that are one token, both with and without a leading space, or use logit_bias.",
+            fields=["bad_words"],
         )
     if job.bad_words:
         fields["bad_token_ids"] = [word[0] for word in job.bad_words]

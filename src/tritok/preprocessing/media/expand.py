@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tritok import media_tensor
+from tritok.backends import MEDIA_ADVICE
 from tritok.checkpoint.model import Checkpoint
 from tritok.checkpoint.tokenizer.fast import Ids
 from tritok.errors import RequestError
@@ -48,8 +49,7 @@ class Media:
         self._checkpoint, self._settings = checkpoint, settings
         token = checkpoint.tokenizer.token_id(self.modality.anchor)
         self.anchor = -1 if token is None else token
-        # TensorRT-LLM runs the processor itself, on the files and on ids that are not yet expanded.
-        self.sends_files = settings.backend == "llmapi"
+        self._backend = settings.backend_row
         # One item at a time, so that their memory does not add up.
         self._lock = threading.Lock()
 
@@ -64,11 +64,9 @@ class Media:
 
     def load(self, sources: Sequence[Source]) -> None:
         """Gets the files of one request. A slow URL holds no lock."""
-        settings = self._settings
-        if settings.backend == "tensorrtllm" or (settings.backend == "auto" and settings.engine):
+        if not self._backend.takes_media:
             raise RequestError(
-                f"{sources[0].where} is media, which the tensorrtllm backend does not take: NVIDIA has retired its "
-                "multimodal path. Serve the model with --backend llmapi.",
+                f"{sources[0].where} is media, which the {self._backend.name} backend does not take. {MEDIA_ADVICE}",
                 "unsupported",
             )
         if self.anchor < 0:
@@ -78,14 +76,14 @@ class Media:
                 "unsupported",
             )
         check_given(sources, self.modality.kind)
-        files.load(sources, settings)
+        files.load(sources, self._settings)
 
     def process(self, sources: Sequence[Source], options: Mapping[str, Any]) -> Items:
         items, size = {}, 0
         for source in sources:
             with self._lock:
-                item = items[source] = self._processor.item(source, self.anchor, options, self.sends_files)
-            check_size(size := size + sum(array.nbytes for array in item.arrays.values()))
+                item = items[source] = self._processor.item(source, self.anchor, options, self._backend.processes_media)
+            check_array_size(size := size + sum(array.nbytes for array in item.arrays.values()))
         return items
 
     def check_count(self, name: str, ids: Ids, items: int) -> None:
@@ -128,7 +126,7 @@ class Media:
 
     def for_engine(self, ids: Ids, expanded: Expanded, options: Mapping[str, Any]) -> tuple[Ids, bytes]:
         """`input_ids` and `multimodal_data`."""
-        if self.sends_files:
+        if self._backend.processes_media:
             self._check_survives_decoding(ids)
             decoded = {str(n): item.arrays["file"] for n, item in enumerate(expanded.items)}
             return ids, media_tensor.pack(decoded, kind=self.modality.kind, options=options, rate=self._processor.rate)
@@ -144,8 +142,8 @@ class Media:
         control = {token.id for token in tokenizer.added.values() if token.is_control}
         if match := tokenizer.control.search(" ".join(map(tokenizer.decode, _runs_without(tokens, control)))):
             raise RequestError(
-                f"messages has the control string {match[0]} in its text. Beside media, the llmapi backend cannot "
-                "keep that as text. Remove it.",
+                f"messages has the control string {match[0]} in its text. Beside media, the {self._backend.name} "
+                "backend cannot keep that as text. Remove it.",
                 "unsupported",
             )
 
@@ -154,7 +152,7 @@ def _runs_without(tokens: list[int], dividers: set[int]) -> list[list[int]]:
     return [list(run) for divides, run in groupby(tokens, dividers.__contains__) if not divides]
 
 
-def check_size(size: int) -> None:
+def check_array_size(size: int) -> None:
     if size > _MOST_ARRAY_BYTES:
         raise RequestError(
             f"The request's media makes at least {size} bytes of arrays, over the limit of {_MOST_ARRAY_BYTES}. "

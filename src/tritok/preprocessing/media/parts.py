@@ -19,8 +19,7 @@ _EXAMPLES = {
     "image": '{"type": "image_url", "image_url": {"url": "data:image/png;base64,..."}}',
     "audio": '{"type": "input_audio", "input_audio": {"data": "BASE64", "format": "wav"}}',
 }
-# Inside a JSON string a quote is escaped, so prose does not match. An escaped letter could spell a type.
-# A part's type, or an escape that could spell one. Plain searches are far quicker here than one regex.
+# A part's type in quotes, or a JSON escape that could spell one. Prose does not match, since its quotes are escaped.
 _MENTIONS = [*(f'"{kind}"'.encode() for kind in KINDS), b"\\u005", b"\\u006", b"\\u007"]
 
 

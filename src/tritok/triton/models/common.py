@@ -1,14 +1,13 @@
-"""What every adapter does: load, read tensors, answer, fail."""
+"""What every adapter does: load, and read a request."""
 
 from __future__ import annotations
 
 import contextlib
-import gc
 import json
 import logging
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,36 +15,55 @@ import triton_python_backend_utils as pb_utils
 
 from tritok import contract
 from tritok.checkpoint.model import Checkpoint
-from tritok.errors import RequestError, TritokError
-from tritok.memory import trim_heap
-from tritok.preprocessing.request import check_unknown_keys
-from tritok.serving.tensors import Array
+from tritok.errors import LOG_PREFIX, RequestError, TritokError
+from tritok.fields import HINTS
+from tritok.guard.repository import ModelFolder, read_models
+from tritok.memory import settle_after_loading
+from tritok.plugins import load_plugins
+from tritok.postprocessing.reader import Postprocessor
+from tritok.processor import Processor
+from tritok.serving.tensors import Array, check_undeclared
 from tritok.settings import Settings
 from tritok.triton.repository.deployment import check_at_load
-from tritok.triton.server.launcher import LOG_PREFIX
+from tritok.unknown_keys import check_unknown_keys
 
 log = logging.getLogger("tritok")
-
-_OUR_MODEL_PY = re.compile(rb"from tritok\.triton\.models\.\w+ import TritonPythonModel( +#.*)?\s*")
-_FIELDS = [tensor.name for tensor in contract.ENSEMBLE_INPUTS]
 
 
 @dataclass(frozen=True)
 class Model:
+    """The model that Triton is loading."""
+
     name: str
     repository: Path
     settings: Settings
     parameters: dict[str, str]
     decoupled: bool
 
-    def is_ours(self, sibling: str) -> bool:
-        """Whether another model of this repository still has the `model.py` that `tritok init` wrote."""
-        sources = list((self.repository / sibling).glob("*/model.py"))
-        return len(sources) == 1 and _OUR_MODEL_PY.fullmatch(sources[0].read_bytes()) is not None
+    @cached_property
+    def siblings(self) -> dict[str, ModelFolder]:
+        """The repository's models that have tritok's names."""
+        models, _ = read_models(self.repository, contract.MODELS)
+        return models
 
-    def checked(self, checkpoint: Checkpoint) -> Checkpoint:
+    def is_edited(self, sibling: str) -> bool:
+        """Whether a model of this repository may do something else than tritok's code would with our parameters."""
+        folder = self.siblings.get(sibling)
+        return folder is None or not folder.runs_our_adapter_unchanged() or folder.stored() != self.parameters
+
+    def load_processor(self) -> Processor:
+        processor = Processor(self.settings, self.repository)
+        check_at_load(self.settings, self.repository, self.name, processor.preprocessor.checkpoint)
+        return processor
+
+    def load_checkpoint(self) -> Checkpoint:
+        checkpoint = Checkpoint.load(self.settings)
         check_at_load(self.settings, self.repository, self.name, checkpoint)
         return checkpoint
+
+    def postprocessor_for(self, checkpoint: Checkpoint) -> Postprocessor:
+        """The reading half of a `Processor`, for a model that has no need of a tokenizer's memory."""
+        return Postprocessor(checkpoint.tokenizer.detokenizer, load_plugins(self.settings.plugin))
 
 
 @contextlib.contextmanager
@@ -64,25 +82,29 @@ def loading(args: Mapping[str, str]) -> Iterator[Model]:
         yield Model(args["model_name"], Path(args["model_repository"]).parent, settings, parameters, decoupled)
     except TritokError as error:
         raise pb_utils.TritonModelException(str(error)) from None
-    # Loading parses tens of megabytes of JSON. Give that memory back, and spare the collector what stays.
-    gc.collect()
-    gc.freeze()
-    trim_heap()
+    settle_after_loading()
 
 
 def inputs_of(request: Any) -> dict[str, Array]:
     return {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
 
 
-def check_parameters(request: Any) -> None:
-    """Triton turns a key that names no input into a parameter, so a typo would pass."""
+def parameters_of(request: Any) -> dict[str, Any]:
     try:
-        text = request.parameters()
+        parameters: dict[str, Any] = json.loads(request.parameters() or "{}")
     except UnicodeDecodeError:
         raise RequestError("An unknown key, or its value, is not valid UTF-8. Remove it.") from None
-    if len(text) > 2:
-        try:
-            keys = json.loads(text)
-        except ValueError:
-            raise RequestError("An unknown key has a value that is not valid JSON. Remove it.") from None
-        check_unknown_keys(keys, _FIELDS)
+    except ValueError:
+        raise RequestError("An unknown key has a value that is not valid JSON. Remove it.") from None
+    return parameters
+
+
+def check_parameters(parameters: Mapping[str, Any]) -> None:
+    """Triton turns a key that names no input into a parameter, so a typo would pass."""
+    unknown = []
+    for key, value in parameters.items():
+        if key in contract.ENSEMBLE_INPUT_NAMES:
+            check_undeclared(key, value)
+        elif not key.startswith("triton_") and key not in (contract.WIRE_ERRORS, contract.IDENTIFY):
+            unknown.append(key)
+    check_unknown_keys(unknown, contract.ENSEMBLE_INPUT_NAMES, HINTS)

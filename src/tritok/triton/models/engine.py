@@ -11,7 +11,7 @@ import numpy as np
 
 from tritok.engines.backends import start_backend
 from tritok.engines.job import Chunk, Job, read_jobs
-from tritok.errors import REFUSAL, EngineError, RequestError, one_line
+from tritok.errors import EngineError, RequestError, one_line
 from tritok.parsing import parse_boolean
 from tritok.serving import tensors
 from tritok.serving.tensors import Array
@@ -20,6 +20,8 @@ from tritok.triton.models.responses import Responder
 
 # Asking Triton whether a request was cancelled is a round trip between processes.
 _POLL_SECONDS = 0.01
+# On a stream, which carries no code, this tells the engine's direct clients a refusal from a failure.
+_REFUSAL_PREFIX = "invalid request: "
 
 
 class TritonPythonModel:
@@ -72,7 +74,7 @@ class _Exchange:
         self.id: str = request.request_id()
         # It is set without the lock, which a poll holds for a whole round trip. Nothing ever clears it.
         self.stopped = threading.Event()
-        self._responder = Responder(request, REFUSAL)
+        self._responder = Responder(request, _REFUSAL_PREFIX)
         self._decoupled = decoupled
         self._running = running
         self._lock = threading.Lock()

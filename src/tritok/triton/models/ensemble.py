@@ -1,8 +1,9 @@
-"""`ensemble` and `ensemble_unary`: a Python model that drives the others from one asyncio thread."""
+"""`ensemble` and `ensemble_unary`: a Python model that hosts `serving` on one asyncio thread."""
 
 from __future__ import annotations
 
 import asyncio
+import logging
 import os
 import threading
 from collections.abc import Mapping
@@ -10,107 +11,141 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tritok.checkpoint.model import Checkpoint
-from tritok.checks import over_limit
-from tritok.contract import ENGINE
-from tritok.errors import BUSY, EngineError, RequestError
-from tritok.serving.client import Loopback, own_grpc_address
-from tritok.serving.service import Driver
+from tritok import contract
+from tritok.errors import EngineError, RequestError
+from tritok.processor import Processor
+from tritok.serving import tensors
+from tritok.serving.admission import Admission
+from tritok.serving.metrics import FLUSH_SECONDS
+from tritok.serving.service import Service, repeat
+from tritok.serving.sharing import Facts, Identity, SharedFolder, fingerprint
+from tritok.serving.slot import Slot
 from tritok.serving.tensors import Array
 from tritok.triton.models import common
-from tritok.triton.models.metrics import Metrics
-from tritok.triton.models.outbox import QUIET_POLL_SECONDS, Client, Outbox
+from tritok.triton.models.clients import Client, Clients
+from tritok.triton.models.metrics import Publisher
+from tritok.triton.models.own_server import OwnServer
 from tritok.triton.models.responses import Responder
-from tritok.triton.models.shortcut import Shortcut
-from tritok.triton.server.launcher import FAULT_VARIABLE
+from tritok.triton.quirks import FAULT_VARIABLE
 
-# A request's tensors, or why it is refused.
-Arrival = tuple[Client, dict[str, Array] | Exception]
+log = logging.getLogger(__name__)
+
+_PASSED_THROUGH = frozenset(tensor.name for tensor in contract.PASSED_THROUGH)
 
 
 class TritonPythonModel:
     def initialize(self, args: Mapping[str, str]) -> None:
         with common.loading(args) as model:
-            self._settings, self._decoupled = model.settings, model.decoupled
-            self._loopback = Loopback(model.settings.grpc_address or own_grpc_address())
-            self._metrics = Metrics(model.name)
-            self._shortcut = Shortcut.load(model, self._metrics)
-            checkpoint = self._shortcut.checkpoint if self._shortcut else Checkpoint.load(model.settings)
-            vocabulary = model.checked(checkpoint).tokenizer.detokenizer
-            self._driver = Driver(self._loopback, vocabulary, model.is_ours(ENGINE))
-            del checkpoint
+            self._decoupled = model.decoupled
+            self._fault_file = os.environ.get(FAULT_VARIABLE, "")
+            self._server = OwnServer(model)
+            self._shared: SharedFolder | None = None
+            self._service = self._load_service(model)
+            self._clients = Clients()
+            self._publisher = Publisher(model.name, self._service.metrics)
             self._loop = asyncio.new_event_loop()
-            self._outbox = Outbox(self._metrics, self._loop)
-            self._closing = False
-            self._thread = threading.Thread(target=self._loop.run_until_complete, args=[self._watch()], daemon=True)
+            self._chores = self._loop.create_task(repeat(FLUSH_SECONDS, self._do_chores))
+            self._thread = threading.Thread(target=self._loop.run_forever, name="ensemble", daemon=True)
             self._thread.start()
 
     def execute(self, requests: list[Any]) -> None:
-        arrivals: list[Arrival] = []
         for request in requests:
-            client = Client(Responder(request))
+            responder = Responder(request)
             try:
-                common.check_parameters(request)
-                arrivals.append((client, common.inputs_of(request)))
+                self._take(request, responder)
             except Exception as error:
-                arrivals.append((client, error))
-        self._loop.call_soon_threadsafe(self._start, arrivals)
+                if isinstance(error, RequestError):
+                    self._service.metrics.refused(error)
+                responder.fail(error)
 
     def finalize(self) -> None:
-        self._closing = True
+        asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
-        self._metrics.close()
+        self._publisher.close()
+        self._service.admission.close()
+        if self._shared:
+            self._shared.remove()
 
-    def _start(self, arrivals: list[Arrival]) -> None:
-        for client, inputs in arrivals:
+    def _load_service(self, model: common.Model) -> Service:
+        # An edited `preprocessing` must see every request. `ensemble_unary` saves a tokenizer's memory.
+        processor, preprocessor = None, None
+        if model.decoupled and not model.is_edited(contract.PREPROCESSING):
+            processor = model.load_processor()
+            preprocessor, postprocessor = processor.preprocessor, processor.postprocessor
+        else:
+            postprocessor = model.postprocessor_for(model.load_checkpoint())
+        engine = model.siblings.get(contract.ENGINE)
+        runs_our_engine = engine is not None and engine.imports_our_adapter()
+        admission = Admission(model.settings.max_requests)
+        if model.decoupled:
             try:
-                if isinstance(inputs, Exception):
-                    raise inputs
-                client.rows = self._admit(inputs)
-                client.task = self._loop.create_task(self._serve(client, inputs))
-                self._outbox.open(client)
-            except Exception as error:
-                self._outbox.open(client)
-                self._outbox.fail(client, error)
+                self._shared = self._share(model, processor, runs_our_engine)
+                admission = Admission(model.settings.max_requests, self._shared.in_flight)
+            except OSError as error:
+                log.info("A gateway will go through ensemble, which has no temporary folder to share (%s).", error)
+        return Service(
+            model.settings, Slot(self._server.client, runs_our_engine), admission, postprocessor, preprocessor
+        )
 
-    def _admit(self, inputs: Mapping[str, Array]) -> int:
-        """The number of prompts."""
-        settings, running = self._settings, self._outbox.rows_in_flight
-        rows = max(map(len, inputs.values()), default=1)
-        if rows > settings.max_batch_rows:
-            raise over_limit("The number of prompts", rows, settings.max_batch_rows, "--max-batch-rows")
-        if running + rows > settings.max_requests:
-            raise RequestError(
-                f"{BUSY}: {running} prompts are in flight, and the limit is {settings.max_requests}. "
-                "Try again, or raise --max-requests.",
-                "busy",
-            )
-        if not self._decoupled and "stream" in inputs and inputs["stream"].any():
+    def _share(self, model: common.Model, processor: Processor | None, runs_our_engine: bool) -> SharedFolder:
+        facts = Facts(
+            repository=str(model.repository.absolute()),
+            parameters=model.parameters,
+            edited=[name for name in (contract.PREPROCESSING, model.name) if model.is_edited(name)],
+            fingerprint=fingerprint(processor) if processor else "",
+            runs_our_engine=runs_our_engine,
+            fault_file=self._fault_file,
+        )
+        if self._fault_file:
+            # `serve` removes that folder, however Triton ends.
+            return SharedFolder.create(facts, Path(self._fault_file).parent)
+        return SharedFolder.create(facts)
+
+    def _take(self, request: Any, responder: Responder) -> None:
+        """Reads a request on Triton's thread, and hands it to the loop."""
+        parameters = common.parameters_of(request)
+        if contract.IDENTIFY in parameters:
+            identity = Identity(self._server.name, str(self._shared.path) if self._shared else "")
+            responder.finish({"text_output": tensors.strings([identity.to_json()])})
+            return
+        common.check_parameters(parameters)
+        inputs = common.inputs_of(request)
+        passed = {name: inputs.pop(name) for name in _PASSED_THROUGH & inputs.keys()}
+        rows = tensors.rows_of(inputs)
+        if not self._decoupled and any(row.get("stream") for row in rows):
             raise RequestError("ensemble_unary cannot stream. Send stream to the model ensemble.", "unsupported")
-        return rows
+        self._loop.call_soon_threadsafe(self._start, Client(responder, len(rows)), rows, passed)
 
-    async def _serve(self, client: Client, inputs: dict[str, Array]) -> None:
+    def _start(self, client: Client, rows: list[dict[str, Any]], passed: dict[str, Array]) -> None:
+        self._clients.open.add(client)
+        client.task = self._loop.create_task(self._serve(client, rows, passed))
+        client.task.add_done_callback(lambda _: self._clients.open.discard(client))
+
+    async def _serve(self, client: Client, rows: list[dict[str, Any]], passed: dict[str, Array]) -> None:
         try:
-            prompts = (self._shortcut and self._shortcut.prepare(inputs)) or await self._driver.prepare(inputs)
-            client.expect(prompts)
-            await self._driver.generate(prompts, inputs, partial(self._outbox.put, client))
+            await self._server.confirm()
+            closing = await self._service.serve(rows, partial(self._clients.emit, client), passed)
+            if rows[0].get("stream"):
+                self._clients.finish_stream(client, closing)
+            else:
+                self._clients.finish_whole(client, closing)
         except Exception as error:
-            self._outbox.fail(client, error)
+            self._clients.fail(client, error)
 
-    async def _watch(self) -> None:
-        """When a model's process dies, Triton lets its requests hang. `serve` notices, and says so in a file."""
-        fault = Path(os.environ[FAULT_VARIABLE]) if FAULT_VARIABLE in os.environ else None
-        while not self._closing:
-            await asyncio.sleep(QUIET_POLL_SECONDS / (2 if self._outbox.clients else 1))
-            self._loopback.close_idle()
-            self._outbox.poll_quiet_clients()
-            if self._outbox.clients and fault and fault.exists():
-                self._end_all(fault.read_text())
-        self._end_all("The server is shutting down.")
-        self._loopback.close()
-        await asyncio.sleep(0)
+    def _do_chores(self) -> None:
+        self._clients.poll_quiet_clients()
+        if self._fault_file:
+            self._service.watch_for_faults(Path(self._fault_file))
+        if self._shared:
+            for amounts in self._shared.collect_metrics():
+                self._service.metrics.add(amounts)
 
-    def _end_all(self, reason: str) -> None:
-        for client in self._outbox.clients:
-            self._outbox.fail(client, EngineError(reason))
-        self._outbox.flush()
+    async def _shut_down(self) -> None:
+        for client in list(self._clients.open):
+            self._clients.fail(client, EngineError("The server is shutting down."))
+        self._server.client.close()
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

@@ -3,43 +3,30 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Mapping
 from typing import Any
 
 from tritok import contract
-from tritok.checkpoint.model import Checkpoint
 from tritok.errors import RequestError
 from tritok.postprocessing.reader import Delta, whole_reply
 from tritok.prompt import ReplyPlan
 from tritok.serving import tensors
+from tritok.serving.metrics import Metrics
 from tritok.serving.tensors import Array
 from tritok.triton.models import common
-from tritok.triton.models.metrics import Metrics
+from tritok.triton.models.metrics import Publisher
 from tritok.triton.models.responses import make_error_response, make_last_response
-from tritok.triton.repository.writer import parameters_of, read_config
+
+log = logging.getLogger(__name__)
 
 
 class TritonPythonModel:
     def initialize(self, args: Mapping[str, str]) -> None:
         with common.loading(args) as model:
-            checkpoint = model.checked(Checkpoint.load(model.settings))
-            self._vocabulary = checkpoint.tokenizer.detokenizer
-            self._stop_ids = checkpoint.stop_ids
-            self._filler = {-1, checkpoint.ids.pad.value, *self._stop_ids} & {
-                -1,
-                *self._vocabulary.special,
-                *self._stop_ids,
-            }
-            self._skip_special_tokens = model.settings.skip_special_tokens
-            engine = read_config(model.repository, contract.ENGINE)
-            excludes = parameters_of(engine).get("exclude_input_in_output", "") if engine else "true"
-            self._engine_echoes = excludes.lower() not in ("true", "1")
-            ensemble = read_config(model.repository, contract.ENSEMBLE)
-            self._sees_chunks = bool(
-                ensemble and ensemble.platform and engine and engine.model_transaction_policy.decoupled
-            )
-            self._metrics = Metrics(model.name)
-            del checkpoint
+            self._load(model)
+            self._metrics = Metrics()
+            self._publisher = Publisher(model.name, self._metrics)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         responses = []
@@ -47,53 +34,89 @@ class TritonPythonModel:
             try:
                 responses.append(make_last_response(self._outputs(common.inputs_of(request))))
             except Exception as error:
-                responses.append(make_error_response(error))
+                responses.append(make_error_response(request, error))
         return responses
 
     def finalize(self) -> None:
-        self._metrics.close()
+        self._publisher.close()
+
+    def _load(self, model: common.Model) -> None:
+        checkpoint = model.load_checkpoint()
+        postprocessor = model.postprocessor_for(checkpoint)
+        self._vocabulary, self._filters = postprocessor.vocabulary, postprocessor.filters
+        self._stop_ids = checkpoint.stop_ids
+        self._skip_special_tokens = model.settings.skip_special_tokens
+        # What an engine may fill the end of a row with. A pad that is an ordinary token may be text.
+        self._filler = {-1, *self._stop_ids}
+        if checkpoint.ids.pad.value in self._vocabulary.special:
+            self._filler.add(checkpoint.ids.pad.value)
+
+        engine, ensemble = model.siblings.get(contract.ENGINE), model.siblings.get(contract.ENSEMBLE)
+        self._engine_echoes = engine is not None and not engine.is_on("exclude_input_in_output")
+        self._may_see_chunks = bool(ensemble and ensemble.steps() and engine and engine.is_decoupled)
+        if self._may_see_chunks and self._filters:
+            log.warning(
+                "warning: In this ensemble, each chunk of a stream meets a new reply_filter, which misses what spans "
+                "two chunks. To filter streams, use the ensemble that `tritok init` writes."
+            )
 
     def _outputs(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        tokens, lengths = inputs["TOKENS_BATCH"], inputs.get("SEQUENCE_LENGTH")
-        if lengths is not None and lengths.shape != tokens.shape[:2]:
-            raise RequestError(f"SEQUENCE_LENGTH has the shape {lengths.shape}, but TOKENS_BATCH has {tokens.shape}.")
-        deltas: list[Delta] = []
+        replies: list[Delta] = []
         omit: Any = ["num_input_tokens"]
-        for row, beams in enumerate(tokens.tolist()):
-            if lengths is not None:
-                beams = [ids[: max(length, 0)] for ids, length in zip(beams, lengths[row].tolist(), strict=True)]
-            if contract.REPLY_PLAN.name not in inputs:
-                skip = inputs["SKIP_SPECIAL_TOKENS"].item(row) if "SKIP_SPECIAL_TOKENS" in inputs else None
-                deltas += [self._without_plan(ids, skip) for ids in beams]
-                continue
-            try:
-                plan = ReplyPlan(**json.loads(inputs[contract.REPLY_PLAN.name].item(row)))
-                deltas += [whole_reply(self._vocabulary, plan, ids) for ids in beams]
-            except (AttributeError, IndexError, TypeError, ValueError):
-                raise RequestError("REPLY_PLAN is not what preprocessing writes. Leave it out.") from None
-            omit = plan.omit
-        self._metrics.count("output_tokens_total", sum(delta.num_output_tokens for delta in deltas))
-        outputs = tensors.reply_tensors(deltas, omit)
-        if contract.REPLY_PLAN.name in inputs:
-            for delta in deltas:
-                self._metrics.count("finished_total", reason=delta.finish_reason)
-        else:
+        for row, beams in enumerate(_beams_of(inputs)):
+            if contract.REPLY_PLAN.name in inputs:
+                plan = inputs[contract.REPLY_PLAN.name].item(row)
+                omit, row_replies = self._with_plan(beams, plan)
+            elif "SKIP_SPECIAL_TOKENS" in inputs:
+                row_replies = [self._detokenized(ids, inputs["SKIP_SPECIAL_TOKENS"].item(row)) for ids in beams]
+            else:
+                row_replies = [self._without_plan(ids) for ids in beams]
+            replies += row_replies
+        outputs = tensors.reply_tensors(replies, omit)
+        if contract.REPLY_PLAN.name not in inputs:
             # Without the request's limit, the reason is not known.
             outputs.pop("finish_reason", None)
+            for reply in replies:
+                reply.finish_reason = ""
+        for reply in replies:
+            self._metrics.finished(reply)
         relayed = {f"OUT_{t.name}": inputs[t.name] for t in contract.POSTPROCESSING_RELAYS if t.name in inputs}
         return {contract.REPLY_NAMES[name]: array for name, array in outputs.items()} | relayed
 
-    def _without_plan(self, ids: list[int], skip_special_tokens: bool | None) -> Delta:
-        """In NVIDIA's ensemble the ids may start with the prompt, whose own turn ends must not cut the text.
+    def _with_plan(self, beams: list[list[int]], written_plan: bytes) -> tuple[Any, list[Delta]]:
+        """The outputs that the request turned off, and each beam's reply."""
+        try:
+            plan = ReplyPlan(**json.loads(written_plan))
+            return plan.omit, [whole_reply(self._vocabulary, plan, ids, self._filters) for ids in beams]
+        except (AttributeError, LookupError, TypeError, ValueError):
+            raise RequestError("REPLY_PLAN is not what preprocessing writes. Leave it out.") from None
 
-        A client that sets SKIP_SPECIAL_TOKENS wants every id decoded.
-        """
-        if skip_special_tokens is not None:
-            return whole_reply(self._vocabulary, ReplyPlan(skip_special_tokens=skip_special_tokens), ids)
+    def _detokenized(self, ids: list[int], skip_special_tokens: bool) -> Delta:
+        """A client that sets SKIP_SPECIAL_TOKENS wants its own ids decoded, all of them. They are no reply."""
+        return whole_reply(self._vocabulary, ReplyPlan(skip_special_tokens=skip_special_tokens), ids)
+
+    def _without_plan(self, ids: list[int]) -> Delta:
+        """In NVIDIA's ensemble the ids may start with the prompt, whose own turn ends must not cut the text."""
         while ids and ids[-1] in self._filler:
             ids.pop()
+        plan = ReplyPlan(skip_special_tokens=self._skip_special_tokens)
         has_prompt = self._engine_echoes or (bool(ids) and ids[0] in self._vocabulary.special)
-        plan = ReplyPlan(stop_ids=() if has_prompt else self._stop_ids, skip_special_tokens=self._skip_special_tokens)
+        if not has_prompt:
+            plan.stop_ids = self._stop_ids
         # One token alone is most likely a step of a stream, whose words would run together without their spaces.
-        plan.continues_text = self._sees_chunks and len(ids) == 1
-        return whole_reply(self._vocabulary, plan, ids)
+        plan.continues_text = self._may_see_chunks and len(ids) == 1
+        return whole_reply(self._vocabulary, plan, ids, self._filters)
+
+
+def _beams_of(inputs: Mapping[str, Array]) -> list[list[list[int]]]:
+    """The ids of each beam of each row, cut to their lengths."""
+    tokens, lengths = inputs["TOKENS_BATCH"], inputs.get("SEQUENCE_LENGTH")
+    rows: list[list[list[int]]] = tokens.tolist()
+    if lengths is None:
+        return rows
+    if lengths.shape != tokens.shape[:2]:
+        raise RequestError(f"SEQUENCE_LENGTH has the shape {lengths.shape}, but TOKENS_BATCH has {tokens.shape}.")
+    for beams, beam_lengths in zip(rows, lengths.tolist(), strict=True):
+        for ids, length in zip(beams, beam_lengths, strict=True):
+            del ids[max(length, 0) :]
+    return rows

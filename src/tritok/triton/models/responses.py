@@ -9,7 +9,8 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from tritok.errors import FAILURE, EngineError, RequestError, one_line
+from tritok import contract
+from tritok.errors import FAILURE_PREFIX, EngineError, RequestError, one_line, to_wire
 from tritok.serving.tensors import Array
 
 log = logging.getLogger(__name__)
@@ -41,8 +42,7 @@ def _size_of(array: Array) -> int:
 
 
 def _copy_to_shared_memory(tensors: list[Any], size: int) -> None:
-    """Triton closes a request before it copies the last response to shared memory. If that copy fails, no error can
-    follow, and the client waits for ever.
+    """The workaround for `quirks.LOSES_A_LAST_RESPONSE`.
 
     A tensor is copied only once, and a call to another model copies its inputs first. So calling a model that does
     not exist makes the copy while a failure can still be reported.
@@ -59,18 +59,30 @@ def _copy_to_shared_memory(tensors: list[Any], size: int) -> None:
         )
 
 
-def make_error_response(error: BaseException, refusal_prefix: str = "") -> Any:
+def make_error_response(request: Any, error: BaseException) -> Any:
+    return _error_response(error, _wants_wire_errors(request))
+
+
+def _wants_wire_errors(request: Any) -> bool:
+    try:
+        return f'"{contract.WIRE_ERRORS}"' in request.parameters()
+    except UnicodeDecodeError:
+        return False
+
+
+def _error_response(error: BaseException, for_wire: bool, refusal_prefix: str = "") -> Any:
     """One line for the client. An unexpected error is logged in full, and the client learns only its type."""
-    code = pb_utils.TritonError.INTERNAL
+    if not isinstance(error, (RequestError, EngineError)):
+        log.error("A request failed: %s", type(error).__name__, exc_info=error)
+        error = EngineError(f"{type(error).__name__}. The server's log has the details.")
     if isinstance(error, RequestError):
         message, code = refusal_prefix + str(error), pb_utils.TritonError.INVALID_ARG
         if error.cause == "busy":
             code = pb_utils.TritonError.UNAVAILABLE
-    elif isinstance(error, EngineError):
-        message = FAILURE + one_line(str(error))
     else:
-        log.error("A request failed: %s", type(error).__name__, exc_info=error)
-        message = f"{FAILURE}{type(error).__name__}. The server's log has the details."
+        message, code = FAILURE_PREFIX + one_line(str(error)), pb_utils.TritonError.INTERNAL
+    if for_wire:
+        message = to_wire(error)
     return pb_utils.InferenceResponse(error=pb_utils.TritonError(message, code))
 
 
@@ -82,6 +94,7 @@ class Responder:
 
     def __init__(self, request: Any, refusal_prefix: str = "") -> None:
         self._sender = request.get_response_sender()
+        self._for_wire = _wants_wire_errors(request)
         self._refusal_prefix = refusal_prefix
         self._can_poll = True
 
@@ -110,7 +123,7 @@ class Responder:
         if self.ended:
             return
         try:
-            self._end_with(make_error_response(error, self._refusal_prefix))
+            self._end_with(_error_response(error, self._for_wire, self._refusal_prefix))
         except Exception:
             log.exception("A client could not be told that its request failed.")
             self._sender = None

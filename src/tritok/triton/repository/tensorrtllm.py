@@ -8,19 +8,20 @@ from dataclasses import replace
 from pathlib import Path
 
 from tritok import contract
+from tritok.backends import TENSORRTLLM, Release
 from tritok.checkpoint.model import Checkpoint
 from tritok.checkpoint.tokenizer.token_bytes import TokenBytes, byte_level_bytes
 from tritok.contract import Tensor
 from tritok.errors import TritokError
 from tritok.guard import findings, releases
 from tritok.guard.engine import Engine, read_engine
-from tritok.guard.releases import Release, Version
+from tritok.guard.releases import Version
 from tritok.guard.runtime import Runtime, find_runtime
 from tritok.guard.verdict import skipped_by_environment
 from tritok.settings import Settings
-from tritok.triton.repository.writer import Slot, repository_files
+from tritok.triton.repository.writer import TOKENIZER_INFO, Slot, repository_files
 
-_TOKENIZER_INFO = f"{contract.ENGINE}/xgrammar_tokenizer_info.json"
+_TOKENIZER_INFO = f"{contract.ENGINE}/{TOKENIZER_INFO}"
 _FIRST_WITH_GUIDES: Release = (0, 19)
 _TYPES = {"float32": "FP32", "float16": "FP16", "bfloat16": "BF16"}
 
@@ -57,7 +58,9 @@ def native_files(settings: Settings, target: Path) -> dict[str, str]:
         else:
             inputs = [tensor for tensor in inputs if not tensor.name.startswith("guided_")]
     outputs = _tensors(contract.NATIVE_OUTPUTS, engine, release)
-    return repository_files(settings, Slot(inputs, outputs, parameters, "tensorrtllm", engine.max_batch_size)) | files
+    return (
+        repository_files(settings, Slot(inputs, outputs, parameters, TENSORRTLLM.name, engine.max_batch_size)) | files
+    )
 
 
 def _parameters(engine: Engine) -> dict[str, str]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import logging
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +18,12 @@ from tritok.contract import ENGINE, ENSEMBLE, ENSEMBLE_UNARY, MODELS, POSTPROCES
 from tritok.errors import TritokError
 from tritok.settings import Settings
 
+log = logging.getLogger(__name__)
+
+# The vocabulary for guides, in the folder of NVIDIA's C++ backend.
+TOKENIZER_INFO = "xgrammar_tokenizer_info.json"
 _HEADER = "# Written by `tritok init`. Its parameters are that command's options.\n"
+_CHECKSUM = "# By this checksum, `tritok init --force` can tell that the file was edited: "
 # These import paths are stored in every repository: keep them.
 _MODEL_PY = "from tritok.triton.models.{} import TritonPythonModel  # noqa: F401\n"
 _ADAPTERS = {ENGINE: "engine", ENSEMBLE_UNARY: "ensemble"}
@@ -76,7 +83,9 @@ def _true_ensemble(slot: Slot) -> Any:
     )
     first.input_map.update({inner: outer for outer, inner in contract.FIELD_NAMES.items()})
     for name, output in contract.PREPARED_NAMES.items():
-        spelling = name if name in inputs else contract.OLD_NAMES.get(name, name)
+        spelling = name
+        if name not in inputs:
+            spelling = contract.OLD_NAMES.get(name, name)
         if spelling in inputs:
             first.output_map[output] = engine.input_map[spelling] = f"_{name}"
     engine.input_map.update({t.name: t.name for t in passed})
@@ -109,14 +118,17 @@ def model_configs(settings: Settings, slot: Slot | None = None) -> list[Any]:
     # Without a queue delay, this only hands over in one go the requests that are waiting anyway.
     for config in configs:
         config.dynamic_batching.SetInParent()
-    return configs if settings.streaming else [*configs, _true_ensemble(slot)]
+    if not settings.streaming:
+        configs.append(_true_ensemble(slot))
+    return configs
 
 
 def repository_files(settings: Settings, slot: Slot | None = None) -> dict[str, str]:
     """Each file's path in the repository, and its text."""
     files = {}
     for config in model_configs(settings, slot):
-        files[f"{config.name}/config.pbtxt"] = _HEADER + _text(config)
+        body = _text(config)
+        files[f"{config.name}/config.pbtxt"] = _HEADER + _checksum_line(body) + body
         if config.backend == "python":
             files[f"{config.name}/1/model.py"] = _MODEL_PY.format(_ADAPTERS.get(config.name, config.name))
         else:
@@ -143,17 +155,30 @@ def _text(config: Any) -> str:
     return "".join(lines)
 
 
+def _checksum_line(body: str) -> str:
+    return f"{_CHECKSUM}{hashlib.sha256(body.encode()).hexdigest()[:16]}\n"
+
+
 def write_repository(target: Path, files: Mapping[str, str], force: bool = False) -> None:
     """Refuses to replace a model that differs, unless forced. Other models in `target` are left alone."""
     try:
         existing = [target / name for name in MODELS if (target / name).exists() or (target / name).is_symlink()]
-        for folder in [] if force else existing:
-            found = (p for p in folder.rglob("*") if p.is_file() and "__pycache__" not in p.parts)
-            for path in found:
-                if path.read_bytes() != files.get(path.relative_to(target).as_posix(), "\0").encode():
-                    raise TritokError(f"{path} exists and would be lost. Choose another folder, or pass --force.")
+        changing = [path for folder in existing for path in _files_in(folder) if _would_change(path, target, files)]
+        edited = [path for path in changing if _may_be_edited(path)]
+        if changing and not force:
+            names = ", ".join(map(str, edited or changing))
+            raise TritokError(f"These files exist and would be lost: {names}. Choose another folder, or pass --force.")
+        if edited:
+            log.warning(
+                "warning: --force overwrites files that are not as this tritok writes them, and any edits in them: %s. "
+                "Code in a --plugin survives `tritok init`.",
+                ", ".join(map(str, edited)),
+            )
         for folder in existing:
-            folder.unlink() if folder.is_symlink() else shutil.rmtree(folder)
+            if folder.is_symlink():
+                folder.unlink()
+            else:
+                shutil.rmtree(folder)
         for name, text in files.items():
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             (target / name).write_text(text, encoding="utf-8")
@@ -161,14 +186,23 @@ def write_repository(target: Path, files: Mapping[str, str], force: bool = False
         raise TritokError(f"Cannot write the repository to {target}: {error}.") from None
 
 
-def read_config(repository: Path, model: str) -> Any | None:
-    """A model's config, or None where it has none that parses."""
-    try:
-        text = (repository / model / "config.pbtxt").read_text(encoding="utf-8-sig")
-        return text_format.Parse(text, pb.ModelConfig(), allow_unknown_field=True)
-    except (OSError, ValueError, text_format.ParseError):
-        return None
+def _files_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
 
 
-def parameters_of(config: Any) -> dict[str, str]:
-    return {key: value.string_value for key, value in config.parameters.items()}
+def _would_change(path: Path, target: Path, files: Mapping[str, str]) -> bool:
+    new_text = files.get(path.relative_to(target).as_posix())
+    return new_text is None or path.read_bytes() != new_text.encode()
+
+
+def _may_be_edited(path: Path) -> bool:
+    """False for a file that is known to be as `tritok init` wrote it, with whatever options."""
+    if path.name in (".keep", TOKENIZER_INFO):
+        return False
+    if path.name not in ("config.pbtxt", "model.py"):
+        return True
+    text = path.read_text(encoding="utf-8", errors="replace")
+    if path.name == "model.py":
+        return text not in [_MODEL_PY.format(_ADAPTERS.get(model, model)) for model in MODELS]
+    checksum, _, body = text.removeprefix(_HEADER).partition("\n")
+    return f"{checksum}\n" != _checksum_line(body)

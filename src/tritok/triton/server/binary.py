@@ -6,12 +6,13 @@ import os
 import shutil
 import sys
 import sysconfig
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
 from tritok.errors import TritokError
+from tritok.triton import quirks
 
 _INSTALLED = "/opt/tritonserver/bin/tritonserver"
 
@@ -19,7 +20,9 @@ _INSTALLED = "/opt/tritonserver/bin/tritonserver"
 @dataclass(frozen=True)
 class Binary:
     command: list[str]
-    environment: dict[str, str] = field(default_factory=dict)
+    environment: dict[str, str]
+    # None where it is not known.
+    version: quirks.Version | None
 
 
 def find_triton(scratch: Path) -> Binary:
@@ -28,7 +31,11 @@ def find_triton(scratch: Path) -> Binary:
     environment = {"PATH": _prepend(str(Path(sys.executable).parent), "PATH")}
     installed = shutil.which("tritonserver") or shutil.which(_INSTALLED)
     if installed:
-        return Binary([installed], environment)
+        # NVIDIA's images set this variable.
+        known = quirks.parse_version(os.environ.get("TRITON_SERVER_VERSION", ""))
+        if known:
+            _check_numpy(known)
+        return Binary([installed], environment, known)
 
     spec = find_spec("pytriton")
     if not spec or not spec.origin:
@@ -36,11 +43,7 @@ def find_triton(scratch: Path) -> Binary:
             "There is no Triton server here. Run inside NVIDIA's tritonserver image, "
             "or install tritok with its `local` extra (Linux, Python 3.10 to 3.12)."
         )
-    if int(version("numpy").partition(".")[0]) >= 2:
-        raise TritokError(
-            f"numpy {version('numpy')} is installed, and the Triton in the nvidia-pytriton wheel silently misreads "
-            "tensors under numpy 2. Run: pip install 'numpy<2'"
-        )
+    _check_numpy(quirks.WHEEL_VERSION)
     root = Path(spec.origin).parent / "tritonserver"
     python = sysconfig.get_python_version()
     stub = root / "python_backend_stubs" / python / "triton_python_backend_stub"
@@ -61,7 +64,17 @@ def find_triton(scratch: Path) -> Binary:
     (backend / "libtriton_python.so").symlink_to(root / "backends/python/libtriton_python.so")
     shutil.copy(root / "backends/python/triton_python_backend_utils.py", backend)
     environment["LD_LIBRARY_PATH"] = _prepend(str(place), "LD_LIBRARY_PATH")
-    return Binary([str(root / "bin/tritonserver"), f"--backend-directory={backend.parent}"], environment)
+    return Binary(
+        [str(root / "bin/tritonserver"), f"--backend-directory={backend.parent}"], environment, quirks.WHEEL_VERSION
+    )
+
+
+def _check_numpy(triton: quirks.Version) -> None:
+    if quirks.MISREADS_NUMPY_2.affects(triton) and int(version("numpy").partition(".")[0]) >= 2:
+        raise TritokError(
+            f"numpy {version('numpy')} is installed, and Triton {triton[0]}.{triton[1]} silently misreads tensors "
+            "under numpy 2. Run: pip install 'numpy<2'"
+        )
 
 
 def _prepend(entry: str, variable: str) -> str:

@@ -22,15 +22,11 @@ from typing import Any
 
 import psutil
 
-from tritok.errors import TritokError
+from tritok.errors import LOG_PREFIX, TritokError
 from tritok.guard.diagnose import explain
+from tritok.triton import quirks
 from tritok.triton.server.binary import find_triton
 
-LOG_PREFIX = "tritok: "
-# A file whose appearance tells `ensemble` to fail its streams with the file's text.
-FAULT_VARIABLE = "TRITOK_FAULT_FILE"
-# Triton parses a `/generate` body on its stack: with the usual 8 MiB, a body of 7 MB ends the server.
-_STACK_BYTES = 1 << 30
 _STUB = "triton_python_backend_stub"
 _CHILD = Path(__file__).with_name("child.py")
 _ERROR_LINE = re.compile(r"^(E\d{4} [^\]]*\] |error:|terminate called)|error while loading shared")
@@ -74,12 +70,8 @@ class Server:
     """Triton and its companions, as a context that leaves no process behind. Use it on the main thread."""
 
     def __init__(self, scratch: Path, endpoints: Endpoints, verbose: bool = False, drain_seconds: int = 30) -> None:
-        self._scratch, self._endpoints, self._verbose, self._drain = (
-            scratch,
-            endpoints,
-            verbose,
-            drain_seconds,
-        )
+        self._scratch, self._endpoints = scratch, endpoints
+        self._verbose, self._drain = verbose, drain_seconds
         self._binary = find_triton(scratch)
         self._memory_prefix = f"tritok_{os.getpid()}_{scratch.name}_"
         self._processes: list[subprocess.Popen[bytes]] = []
@@ -157,9 +149,16 @@ class Server:
         # The working directory comes first on the stub's import path, so it must be empty.
         (self._scratch / "cwd").mkdir()
         environment = {"TOKENIZERS_PARALLELISM": "false", **os.environ, **self._binary.environment}
-        environment[FAULT_VARIABLE] = str(self._scratch / "fault")
+        environment[quirks.FAULT_VARIABLE] = str(self._scratch / "fault")
+        if os.environ.get("PYTHONPATH"):
+            entries = os.environ["PYTHONPATH"].split(os.pathsep)
+            environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in entries if entry)
+        stack_bytes = 0
+        if quirks.PARSES_ON_THE_STACK.affects(self._binary.version):
+            stack_bytes = quirks.STACK_BYTES
         self._spawn(
             command,
+            stack_bytes,
             cwd=self._scratch / "cwd",
             env=environment,
             stdout=subprocess.PIPE,
@@ -172,8 +171,8 @@ class Server:
         """A process that lives and dies with the server, such as the gateway."""
         self._spawn(command)
 
-    def _spawn(self, command: Sequence[str], **options: Any) -> None:
-        child = [sys.executable, "-I", "-S", str(_CHILD), str(_STACK_BYTES), *command]
+    def _spawn(self, command: Sequence[str], stack_bytes: int = 0, **options: Any) -> None:
+        child = [sys.executable, "-I", "-S", str(_CHILD), str(stack_bytes), *command]
         self._processes.append(subprocess.Popen(child, stdin=subprocess.DEVNULL, start_new_session=True, **options))
 
     def _read_log(self) -> None:
@@ -222,7 +221,7 @@ class Server:
             if any(process.poll() is not None for process in self._processes):
                 raise TritokError(self._describe_exit("The server ended"))
             for stub, model in self._stubs.items():
-                # Triton itself stays "ready" and lets requests hang.
+                # See `quirks.LETS_REQUESTS_HANG`.
                 if not _is_alive(stub) and not self._signals:
                     message = f"The process of the model {model} died."
                     (self._scratch / "fault").write_text(message)
@@ -239,11 +238,13 @@ class Server:
     def _ask_to_end(self, process: subprocess.Popen[bytes]) -> None:
         """mpirun would kill its ranks a second after a signal. The first rank drains, then ends the others."""
         first_rank = f"--backend-config=python,shm-region-prefix-name={self._memory_prefix}"
-        for member in _family(process.pid) if self._under_mpi else ():
-            with contextlib.suppress(psutil.Error):
-                if first_rank in member.cmdline():
-                    return member.terminate()
-        return process.terminate()
+        if self._under_mpi:
+            for member in _family(process.pid):
+                with contextlib.suppress(psutil.Error):
+                    if first_rank in member.cmdline():
+                        member.terminate()
+                        return
+        process.terminate()
 
     def _describe_exit(self, what: str) -> str:
         status = next(process.returncode for process in self._processes if process.returncode is not None)

@@ -1,0 +1,83 @@
+"""What can fill the `tensorrt_llm` slot: a row for each backend. Standard library only.
+
+Other modules ask a row what its backend can do, and never go by its name.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+
+# TensorRT-LLM's major and minor version.
+Release = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    # Its module under `tritok.engines`, which has `start(settings)`. NVIDIA's C++ backend has none.
+    module: str = ""
+    # It loads the checkpoint's weights.
+    needs_weights: bool = False
+    # Packages that it imports, and the extra of tritok that has them.
+    needs_packages: tuple[str, ...] = ()
+    extra: str = ""
+    # It is `tensorrt_llm.LLM`, so it takes --llm-args, and no built engine.
+    uses_llm_api: bool = False
+    takes_media: bool = True
+    # It runs the media processor itself, so it gets decoded files beside one placeholder for each.
+    processes_media: bool = False
+    # Its reply is the prompt, so a reply may begin with a stop id that only opens a turn.
+    replays_prompt: bool = False
+    # An input that TensorRT-LLM accepts and ignores, and the first release that acts on it.
+    ignores_before: Mapping[str, Release] = field(default_factory=dict)
+
+    @property
+    def is_native(self) -> bool:
+        """Whether this is NVIDIA's C++ backend, which runs a built engine and takes only NVIDIA's tensors."""
+        return not self.module
+
+    def ignored_inputs(self, release: Release | None) -> set[str]:
+        """An unknown release is taken for an old one."""
+        return {name for name, first in self.ignores_before.items() if release is None or release < first}
+
+
+TENSORRTLLM = Backend("tensorrtllm", takes_media=False)
+LLMAPI = Backend(
+    "llmapi",
+    "llmapi.backend",
+    needs_weights=True,
+    uses_llm_api=True,
+    processes_media=True,
+)
+TRANSFORMERS = Backend(
+    "transformers", "hf.backend", needs_weights=True, needs_packages=("torch", "transformers"), extra="local"
+)
+ECHO = Backend("echo", "echo", replays_prompt=True)
+BACKENDS = {backend.name: backend for backend in (TENSORRTLLM, LLMAPI, TRANSFORMERS, ECHO)}
+# For a request that brings media to a backend without `takes_media`.
+MEDIA_ADVICE = f"Serve the model with --backend {LLMAPI.name}."
+
+
+def choose_backend(name: str, engine_folder: str) -> Backend:
+    """The backend of that name, or the one that `auto` stands for on this machine."""
+    if name != "auto":
+        return BACKENDS[name]
+    if engine_folder:
+        return TENSORRTLLM
+    if tensorrt_llm_folder():
+        return LLMAPI
+    return TRANSFORMERS
+
+
+def tensorrt_llm_folder() -> Path | None:
+    """Where the package `tensorrt_llm` is. A model repository's folder of that name is not it."""
+    try:
+        spec = find_spec("tensorrt_llm")
+    except (ImportError, ValueError):
+        return None
+    if spec is None or spec.origin is None:
+        return None
+    return Path(spec.origin).parent

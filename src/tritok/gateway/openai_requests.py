@@ -1,0 +1,231 @@
+"""OpenAI's and vLLM's requests -> the fields of `/generate`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tritok import checks
+from tritok.checks import refuse
+from tritok.errors import RequestError
+from tritok.fields import FIELDS, Field
+from tritok.gateway.body import (
+    ApiRequest,
+    Body,
+    Read,
+    from_check,
+    read_boolean,
+    read_ids,
+    read_json,
+    read_text,
+    read_words,
+    reader_for,
+)
+from tritok.gateway.errors import ApiError
+from tritok.settings import Settings
+from tritok.unknown_keys import check_unknown_keys
+
+_MOST_PROMPTS = Settings().max_batch_rows
+_GUIDE_FIELDS = ("guided_decoding_guide_type", "guided_decoding_guide")
+_REGEX_SIGNS = re.compile(rb"[\\.^$*+?()\[\]{}|]")
+_read_schema = read_json((dict, str), "a JSON schema object")
+
+
+def _read_seed(key: str, value: Any) -> int:
+    """OpenAI's seeds are signed, and the engine's are not."""
+    return int(from_check(checks.integer(-(2**63), checks.UINT64_MAX))(key, value)) % 2**64
+
+
+def _read_top_k(key: str, value: Any) -> int:
+    """vLLM's clients send -1 for "all"."""
+    return max(0, int(from_check(checks.integer(-1))(key, value)))
+
+
+def _keys_of(rows: Iterable[Field]) -> list[tuple[str, str, Read]]:
+    own_readers = {"seed": _read_seed, "top_k": _read_top_k}
+    return [(key, row.name, own_readers.get(row.name) or reader_for(row)) for row in rows for key in row.openai_names]
+
+
+# Each key, its field, and how it is read.
+_GENERATION = _keys_of(row for row in FIELDS.values() if not row.needs)
+_CONVERSATION = _keys_of(row for row in FIELDS.values() if row.needs)
+_SPECIAL_TOKENS = _keys_of([FIELDS["add_special_tokens"]])
+# They label a request for OpenAI's billing and logs, and ask nothing of the reply.
+_LABELS = frozenset(("model", "user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"))
+# What cannot be honoured -> the values that ask for nothing, and what to do.
+_LEAVE_OUT = "Leave it out."
+_UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
+    "logprobs": ((False,), "Use return_log_probs on Triton's /generate."),
+    "top_logprobs": ((0,), _LEAVE_OUT),
+    "prompt_logprobs": ((), _LEAVE_OUT),
+    "best_of": ((), "Use n."),
+    "echo": ((False,), "It applies to /v1/completions."),
+    "suffix": (("",), "Put the model's own fill-in tokens in prompt."),
+    "functions": (([],), "Use tools."),
+    "function_call": ((), "Use tool_choice."),
+    "reasoning_effort": ((), "Set the template's own switch in chat_template_kwargs."),
+    "enable_thinking": ((), "Put it in chat_template_kwargs."),
+    "chat_template": ((), "Serve with --chat-template."),
+    "modalities": ((["text"],), "Replies are text."),
+    "truncate_prompt_tokens": ((), "Set truncate to true."),
+    "use_beam_search": ((False,), "Use beam_width on Triton's /generate."),
+    "min_p": ((0,), "Use top_p or top_k."),
+    "typical_p": ((1,), "Use top_p or top_k."),
+    **dict.fromkeys(("max_new_tokens", "max_output_tokens", "max_length"), ((), "Use max_tokens.")),
+    **dict.fromkeys(("stop_words", "stop_sequences"), (([],), "Use stop.")),
+    **dict.fromkeys(("store", "return_token_strs", "return_token_ids"), ((False,), _LEAVE_OUT)),
+    **dict.fromkeys(("audio", "prediction", "verbosity", "web_search_options", "documents"), ((), _LEAVE_OUT)),
+    **dict.fromkeys(("allowed_token_ids", "prompt_embeds", "beam_width"), ((), _LEAVE_OUT)),
+}
+
+
+def _response_format(key: str, value: Any) -> tuple[bytes, bytes] | None:
+    if not isinstance(value, dict) or value.get("type") not in ("text", "json_object", "json_schema"):
+        refuse(key, value, "an object whose type is text, json_object or json_schema")
+    if value["type"] == "text":
+        return None
+    if value["type"] == "json_object":
+        return b"json", b""
+    schema = None
+    if isinstance(value.get("json_schema"), dict):
+        schema = value["json_schema"].get("schema")
+    return b"json_schema", _read_schema(f"{key}.json_schema.schema", schema)
+
+
+def _guided_choice(key: str, value: Any) -> tuple[bytes, bytes]:
+    choices = read_words(key, value)
+    if not choices:
+        refuse(key, value, "a list of at least one string")
+    return b"regex", b"(" + b"|".join(_REGEX_SIGNS.sub(rb"\\\g<0>", choice) for choice in choices) + b")"
+
+
+def _structured_outputs(key: str, value: Any) -> Any:
+    given = []
+    if isinstance(value, dict):
+        given = [kind for kind in value if value[kind] is not None]
+    if len(given) != 1 or f"guided_{given[0]}" not in _GUIDES:
+        refuse(key, value, "an object with one of json, regex, choice and grammar")
+    [kind] = given
+    return _GUIDES[f"guided_{kind}"](f"{key}.{kind}", value[kind])
+
+
+# Each gives a guide's type and text. All but the first are vLLM's.
+_GUIDES: dict[str, Read] = {
+    "response_format": _response_format,
+    "structured_outputs": _structured_outputs,
+    "guided_json": lambda key, value: (b"json_schema", _read_schema(key, value)),
+    "guided_regex": lambda key, value: (b"regex", read_text(key, value)),
+    "guided_grammar": lambda key, value: (b"ebnf_grammar", read_text(key, value)),
+    "guided_choice": _guided_choice,
+}
+_KEYS_OF_ANY_ROUTE = {"prompt", *_GUIDES, *(key for key, _, _ in _GENERATION + _CONVERSATION)}
+
+
+def read_chat(source: bytes) -> ApiRequest:
+    body = _open(source)
+    body.require("messages")
+    body.take_fields(_CONVERSATION)
+    return _generation(body, [{}])
+
+
+def read_completion(source: bytes) -> ApiRequest:
+    body = _open(source)
+    body.require("prompt")
+    prompts = body.take("prompt", _read_prompts)
+    if body.take("echo", read_boolean):
+        body.set_field("exclude_input_in_output", False, "echo")
+    return _generation(body, prompts)
+
+
+def read_tokenize(source: bytes) -> ApiRequest:
+    body = _open(source)
+    if "messages" in body.left:
+        body.take_fields(_CONVERSATION)
+    else:
+        body.require("prompt")
+        body.take_fields([("prompt", "text_input", read_text)])
+    body.take_fields(_SPECIAL_TOKENS)
+    _refuse_what_is_left(body)
+    return ApiRequest([body.fields], body.client_names)
+
+
+def read_detokenize(source: bytes) -> tuple[list[int], bool]:
+    """The ids, and whether to skip special tokens."""
+    body = _open(source)
+    body.require("tokens")
+    ids, skip = body.take("tokens", read_ids), body.take("skip_special_tokens", read_boolean)
+    _refuse_what_is_left(body)
+    return ids, bool(skip)
+
+
+def _open(source: bytes) -> Body:
+    body = Body(source)
+    body.take("model", read_text)
+    body.client_names.update(text_input="prompt", prompt_ids="prompt")
+    # A guide that the client did not give comes from a forced call.
+    body.client_names.update(dict.fromkeys(_GUIDE_FIELDS, "tool_choice"))
+    return body
+
+
+def _generation(body: Body, prompts: Sequence[dict[str, Any]]) -> ApiRequest:
+    body.take_fields(_GENERATION)
+    _take_guide(body)
+    stream, include_usage = body.take("stream", read_boolean), body.take("stream_options", _read_include_usage)
+    if body.left.get("best_of") == body.fields.get("num_return_sequences", 1):
+        del body.left["best_of"]
+    _refuse_what_is_left(body)
+    return ApiRequest(
+        [body.fields | prompt for prompt in prompts], body.client_names, bool(stream), bool(include_usage)
+    )
+
+
+def _take_guide(body: Body) -> None:
+    guides = {key: guide for key, read in _GUIDES.items() if (guide := body.take(key, read))}
+    if len(guides) > 1:
+        raise ApiError(400, f"{' and '.join(guides)} each set a guide. Give only one.", next(iter(guides)))
+    for key, guide in guides.items():
+        for field, value in zip(_GUIDE_FIELDS, guide, strict=True):
+            body.set_field(field, value, key)
+
+
+def _read_include_usage(key: str, value: Any) -> bool:
+    if not isinstance(value, dict):
+        refuse(key, value, "an object")
+    if value.get("continuous_usage_stats"):
+        raise RequestError(f"{key}.continuous_usage_stats is not supported. Usage comes once, at the end.")
+    wanted = value.get("include_usage")
+    return wanted is not None and bool(read_boolean(f"{key}.include_usage", wanted))
+
+
+def _read_prompts(key: str, value: Any) -> list[dict[str, Any]]:
+    prompts = [value]
+    if isinstance(value, list) and value and isinstance(value[0], (str, list)):
+        prompts = value
+    if len(prompts) > _MOST_PROMPTS:
+        raise RequestError(f"{key} has {len(prompts)} prompts, over the limit of {_MOST_PROMPTS}.")
+    rows: list[dict[str, Any]] = []
+    for prompt in prompts:
+        if not prompt or not isinstance(prompt, (str, list)):
+            refuse(key, value, "text or token ids, or a list of either, and not empty")
+        if isinstance(prompt, str):
+            rows.append({"text_input": read_text(key, prompt)})
+        else:
+            rows.append({"prompt_ids": read_ids(key, prompt)})
+    return rows
+
+
+def _refuse_what_is_left(body: Body) -> None:
+    """Unless it asks for nothing."""
+    unknown = []
+    for key, value in body.left.items():
+        if key in _UNSUPPORTED:
+            neutral, advice = _UNSUPPORTED[key]
+            # `logprobs: 0` asks for something, though 0 == False.
+            if not any(value == one and isinstance(value, bool) == isinstance(one, bool) for one in neutral):
+                raise ApiError(400, f"{key} is not supported. {advice}", key, "unsupported_parameter")
+        elif key in _KEYS_OF_ANY_ROUTE:
+            raise ApiError(400, f"{key} does not apply to this request. Leave it out.", key)
+        elif key not in _LABELS:
+            unknown.append(key)
+    check_unknown_keys(unknown, frozenset(body.known - _LABELS), hints={})

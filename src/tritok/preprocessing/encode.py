@@ -1,0 +1,190 @@
+"""Encoding: text, token ids or a conversation -> the prompt's ids, cut to fit where the request asks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tritok.checkpoint.model import Checkpoint
+from tritok.checkpoint.tokenizer.fast import Ids
+from tritok.checkpoint.tokenizer.token_bytes import TokenBytes
+from tritok.errors import RequestError, blaming
+from tritok.preprocessing.chat import TemplateChat
+from tritok.preprocessing.layouts import LayoutChat
+from tritok.preprocessing.length import Capacity, truncate_ids, truncate_turns
+from tritok.preprocessing.media.expand import Expanded, Items, Media
+from tritok.preprocessing.media.parts import sources_of
+from tritok.preprocessing.media.plain import PlainChat
+from tritok.preprocessing.messages import Conversation, text_of
+from tritok.preprocessing.request import Request
+from tritok.preprocessing.words import check_id
+from tritok.settings import Settings
+
+Chat = TemplateChat | LayoutChat | PlainChat
+
+
+@dataclass(frozen=True)
+class Encoded:
+    # What the model sees.
+    ids: Ids
+    # What the engine is sent. One that runs the media processor itself gets a single placeholder for each item.
+    engine_ids: Ids
+    media: bytes = b""
+
+
+class Encoder:
+    def __init__(self, checkpoint: Checkpoint, capacity: Capacity, settings: Settings) -> None:
+        self._tokenizer = checkpoint.tokenizer
+        self._capacity = capacity
+        self._settings = settings
+        self.chat = _chat_of(checkpoint, settings)
+        self.media: Media | None = None
+        if checkpoint.modality:
+            self.media = Media(checkpoint, settings)
+        self._decoder_start = checkpoint.folder.model_value("decoder_start_token_id")
+        if not isinstance(self._decoder_start, int):
+            self._decoder_start = checkpoint.ids.pad.value
+
+    def encode(self, request: Request, conversation: Conversation | None) -> Encoded:
+        name = request.prompt_field
+        with blaming(name):
+            if conversation:
+                encoded = self._encode_chat(request, conversation)
+            else:
+                encoded = self._encode_text(request)
+            if len(encoded.ids) > self._capacity.max_input:
+                raise self._capacity.too_long(name, len(encoded.ids), request.truncate)
+            if not len(encoded.ids):
+                raise RequestError(f"{name} has no tokens. Give a prompt.")
+        return encoded
+
+    def decoder_ids(self, request: Request) -> list[int]:
+        """A decoder's prompt starts with its start token, and must not end as a whole text does."""
+        ids = self._tokenizer.encode(request.decoder_text_input or "")
+        if len(ids) > self._capacity.max_input:
+            raise self._capacity.too_long("decoder_text_input", len(ids))
+        if self._capacity.encoder_decoder:
+            return [self._decoder_start, *ids.tolist()]
+        if request.decoder_text_input:
+            return list(self._with_specials(ids, request).tolist())
+        return []
+
+    def text_of(self, ids: Ids, skip_special_tokens: bool) -> str:
+        text = self._tokenizer.decode(ids.tolist(), skip_special_tokens)
+        vocabulary = self._tokenizer.detokenizer
+        if isinstance(vocabulary, TokenBytes) and vocabulary.dummy_space:
+            return text.removeprefix(" ")
+        return text
+
+    def require_chat(self) -> Chat:
+        if self.chat is None:
+            raise RequestError(
+                "This checkpoint has no chat template, so it cannot take messages. "
+                "Send text_input, or serve with --chat-template FILE.",
+                "template",
+                fields=["messages", "text_input"],
+            )
+        return self.chat
+
+    def load_media(self, conversations: Sequence[Conversation]) -> None:
+        """Gets the files of one request's conversations."""
+        sources = [source for conversation in conversations for source in sources_of(conversation.messages)]
+        if self.media and sources:
+            self.media.load(sources)
+
+    def fit(self, request: Request, conversation: Conversation, budget: int = 0) -> tuple[Conversation, Ids, Items]:
+        """What `truncate` leaves of a conversation, its ids with one placeholder for each item, and the items."""
+        chat = self.require_chat()
+        if not request.truncate and not self._tokenizer.is_fast:
+            text = "".join(text_of(message["content"]) for message in conversation.messages)
+            self._capacity.refuse_if_huge("messages", text, self._tokenizer)
+        ids = chat.encode(conversation)
+        items: Items = {}
+        if self.media:
+            sources = sources_of(conversation.messages)
+            self.media.check_count("messages", ids, len(sources))
+            items = self.media.process(sources, request.mm_processor_kwargs or {})
+        if request.truncate:
+            budget = budget or self._capacity.budget(request.max_tokens)
+            if len(ids) + _growth(conversation, items) > budget:
+                conversation = truncate_turns(conversation, budget, lambda c: len(chat.encode(c)) + _growth(c, items))
+                ids = chat.encode(conversation)
+        return conversation, ids, items
+
+    def expand(self, conversation: Conversation, ids: Ids, items: Items) -> Expanded | None:
+        """None for a conversation without media."""
+        if not self.media or not items:
+            return None
+        kept = [items[source] for source in sources_of(conversation.messages)]
+        self.media.check_count("messages", ids, len(kept))
+        if not kept:
+            return None
+        return self.media.expand(ids, kept)
+
+    def _encode_chat(self, request: Request, conversation: Conversation) -> Encoded:
+        kept, ids, items = self.fit(request, conversation)
+        expanded = self.expand(kept, ids, items)
+        if not self.media or not expanded:
+            return Encoded(ids, ids)
+        return Encoded(expanded.ids, *self.media.for_engine(ids, expanded, request.mm_processor_kwargs or {}))
+
+    def _encode_text(self, request: Request) -> Encoded:
+        if request.text_input is None:
+            ids = self._given_ids(request)
+        else:
+            if not request.truncate:
+                self._capacity.refuse_if_huge("text_input", request.text_input, self._tokenizer)
+            ids = self._with_specials(self._tokenizer.encode(request.text_input), request)
+        if request.truncate:
+            ids = truncate_ids(ids, self._capacity.budget(request.max_tokens), self._tokenizer.prefix)
+        if self.media and request.text_input:
+            self.media.check_count("text_input", ids, 0)
+        return Encoded(ids, ids)
+
+    def _given_ids(self, request: Request) -> Ids:
+        assert request.prompt_ids
+        # Ids past the vocabulary select rows of a prompt table.
+        size = self._capacity.vocab_size + request.options.get("prompt_vocab_size", 0)
+        for extreme in (min(request.prompt_ids), max(request.prompt_ids)):
+            check_id("One of prompt_ids", extreme, min(size, 2**31))
+        ids = np.array(request.prompt_ids, dtype=np.int32)
+        if request.add_special_tokens:
+            return self._with_specials(ids, request)
+        return ids
+
+    def _with_specials(self, ids: Ids, request: Request) -> Ids:
+        """Exactly one BOS, whether or not the text brings its own."""
+        wanted = request.add_special_tokens
+        if wanted is None:
+            wanted = self._settings.add_special_tokens
+        if not wanted:
+            return ids
+        prefix, suffix = self._tokenizer.prefix, self._tokenizer.suffix
+        if prefix:
+            start = 0
+            while start < len(ids) and ids[start] in prefix:
+                start += 1
+            ids = np.concatenate([prefix, ids[start:]], dtype=np.int32)
+        if suffix and tuple(ids[-len(suffix) :]) != suffix:
+            ids = np.concatenate([ids, suffix], dtype=np.int32)
+        return ids
+
+
+def _chat_of(checkpoint: Checkpoint, settings: Settings) -> Chat | None:
+    template = None
+    if checkpoint.template:
+        template = TemplateChat(checkpoint.template, checkpoint.tokenizer, settings, checkpoint.modality)
+    if checkpoint.modality and checkpoint.modality.plain:
+        return PlainChat(checkpoint, template)
+    if checkpoint.layout:
+        return LayoutChat(checkpoint.layout, checkpoint.tokenizer)
+    return template
+
+
+def _growth(conversation: Conversation, items: Items) -> int:
+    """The ids that expanding the placeholders adds."""
+    if not items:
+        return 0
+    return sum(len(items[source].ids) - 1 for source in sources_of(conversation.messages))

@@ -1,0 +1,68 @@
+"""Measures a request as it was sent, and refuses one that is too large before it is parsed."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from tritok.checks import as_json_text, over_limit
+from tritok.fields import BY_SPELLING, Row
+from tritok.preprocessing.media.fetch import too_large
+from tritok.preprocessing.media.parts import mentions_media, sources_of
+from tritok.preprocessing.messages import AcceptedMedia, read_conversation
+from tritok.preprocessing.request import Request, check_values
+from tritok.settings import Settings
+
+
+def size_of(rows: Sequence[Row]) -> int:
+    """The bytes of a request's text. A token id counts as one."""
+    return sum(_size(name, value) for row in rows for name, value in row.items())
+
+
+def _size(name: str, value: Any) -> int:
+    if isinstance(value, bytes):
+        return len(value)
+    if isinstance(value, str):
+        return len(value.encode(errors="replace"))
+    if not isinstance(value, (dict, list, tuple)) or not value:
+        return 0
+    if isinstance(value, dict) or not BY_SPELLING[name].many:
+        return _size(name, as_json_text(name, value))
+    if isinstance(value[0], int):
+        return len(value)
+    return sum(_size(name, item) for item in value if isinstance(item, (str, bytes)))
+
+
+def check_row_count(rows: Sequence[Row], settings: Settings) -> None:
+    if len(rows) > settings.max_batch_rows:
+        raise over_limit("The number of prompts", len(rows), settings.max_batch_rows, "--max-batch-rows")
+
+
+def check_size(rows: Sequence[Row], settings: Settings, accepted: AcceptedMedia) -> None:
+    """Media does not count as text, since it has a limit of its own."""
+    check_row_count(rows, settings)
+    if size_of(rows) <= settings.max_prompt_bytes:
+        return
+    if mentions_media(rows):
+        size = sum(_size("messages", row.get("messages")) for row in rows)
+        # Base64 adds a third, and JSON may escape some of that.
+        if size <= settings.max_prompt_bytes + 2 * settings.max_media_bytes:
+            rows = [_without_media(row, settings, accepted) for row in rows]
+        elif accepted.kind:
+            raise too_large(f"about {size * 3 // 4}", settings)
+    size = size_of(rows)
+    if size > settings.max_prompt_bytes:
+        largest = max(rows[0], key=lambda name: sum(_size(name, row.get(name)) for row in rows))
+        what = f"The size in bytes of {largest} and the other text"
+        raise over_limit(what, size, settings.max_prompt_bytes, "--max-prompt-bytes", largest)
+
+
+def _without_media(row: Row, settings: Settings, accepted: AcceptedMedia) -> Row:
+    messages = check_values({"messages": row.get("messages")}, settings).get("messages")
+    if not messages:
+        return row
+    messages = read_conversation(Request(messages=messages), settings, accepted).messages
+    if not sources_of(messages):
+        return row
+    return {**row, "messages": json.dumps(messages, ensure_ascii=False, default=lambda _: "")}

@@ -1,0 +1,95 @@
+"""The `tritok_*` metrics, added up here until a host publishes them.
+
+Triton's histograms cannot take a sum of observations. So each is kept as the counters that Prometheus makes of one:
+`_bucket`, `_sum` and `_count`.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from tritok.errors import RequestError
+from tritok.postprocessing.reader import Delta
+from tritok.prompt import Prompt
+
+DESCRIPTIONS = {
+    "input_tokens_total": "Prompt tokens sent to the engine",
+    "output_tokens_total": "Generated tokens in replies",
+    "finished_total": "Replies, by finish reason",
+    "refusals_total": "Refused requests, by cause",
+    "preprocessing_seconds": "Time to turn a request into ids",
+    "time_to_first_token_seconds": "Time from a request's arrival to its first text",
+}
+# How often a host passes on what has been counted.
+FLUSH_SECONDS = 0.1
+_BOUNDS = (0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 10)
+
+
+class Series(NamedTuple):
+    name: str
+    # The part of a histogram.
+    suffix: str = ""
+    label: str = ""
+    label_value: str = ""
+
+
+class Metrics:
+    """Safe to use from any thread."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._amounts: dict[Series, float] = defaultdict(float)
+
+    def prepared(self, prompts: Iterable[Prompt], seconds: float) -> None:
+        self._observe("preprocessing_seconds", seconds)
+        self.add({Series("input_tokens_total"): sum(prompt.reply.num_input_tokens for prompt in prompts)})
+
+    def first_text(self, seconds: float) -> None:
+        self._observe("time_to_first_token_seconds", seconds)
+
+    def finished(self, reply: Delta) -> None:
+        self.add({Series("output_tokens_total"): reply.num_output_tokens})
+        if reply.finish_reason:
+            self._ended(reply.finish_reason)
+
+    def refused(self, error: RequestError) -> None:
+        self.add({Series("refusals_total", label="cause", label_value=error.cause): 1})
+
+    @contextlib.contextmanager
+    def counting_errors(self) -> Iterator[None]:
+        """Counts a request that ends in anything but a reply."""
+        try:
+            yield
+        except asyncio.CancelledError:
+            self._ended("cancelled")
+            raise
+        except RequestError as error:
+            self.refused(error)
+            raise
+        except Exception:
+            self._ended("error")
+            raise
+
+    def add(self, amounts: dict[Series, float]) -> None:
+        with self._lock:
+            for series, amount in amounts.items():
+                self._amounts[series] += amount
+
+    def take(self) -> dict[Series, float]:
+        """What has been added since the last call."""
+        with self._lock:
+            amounts, self._amounts = self._amounts, defaultdict(float)
+        return amounts
+
+    def _ended(self, reason: str) -> None:
+        self.add({Series("finished_total", label="reason", label_value=reason): 1})
+
+    def _observe(self, name: str, seconds: float) -> None:
+        amounts = {Series(name, "_bucket", "le", str(bound)): float(seconds <= bound) for bound in _BOUNDS}
+        amounts[Series(name, "_bucket", "le", "+Inf")] = 1
+        self.add(amounts | {Series(name, "_sum"): seconds, Series(name, "_count"): 1})

@@ -1,0 +1,158 @@
+"""The client of the `tensorrt_llm` slot. It speaks NVIDIA's tensor contract, whatever fills the slot."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tritok import contract
+from tritok.backends import TENSORRTLLM
+from tritok.errors import EngineError
+from tritok.guard.diagnose import explain
+from tritok.parsing import parse_boolean
+from tritok.prompt import Prompt
+from tritok.serving import tensors
+from tritok.serving.client import ModelInfo, Stream, TritonClient
+from tritok.serving.messages import add_scalar, as_type, infer_request, outputs_of, raw_outputs
+from tritok.serving.tensors import Array
+
+_RELAYED_TYPES = {tensor.name: tensors.DTYPES[tensor.type] for tensor in contract.RELAYED_OUTPUTS}
+
+
+@dataclass(slots=True)
+class Step:
+    """One response of the engine."""
+
+    # The new ids of each sequence that has some.
+    ids: dict[int, Sequence[int]]
+    last: bool
+    # Outputs that go to the client as they are, such as log-probabilities.
+    extras: dict[str, Array] = field(default_factory=dict)
+
+
+class Slot:
+    def __init__(self, client: TritonClient, runs_our_engine: bool) -> None:
+        self.client = client
+        self._runs_our_engine = runs_our_engine
+        self._engine: ModelInfo | None = None
+
+    async def generation(self, prompt: Prompt, passed: Mapping[str, Array]) -> Generation:
+        """Builds a request, and sends nothing yet. `passed` are the client's own tensors for the engine."""
+        if self._engine is None:
+            self._engine = await self.client.describe(contract.ENGINE)
+        engine = self._engine
+        # Any other model may declare `stop` only because it was put into a config of ours.
+        takes_stop = "stop" in engine.inputs and (self._runs_our_engine or engine.backend == TENSORRTLLM.name)
+        return Generation(self, engine, takes_stop, prompt, passed)
+
+    def forget_config(self) -> None:
+        self._engine = None
+
+
+class Generation:
+    """One prompt's request to the engine. Call `next_step` until one is the last, and `close` in any case."""
+
+    def __init__(
+        self, slot: Slot, engine: ModelInfo, takes_stop: bool, prompt: Prompt, passed: Mapping[str, Array]
+    ) -> None:
+        self.prompt = prompt
+        self._slot, self._client = slot, slot.client
+        self._engine, self._takes_stop = engine, takes_stop
+        self._stream: Stream | None = None
+        self._relays = any(name.startswith("return_") for name in prompt.options)
+        # Unstreamed, only a stop string needs the tokens early. A beam's earlier tokens can still change.
+        wants_steps = prompt.stream or (bool(prompt.reply.stop_strings) and not self._relays)
+        streaming = wants_steps and engine.decoupled and "beam_width" not in prompt.options
+
+        scalars = {**prompt.options, "input_lengths": len(prompt.ids)}
+        # How many ids of the prompt the engine puts before the reply.
+        self._echoed = 0
+        if streaming:
+            scalars["streaming"] = True
+        elif "exclude_input_in_output" in engine.inputs:
+            scalars["exclude_input_in_output"] = True
+        elif not parse_boolean(engine.parameters.get("exclude_input_in_output", "")):
+            self._echoed = len(prompt.decoder_ids or prompt.ids)
+        self._request = self._build_request(scalars, passed)
+
+    async def next_step(self) -> Step:
+        try:
+            if not self._engine.decoupled:
+                return self._read(await self._client.infer(self._request), last=True)
+            if self._stream is None:
+                self._stream = await self._start()
+            response = await self._stream.receive()
+            return self._read(response, last=not self._stream.busy)
+        except EngineError as error:
+            # The engine may have been loaded again, with other tensors.
+            self._slot.forget_config()
+            raise type(error)(f"{error} {explain(str(error))}".strip()) from None
+
+    def close(self, is_ending: bool) -> None:
+        """Stops the engine if it is still running. With `is_ending`, it is about to end by itself."""
+        stream, self._stream = self._stream, None
+        if stream is None:
+            return
+        if not self._takes_stop:
+            self._client.close_stream(stream, is_ending)
+            return
+        if stream.busy:
+            stream.send(self._stop_request())
+        self._client.return_stream(stream)
+
+    async def _start(self) -> Stream:
+        if self._takes_stop:
+            stream = await self._client.borrow_stream()
+        else:
+            stream = await self._client.open_stream()
+        stream.send(self._request)
+        return stream
+
+    def _build_request(self, scalars: Mapping[str, Any], passed: Mapping[str, Array]) -> Any:
+        arrays = {}
+        for name in tensors.needed_inputs(self.prompt):
+            if name not in scalars:
+                arrays[self._spelling(name)] = tensors.engine_input(name, [self.prompt])
+        for name, array in passed.items():
+            arrays[name] = as_type(array, self._engine.inputs[self._spelling(name)])
+        request = infer_request(contract.ENGINE, arrays)
+        for name, value in scalars.items():
+            spelling = self._spelling(name)
+            add_scalar(request, spelling, self._engine.inputs[spelling], value)
+        # `stop` finds a request by its id, which must be unique among all the engine's clients.
+        request.id = secrets.token_hex(12)
+        return request
+
+    def _spelling(self, name: str) -> str:
+        """What this engine calls an input."""
+        for spelling in (name, contract.OLD_NAMES.get(name, name)):
+            if spelling in self._engine.inputs:
+                return spelling
+        raise tensors.cannot_honour(name)
+
+    def _stop_request(self) -> Any:
+        """Triton demands the required inputs even here."""
+        request = infer_request(contract.ENGINE, {"input_ids": self.prompt.ids[None, :1]})
+        request.id = self._request.id
+        for name in ("input_lengths", "request_output_len", "stop"):
+            add_scalar(request, name, self._engine.inputs[name], 1)
+        return request
+
+    def _read(self, response: Any, last: bool) -> Step:
+        # This runs for every token, where numpy would cost more than decoding does.
+        raw = raw_outputs(response)
+        step = Step({}, last)
+        if "output_ids" not in raw:
+            return step
+        first_sequence = int.from_bytes(raw.get("sequence_index", b""), "little")
+        ids, lengths = memoryview(raw["output_ids"]).cast("i"), memoryview(raw["sequence_length"]).cast("i")
+        for beam, length in enumerate(lengths):
+            start = beam * (len(ids) // len(lengths))
+            step.ids[first_sequence + beam] = ids[start + self._echoed : start + length]
+        if self._relays:
+            for name, array in outputs_of(response).items():
+                if name in _RELAYED_TYPES:
+                    step.extras[name] = array.astype(_RELAYED_TYPES[name], copy=False)
+        return step

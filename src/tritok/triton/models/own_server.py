@@ -1,0 +1,56 @@
+"""Finds the Triton that runs this model, so that `ensemble` can call the other models over its gRPC port."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import socket
+
+import psutil
+
+from tritok.errors import EngineError, TritokError
+from tritok.parsing import parse_boolean
+from tritok.serving.client import TritonClient
+from tritok.serving.sharing import identify
+from tritok.triton.models.common import Model
+
+_ADVICE = (
+    "ensemble reaches the engine through its own Triton's gRPC port. Turn that on (in NVIDIA's OpenAI front end, with "
+    "--enable-kserve-frontends), name it with `tritok init --grpc-address`, or use --no-streaming."
+)
+_LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
+
+
+class OwnServer:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        parent = psutil.Process(os.getppid())
+        self.name = f"{socket.gethostname()}-{parent.pid}-{os.stat(f'/proc/{parent.pid}/ns/pid').st_ino}"
+        self.client = TritonClient(model.settings.grpc_address or _address_in(parent.cmdline()), _ADVICE)
+        self._is_confirmed = False
+        self._confirming = asyncio.Lock()
+
+    async def confirm(self) -> None:
+        """The address may be only a guess, and another Triton there would answer with another model's ids."""
+        async with self._confirming:
+            if self._is_confirmed:
+                return
+            identity = await identify(self.client, self._model.name, self._model.decoupled)
+            if identity is None or identity.server != self.name:
+                raise EngineError(f"The gRPC port at {self.client.address} belongs to another server. {_ADVICE}")
+            self._is_confirmed = True
+
+
+def _address_in(command: list[str]) -> str:
+    """From the command line of `tritonserver`, or of NVIDIA's OpenAI front end, which embeds it."""
+    flags = {}
+    for argument, following in zip(command, [*command[1:], ""], strict=False):
+        name, equals, value = argument.partition("=")
+        if not equals:
+            value = following
+        flags[name] = value
+    if parse_boolean(flags.get("--allow-grpc", "")) is False:
+        raise TritokError("ensemble reaches the engine over gRPC. Remove --allow-grpc=false, or use --no-streaming.")
+    host = flags.get("--grpc-address", "0.0.0.0")
+    port = flags.get("--grpc-port") or flags.get("--kserve-grpc-port") or "8001"
+    return f"{_LOOPBACK_FOR.get(host, host)}:{port}"
