@@ -51,6 +51,7 @@ LLMAPI = Backend(
     needs_weights=True,
     uses_llm_api=True,
     processes_media=True,
+    ignores_before={"min_p": (1, 4)},
 )
 TRANSFORMERS = Backend(
     "transformers", "hf.backend", needs_weights=True, needs_packages=("torch", "transformers"), extra="local"

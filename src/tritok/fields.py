@@ -123,6 +123,7 @@ _ROWS = (
     Field("prompt_vocab_size", "INT32", integer(0), OPTION, openai=()),
     Field("temperature", "FP32", number(0), SAMPLING, off=0, in_checkpoint=True, hints=("temp", "do_sample")),
     Field("top_p", "FP32", number(0, 1), SAMPLING, off=0, in_checkpoint=True, engine="runtime_top_p"),
+    Field("min_p", "FP32", number(0, 1), SAMPLING, off=0, in_checkpoint=True),
     Field("length_penalty", "FP32", number(), OPTION, engine="len_penalty"),
     Field("repetition_penalty", "FP32", number(0, above=True), OPTION, off=1, in_checkpoint=True),
     Field("presence_penalty", "FP32", number(), OPTION, off=0, in_checkpoint=True),

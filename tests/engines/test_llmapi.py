@@ -10,6 +10,7 @@ from PIL import Image
 from tritonclient.utils import InferenceServerException
 
 from tests.media.samples import asking
+from tests.support import nvidia
 from tests.support.data import ROOT, checkpoint, ids_of, make_folder
 from tests.support.server import Served, tritok, wait_for
 from tritok.checkpoint.model import Checkpoint
@@ -24,10 +25,11 @@ ARGUMENTS = "max_num_tokens: 32\nmax_seq_len: 64\nmax_beam_width: 2\nkv_cache_co
 
 
 class WithDouble(Served):
-    def __init__(self, folder, model, arguments):
+    def __init__(self, folder, model, arguments, more_path=""):
         (folder / "llm.yaml").write_text(arguments)
         self._calls = folder / "calls.jsonl"
-        environment = {"PYTHONPATH": str(ROOT / "tests/support/llm_double"), "LLM_DOUBLE_LOG": str(self._calls)}
+        path = os.pathsep.join([str(ROOT / "tests/support/llm_double"), more_path])
+        environment = {"PYTHONPATH": path, "LLM_DOUBLE_LOG": str(self._calls)}
         super().__init__(model, "--llm-args", folder / "llm.yaml", env=os.environ | environment)
 
     def calls(self, event="generate"):
@@ -76,6 +78,12 @@ def test_media_goes_to_llm_decoded_beside_one_placeholder_an_item(tmp_path):
     assert call["images"] == [[56, 56, 255, 0, 0], [84, 56, 0, 0, 255]]
     assert (call["prompt"].count(151655), call["mm_processor_kwargs"]) == (2, {"max_pixels": 50176})
     assert reply["num_input_tokens"] == len(call["prompt"]) - 2 + 4 + 6
+
+
+def test_min_p_reaches_a_release_that_acts_on_it(tmp_path, mistral):
+    newer = nvidia.install(tmp_path / "site", tensorrt_llm="1.4.0")["PYTHONPATH"]
+    with WithDouble(tmp_path, mistral, "{}", newer) as served:
+        assert served.asked(min_p=0.25)["min_p"] == 0.25
 
 
 def test_ids_go_in_and_sampling_is_explicit(server, mistral):
@@ -131,6 +139,7 @@ def test_bad_words_are_also_biased_away_since_the_sampler_may_ignore_them(server
         ({"bad_words": ["one two"]}, "bad_words"),
         ({"lora_task_id": 1}, "lora_task_id"),
         ({"return_context_logits": True}, "return_context_logits"),
+        ({"min_p": 0.1}, "cannot honour min_p. Leave it out, or serve on TensorRT-LLM 1.4"),
         ({"beam_width": 3}, "max_beam_width"),
         ({"text_input": " ".join(["one"] * 39)}, "40 tokens, over the limit of 32"),
     ],

@@ -87,6 +87,7 @@ def check_unstreamed(server, version):
     assert unseeded[0] != unseeded[1]
 
     assert texts(server.generate(text_input=TEXT, beam_width=2)) == [TEXT, "two three four five"]
+    assert "cannot honour min_p" in server.refusal(text_input=TEXT, min_p=0.1)
     assert "at most 3" in server.refusal(text_input=TEXT, beam_width=4)
     assert "40 tokens, over the limit of 32" in server.refusal(text_input=" ".join(["one"] * 39))
     guide = {"guided_decoding_guide_type": "regex", "guided_decoding_guide": "a+"}

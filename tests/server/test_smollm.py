@@ -122,6 +122,16 @@ def test_a_seed_repeats_whatever_the_neighbours_do(server, reference):
     assert len(set(texts)) == 4
 
 
+def test_min_p_samples_as_transformers_does(server, reference):
+    import torch
+
+    def ours(**options):
+        return server.generate(text_input=PROMPT, max_tokens=8, temperature=3.0, seed=7, **options)["text_output"]
+
+    torch.manual_seed(7)
+    assert ours(min_p=0.3) == reference(PROMPT, 8, do_sample=True, temperature=3.0, top_k=0, min_p=0.3) != ours()
+
+
 def test_options_reach_the_model(server, reference, expected):
     def text(**options):
         return server.generate(text_input=PROMPT, max_tokens=LIMIT, **options)["text_output"]

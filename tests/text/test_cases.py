@@ -7,8 +7,8 @@ from functools import cache
 import pytest
 
 from tests.support.data import checkpoint, make_folder, shared
-from tritok.cli import main
 from tritok import processor
+from tritok.cli import main
 
 CHECKPOINTS = [
     *("chatglm3-6b", "glm-4-9b-chat", "llama-2-chat", "llama-3-instruct", "mistral-7b-instruct-v0.2", "qwen-7b"),

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.support.data import assistant, checkpoint, edited, ids_of, make_folder, prepare, preprocessor, system, user
+from tests.support.nvidia import make_engine
 from tests.support.server import tritok
 from tritok import RequestError, TritokError
 from tritok.fields import FIELDS, Role
@@ -92,6 +93,21 @@ def test_unset_sampling_options_come_from_the_checkpoint(mistral):
         "seed": 0,
     }
     assert options(qwen)["seed"] != options(qwen)["seed"]
+
+
+def test_min_p_asks_for_sampling_and_an_engine_that_lacks_it_refuses_it(mistral, tmp_path, caplog):
+    assert prepare(mistral, **HI, min_p=0.1).options.items() >= {("min_p", 0.1), ("runtime_top_k", 0)}
+    assert "min_p" not in prepare(mistral, **HI, min_p=0, temperature=1).options
+
+    folder = make_folder(tmp_path / "model", {"generation_config.json": {"do_sample": True, "min_p": 0.05}}, mistral)
+    assert prepare(folder, **HI).options["min_p"] == 0.05
+    on_engine = {"engine": str(make_engine(tmp_path / "engine"))}
+    # The checkpoint's own default must not have every request refused.
+    assert "min_p" not in prepare(folder, on_engine, **HI).options
+    assert "has no min_p" in caplog.text
+    assert prepare(folder, on_engine, **HI, min_p=0.1, temperature=0).options["runtime_top_k"] == 1
+    with pytest.raises(RequestError, match="cannot honour min_p"):
+        prepare(folder, on_engine, **HI, min_p=0.1)
 
 
 class TestLength:

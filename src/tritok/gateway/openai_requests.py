@@ -70,7 +70,6 @@ _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "modalities": ((["text"],), "Replies are text."),
     "truncate_prompt_tokens": ((), "Set truncate to true."),
     "use_beam_search": ((False,), "Use beam_width on Triton's /generate."),
-    "min_p": ((0,), "Use top_p or top_k."),
     "typical_p": ((1,), "Use top_p or top_k."),
     **dict.fromkeys(("max_new_tokens", "max_output_tokens", "max_length"), ((), "Use max_tokens.")),
     **dict.fromkeys(("stop_words", "stop_sequences"), (([],), "Use stop.")),

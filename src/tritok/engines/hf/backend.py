@@ -27,6 +27,7 @@ _MOST_LOGITS_BYTES = 512 * MIB
 # Options that `generate` takes as they are when it samples: the engine's name, and that of `generate`.
 _SAMPLING_ARGUMENTS = {
     "runtime_top_k": "top_k",
+    "min_p": "min_p",
 }
 
 

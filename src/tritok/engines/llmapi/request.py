@@ -13,6 +13,7 @@ from tritok.errors import RequestError, show
 # Options that `SamplingParams` takes as they are: the engine's name, and its own.
 PLAIN_FIELDS = {
     "min_tokens": "min_tokens",
+    "min_p": "min_p",
     "len_penalty": "length_penalty",
     "repetition_penalty": "repetition_penalty",
     "presence_penalty": "presence_penalty",

@@ -44,6 +44,7 @@ class SamplingParams:
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
+    min_p: float | None = None
     seed: int | None = None
     min_tokens: int | None = None
     repetition_penalty: float | None = None
