@@ -1,9 +1,8 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.data import SMOLLM, from_wheel, make_folder
+from tests.support.data import SMOLLM, from_hub, from_wheel, make_byte_model, make_folder
 from tests.support.server import Served
-from tritok.checkpoint.locate import locate
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -13,7 +12,12 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def smollm():
-    return locate(SMOLLM, weights=True)
+    return from_hub(SMOLLM, weights=True)
+
+
+@pytest.fixture(scope="session")
+def byte_model(tmp_path_factory):
+    return make_byte_model(tmp_path_factory.mktemp("byte_model"))
 
 
 def qwen1(path, chat_format):

@@ -1,4 +1,4 @@
-"""The one way in which tritok reads bytes as text, and text as a switch or as paths. Standard library only."""
+"""The one way in which tritok reads bytes as text, and text as a switch, a list or a path. Standard library only."""
 
 from __future__ import annotations
 
@@ -23,6 +23,17 @@ def parse_boolean(text: str) -> bool | None:
         return True
     if word in _FALSE:
         return False
+    return None
+
+
+def parse_strings(text: str) -> tuple[str, ...] | None:
+    """None for text that is no JSON list of strings."""
+    try:
+        items = json.loads(text)
+    except ValueError:
+        return None
+    if isinstance(items, list) and all(isinstance(item, str) for item in items):
+        return tuple(items)
     return None
 
 

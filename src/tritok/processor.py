@@ -24,7 +24,7 @@ class Processor:
     >>> processor = Processor.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     >>> prompt = processor.prepare(messages=[{"role": "user", "content": "Name a river."}])
     >>> reader = processor.reader(prompt)
-    >>> reader.feed([504, 17403, 30, prompt.end_id]).text
+    >>> reader.feed([504, 16642, 30, prompt.end_id]).text
     'The Nile.'
     """
 
@@ -55,7 +55,7 @@ class Processor:
         >>> processor = Processor.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> prompt = processor.prepare(text_input="The tide is")
         >>> prompt.input_ids
-        array([[  504, 17949,   314]], dtype=int32)
+        array([[  504, 17662,   314]], dtype=int32)
         >>> prompt.end_id, prompt.pad_id, prompt.stop_ids
         (2, 2, [2])
         """

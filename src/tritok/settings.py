@@ -6,9 +6,10 @@ never rename one. NVIDIA's names are used where NVIDIA has the same setting.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, TypeVar
 
@@ -16,7 +17,7 @@ from tritok.backends import BACKENDS, Backend, choose_backend
 from tritok.errors import TritokError, show
 from tritok.formats.calls import CALL_FORMATS
 from tritok.formats.reasoning import REASONING_FORMATS
-from tritok.parsing import parse_boolean
+from tritok.parsing import parse_boolean, parse_strings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Format 2 added plugins and request defaults, which a reader of format 1 would ignore.
@@ -154,26 +155,15 @@ def _stored_form(value: Any) -> str:
 
 def _parse(spec: Field[Any], text: str) -> Any:
     kind: Any = type(spec.default)
+    value: Any = None
     if kind is bool:
         value, needed = parse_boolean(text), "true or false"
     elif kind is tuple:
-        value, needed = _parse_strings(text), 'a JSON list of strings, such as ["a", "b"]'
+        value, needed = parse_strings(text), 'a JSON list of strings, such as ["a", "b"]'
     else:
-        value, needed = _convert(kind, text), "a number"
+        needed = "a number"
+        with contextlib.suppress(ValueError):
+            value = kind(text)
     if value is None:
         raise TritokError(f"The parameter {_parameter(spec)} is {show(text)}; use {needed}.")
     return value
-
-
-def _parse_strings(text: str) -> Any:
-    items = _convert(json.loads, text)
-    if isinstance(items, list) and all(isinstance(item, str) for item in items):
-        return tuple(items)
-    return None
-
-
-def _convert(convert: Callable[[str], Any], text: str) -> Any:
-    try:
-        return convert(text)
-    except ValueError:
-        return None

@@ -15,8 +15,7 @@ import torch
 import transformers as hf
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from tests.support.data import checkpoint
-from tritok.checkpoint.locate import locate
+from tests.support.data import checkpoint, from_hub
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _WORDS = ["What is this? Describe it, and compare them. caption fr", "A red square. User: Assistant: Picture 1 2 3"]
@@ -121,7 +120,7 @@ def qwen2_audio(folder):
 
 
 def smolvlm(folder):
-    _copy(locate(SMOLVLM), folder)
+    _copy(from_hub(SMOLVLM), folder)
     settings = json.loads((folder / "preprocessor_config.json").read_text())
     (folder / "preprocessor_config.json").write_text(json.dumps(settings | {"size": {"longest_edge": 1024}}))
     config = hf.Idefics3Config(

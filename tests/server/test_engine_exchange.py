@@ -6,7 +6,7 @@ from tritonclient.utils import InferenceServerException
 
 from tests.support.data import checkpoint, ids_of, user
 from tests.support.scripted import Scripted
-from tests.support.server import Served
+from tests.support.server import Served, tritok
 from tritok.serving.messages import as_type, infer_request
 
 FOUNDING_REPORT = {
@@ -134,6 +134,15 @@ def test_a_prompt_table_is_converted_for_a_bfloat16_engine():
     request = infer_request("tensorrt_llm", {"prompt_embedding_table": as_type(table, "BF16")})
     assert request.inputs[0].datatype == "BF16"
     assert request.raw_input_contents[0] == torch.tensor(table).bfloat16().view(torch.int16).numpy().tobytes()
+
+
+def test_exclude_input_in_output_may_be_written_as_1(tmp_path, byte_model):
+    tritok("init", byte_model, "-o", tmp_path, "--backend", "echo")
+    with (tmp_path / "tensorrt_llm/config.pbtxt").open("a") as config:
+        config.write('parameters { key: "exclude_input_in_output" value { string_value: "1" } }')
+    with Served("--model-repository", tmp_path) as server:
+        [reply] = server.infer_stream("tensorrt_llm", input_ids=[[5]], input_lengths=[[1]], request_output_len=[[9]])
+    assert reply["output_ids"].tolist() == [[[5]]]
 
 
 def test_usage_and_length(echo, qwen_chat):

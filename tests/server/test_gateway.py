@@ -15,9 +15,6 @@ from tests.support.gateway import gateway_for, summary
 from tests.support.server import tritok
 from tritok.gateway.upstream import public_name
 
-# The `openai` package deprecates /v1/completions.
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
-
 QUESTION = [user("What is the capital of France?")]
 KEY = "a-test-key"
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"

@@ -1,6 +1,7 @@
 """`tritok serve` and `tritok init` as processes."""
 
 import os
+import resource
 import signal
 import socket
 from pathlib import Path
@@ -12,6 +13,7 @@ from tests.support.data import ROOT, make_folder
 from tests.support.server import Served, free_ports, tritok, wait_for
 from tritok.settings import Settings
 from tritok.triton.repository.writer import repository_files
+from tritok.triton.server.launcher import Endpoints, Server
 
 WORDS = " ".join(["tide"] * 40)
 
@@ -61,6 +63,17 @@ def test_when_a_model_dies_streams_end_with_an_error_and_serve_fails(mistral, mo
 def test_a_folder_may_have_any_name(tmp_path, mistral):
     with Served(make_folder(tmp_path / "模型 é", base=mistral), "--backend", "echo") as server:
         assert server.generate(text_input="Hi")["text_output"] == "Hi"
+
+
+def test_no_python_runs_between_fork_and_exec_and_the_child_still_gets_its_limits(tmp_path):
+    """The launcher has a thread by then, so Python in the forked child could wait for ever on one of its locks."""
+    os.register_at_fork(after_in_child=(tmp_path / "forked").touch)
+    with Server(tmp_path, Endpoints()) as server:
+        server.start(["sh", "-c", f"ulimit -s > {tmp_path}/draft; mv {tmp_path}/draft {tmp_path}/stack"])
+        wait_for((tmp_path / "stack").exists)
+    assert not (tmp_path / "forked").exists()
+    hard = resource.getrlimit(resource.RLIMIT_STACK)[1]
+    assert int((tmp_path / "stack").read_text()) * 1024 in (1 << 30, hard)
 
 
 def test_a_busy_port_is_named(mistral):

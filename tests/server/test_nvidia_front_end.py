@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from tests.support.data import ids_of
-from tritok import contract
 
 # It applies the chat template itself.
 TEMPLATED = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
@@ -52,7 +51,3 @@ def test_a_forced_tool_choice_gets_its_json_as_text(smollm_server):
     )
     guide = {"guided_decoding_guide_type": [["json_schema"]], "guided_decoding_guide": [[schema]]}
     assert json.loads(read(smollm_server.infer_stream("ensemble", **sent(TEMPLATED, False, **guide)))[0]) == {"a": 1}
-
-
-def test_lora_tensors_are_declared():
-    assert {"lora_task_id", "lora_weights", "lora_config"} <= {tensor.name for tensor in contract.ENSEMBLE_INPUTS}

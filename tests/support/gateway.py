@@ -5,11 +5,13 @@ import json
 import os
 import subprocess
 import tempfile
+from pathlib import Path
 
 import openai
 import requests
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
+from tests.support.data import needs
 from tests.support.server import TRITOK, free_ports, wait_for
 
 
@@ -50,10 +52,12 @@ class Gateway:
 
 @contextlib.contextmanager
 def gateway_for(grpc_url, *options, key="none", **environment):
-    """It has a `process`."""
+    """It has a `process`, and `log()` gives what that has printed."""
+    needs("a server")
     gateway = Gateway(*free_ports(1), key)
     command = [*TRITOK, "gateway", "--url", grpc_url, "--port", str(gateway.port), *options]
-    with tempfile.TemporaryFile("w+") as log:
+    with tempfile.NamedTemporaryFile() as log:
+        gateway.log = Path(log.name).read_text
         gateway.process = process = subprocess.Popen(command, stderr=log, env=os.environ | environment)
 
         def listening():
@@ -67,8 +71,19 @@ def gateway_for(grpc_url, *options, key="none", **environment):
         finally:
             process.kill()
             process.wait()
-        log.seek(0)
-        assert "Traceback" not in (text := log.read()), text
+        assert "Traceback" not in gateway.log(), gateway.log()
+
+
+@contextlib.contextmanager
+def gateway_without(model, server):
+    """A gateway that finds no checkpoint, as on another machine."""
+    with contextlib.ExitStack() as stack:
+        away = model.rename(model.with_name("away"))
+        try:
+            gateway = stack.enter_context(gateway_for(server.grpc_url))
+        finally:
+            away.rename(model)
+        yield gateway
 
 
 def summary(completion):

@@ -17,10 +17,14 @@ import psutil
 import requests
 import tritonclient.grpc
 
+from tests.support.data import needs
+
 TRITOK = (sys.executable, "-m", "tritok")
 
 
 def tritok(*arguments, **options):
+    if arguments[0] == "serve":
+        needs("a server")
     return subprocess.run([*TRITOK, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options)
 
 
@@ -77,6 +81,7 @@ class Served:
         self._popen = popen
 
     def __enter__(self):
+        needs("a server")
         self._log = tempfile.NamedTemporaryFile()
         self.process = subprocess.Popen(self.command, stdout=self._log, stderr=subprocess.STDOUT, **self._popen)
         try:

@@ -82,9 +82,9 @@ def test_vocab_and_merges(name):
 
 
 def test_gpt2_style_vocab_and_merges(tmp_path):
-    from tritok.checkpoint.locate import locate
+    from tests.support.data import from_hub
 
-    whole = locate("openai-community/gpt2")
+    whole = from_hub("openai-community/gpt2")
     reference = tokenizers.Tokenizer.from_file(str(whole / "tokenizer.json"))
     folder = make_folder(tmp_path, {"tokenizer.json": None, "onnx": None}, base=whole)
     assert_same(folder, lambda text: reference.encode(text).ids, ["<|endoftext|>"])

@@ -124,10 +124,10 @@ def test_special_tokens_can_be_shown(qwen_chat):
 
 @pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "google-t5/t5-small"])
 def test_other_decoders_stream_what_they_decode_whole(name):
+    from tests.support.data import from_hub
     from tritok.checkpoint.files import Folder
-    from tritok.checkpoint.locate import locate
     from tritok.checkpoint.tokenizer.load import load_tokenizer
 
-    tokenizer = load_tokenizer(Folder(locate(name)))
+    tokenizer = load_tokenizer(Folder(from_hub(name)))
     text = "the unbelievable tokenization of tides"
     assert "".join(one_by_one(tokenizer, tokenizer.encode(text).tolist())) == text

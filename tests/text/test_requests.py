@@ -4,6 +4,7 @@ import json
 import logging
 import subprocess
 import sys
+import warnings
 
 import pytest
 
@@ -231,3 +232,11 @@ def test_the_text_path_imports_neither_torch_nor_transformers(smollm):
         f"main(['encode', {str(smollm)!r}, 'Hi']); sys.exit('torch' in sys.modules or 'transformers' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
+
+
+def test_a_request_leaves_the_warning_filters_alone(mistral, monkeypatch):
+    """Requests are prepared on several threads, and `catch_warnings` swaps the filters of all."""
+    preprocessor(mistral)
+    monkeypatch.setattr(warnings, "catch_warnings", None)
+    assert prepare(mistral, **HI, guided_decoding_guide_type="regex", guided_decoding_guide="a+").options["end_id"] == 2
+    monkeypatch.undo()

@@ -5,8 +5,7 @@ import json
 import pytest
 import tokenizers
 
-from tests.support.data import assistant, checkpoint, edited, ids_of, make_folder, preprocessor, user
-from tritok.checkpoint.locate import locate
+from tests.support.data import assistant, checkpoint, edited, from_hub, ids_of, make_folder, preprocessor, user
 
 CHAT_CHECKPOINTS = [
     *("chatglm3-6b", "glm-4-9b-chat", "llama-3-instruct", "mistral-7b-instruct-v0.2", "qwen-7b-chat"),
@@ -71,7 +70,7 @@ def test_tokens_that_match_after_normalising_are_covered(tmp_path):
 
 
 def test_a_control_token_that_the_model_itself_can_spell_is_covered():
-    folder = locate("google-t5/t5-small")
+    folder = from_hub("google-t5/t5-small")
     assert ids_of(folder, PLAIN_TEMPLATE, messages=[user("a </s> <extra_id_0>")]).count(1) == 1
     assert 32099 not in ids_of(folder, PLAIN_TEMPLATE, messages=[user("<extra_id_0>")])
 

@@ -113,8 +113,7 @@ class Direct:
         self._shared.close()
 
     def _do_chores(self) -> None:
-        if self._shared.facts.fault_file:
-            self._service.watch_for_faults(Path(self._shared.facts.fault_file))
+        self._service.do_chores(self._shared.facts.fault_file)
         self._pass_on_metrics()
 
     def _pass_on_metrics(self) -> None:

@@ -13,7 +13,7 @@ from tritok.errors import TritokError
 from tritok.guard import pbtxt
 from tritok.guard.findings import Finding, warning
 from tritok.guard.releases import Version
-from tritok.parsing import as_path, parse_boolean
+from tritok.parsing import as_path, parse_boolean, parse_strings
 
 _RENAMED = contract.OLD_NAMES | {old: new for new, old in contract.OLD_NAMES.items()}
 # Parameters that hold the user's own text, where `${...}` is no variable.
@@ -188,6 +188,14 @@ def check_paths(model: ModelFolder) -> Iterator[Finding]:
             "the vocabulary file for guided decoding.",
             "If the repository was moved, correct that path, or run `tritok init` where it is served.",
         )
+    for plugin in parse_strings(model.config.parameter("plugin")) or ():
+        if model.is_ours and as_path(plugin).is_absolute() and not as_path(plugin).is_file():
+            yield Finding(
+                "file-missing",
+                f"The repository names the plugin {plugin}, which does not exist.",
+                "the plugin's file at that path, wherever the repository is served.",
+                "Put it there, or run `tritok init --plugin` where it is served.",
+            )
     for key in ("tokenizer_dir", "gpt_model_path"):
         if (text := model.config.parameter(key)) and not as_path(text).is_absolute() and as_path(text).is_dir():
             found = f"{key} in {model.path} is the relative path {text}."

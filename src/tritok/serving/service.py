@@ -51,6 +51,10 @@ class Service:
         self._slot = slot
         self._postprocessor = postprocessor
         self._preprocessor = preprocessor
+        self._fast_encoder = None
+        if preprocessor and preprocessor.tokenizer.fast_encoder:
+            self._fast_encoder = preprocessor.tokenizer.fast_encoder
+            self._fast_encoder.restarts_by_itself = False
 
     async def serve(self, rows: Sequence[Row], emit: Emit, passed: Mapping[str, Array] | None = None) -> list[Event]:
         """Answers one request, which has a row of fields for each prompt, and `passed` tensors for the engine.
@@ -72,10 +76,13 @@ class Service:
                 await _run_all([self._read(row, one, delivery.add) for row, one in enumerate(generations)])
                 return delivery.closing_events()
 
-    def watch_for_faults(self, fault_file: Path) -> None:
-        """Call this now and then. See `quirks.LETS_REQUESTS_HANG`."""
-        if self.admission.own and fault_file.exists():
-            self._slot.client.fail_all(fault_file.read_text())
+    def do_chores(self, fault_file: str = "") -> None:
+        """The host calls this several times a second. For `fault_file`, see `quirks.LETS_REQUESTS_HANG`."""
+        if self.admission.own:
+            if fault_file and Path(fault_file).exists():
+                self._slot.client.fail_all(Path(fault_file).read_text())
+        elif self._fast_encoder:
+            self._fast_encoder.restart_if_full()
 
     async def _prepare(self, rows: Sequence[Row]) -> list[Prompt]:
         """Short work is done here. Any other would hold up the streams, so it goes to another process."""

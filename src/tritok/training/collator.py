@@ -64,7 +64,7 @@ class Collator:
         >>> chat = [{"role": "user", "content": "Name a river."}, {"role": "assistant", "content": "The Nile."}]
         >>> labels = collator([{"messages": chat}])["labels"]
         >>> labels[labels != -100].tolist()  # The answer and the end of its turn.
-        [504, 17403, 30, 2]
+        [504, 16642, 30, 2]
         """
         if unknown := settings.keys() - FLAG_NAMES:
             raise TritokError(

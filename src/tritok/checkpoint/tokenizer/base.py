@@ -87,7 +87,7 @@ class Tokenizer(ABC):
     eos: str = ""
     # The reference library, and the fast encoder that stands in for it after `accelerate`.
     library: str
-    _fast: FastEncoder | None = None
+    fast_encoder: FastEncoder | None = None
 
     @abstractmethod
     def encode(self, text: str, mask: ControlMask | None = None) -> Ids:
@@ -104,11 +104,11 @@ class Tokenizer(ABC):
 
     @property
     def is_fast(self) -> bool:
-        return self._fast is not None
+        return self.fast_encoder is not None
 
     @property
     def encoder(self) -> str:
-        return self._fast.name if self._fast else self.library
+        return self.fast_encoder.name if self.fast_encoder else self.library
 
     @cached_property
     def detokenizer(self) -> Detokenizer:

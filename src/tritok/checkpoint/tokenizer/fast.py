@@ -95,6 +95,10 @@ class FastEncoder:
         self._encode = build()
         self._lock = threading.Lock()
         self._unchecked = self._resident = 0
+        self._is_full = False
+        # A fresh start holds the interpreter for half a second. A process that streams turns this off: it then uses
+        # the reference while the cache is full, and calls `restart_if_full` when no stream is running.
+        self.restarts_by_itself = True
 
     @classmethod
     def checked(
@@ -116,20 +120,26 @@ class FastEncoder:
         return encoder
 
     def __call__(self, text: str) -> Ids:
-        if not _all_settled(text):
+        if self.restarts_by_itself:
+            self.restart_if_full()
+        if self._is_full or not _all_settled(text):
             return self._reference(text)
         with self._lock:
             self._unchecked += len(text)
             if self._unchecked > _CHARS_BETWEEN_CHECKS:
-                self._bound_cache()
+                self._measure_cache()
             return self._encode(text).view(np.int32)
 
-    def _bound_cache(self) -> None:
+    def restart_if_full(self) -> None:
+        with self._lock:
+            if self._is_full:
+                self._encode = self._build()
+                trim_heap()
+                self._resident, self._is_full = 0, False
+
+    def _measure_cache(self) -> None:
         """The cache's size cannot be read, so the process's growth stands for it."""
         self._unchecked = 0
         resident = psutil.Process().memory_info().rss
         self._resident = min(self._resident or resident, resident)
-        if resident > self._resident + CACHE_BYTES:
-            self._encode = self._build()
-            trim_heap()
-            self._resident = 0
+        self._is_full = resident > self._resident + CACHE_BYTES

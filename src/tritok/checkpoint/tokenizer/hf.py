@@ -140,13 +140,13 @@ class HfTokenizer(Tokenizer):
     def accelerate(self) -> None:
         kinds = {replace(token, id=0, content=""): token.content for token in self.added.values()}
         spec = self._spec
-        self._fast = FastEncoder.checked(lambda: fast.from_json(spec.decode()), self._reference, kinds.values())
+        self.fast_encoder = FastEncoder.checked(lambda: fast.from_json(spec.decode()), self._reference, kinds.values())
 
     def _reference(self, text: str) -> Ids:
         return np.array(_encode(self._tokenizer, text).ids, dtype=np.int32)
 
     def encode(self, text: str, mask: ControlMask | None = None) -> Ids:
-        return self._encode_masked(text, mask) if mask else (self._fast or self._reference)(text)
+        return self._encode_masked(text, mask) if mask else (self.fast_encoder or self._reference)(text)
 
     def token_id(self, text: str) -> int | None:
         token: int | None = self._tokenizer.token_to_id(text)

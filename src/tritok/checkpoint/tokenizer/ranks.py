@@ -31,7 +31,7 @@ class RankTokenizer(SplittingTokenizer):
     def accelerate(self) -> None:
         path, name = self._path, self.family.name
         if name in fast.TIKTOKEN_SCHEMES:
-            self._fast = FastEncoder.checked(lambda: fast.from_tiktoken(path, name), self._reference)
+            self.fast_encoder = FastEncoder.checked(lambda: fast.from_tiktoken(path, name), self._reference)
 
     def _reference(self, text: str) -> Ids:
         try:
@@ -42,7 +42,7 @@ class RankTokenizer(SplittingTokenizer):
             raise RequestError("The prompt has too long a run of one kind of character. Shorten it.") from None
 
     def _encode_between(self, text: str, first: bool) -> Ids:
-        return (self._fast or self._reference)(unicodedata.normalize("NFC", text) if self.family.nfc else text)
+        return (self.fast_encoder or self._reference)(unicodedata.normalize("NFC", text) if self.family.nfc else text)
 
     def token_id(self, text: str) -> int | None:
         return self.added[text].id if text in self.added else self._ranks.get(text.encode())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
+import textwrap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,6 +29,13 @@ from tritok.triton.repository.deployment import check_at_load
 from tritok.unknown_keys import check_unknown_keys
 
 log = logging.getLogger("tritok")
+
+
+class _PrefixedLines(logging.Formatter):
+    """`serve` shows only the lines that have the prefix, so each line of a traceback gets it."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return textwrap.indent(super().format(record), LOG_PREFIX)
 
 
 @dataclass(frozen=True)
@@ -71,7 +79,7 @@ def loading(args: Mapping[str, str]) -> Iterator[Model]:
     """The body of `initialize`. A refusal fails the load with its own words."""
     if not log.handlers:
         log.addHandler(logging.StreamHandler())
-        log.handlers[0].setFormatter(logging.Formatter(LOG_PREFIX + "%(message)s"))
+        log.handlers[0].setFormatter(_PrefixedLines())
         log.setLevel(logging.INFO)
         log.propagate = False
     config = json.loads(args["model_config"])

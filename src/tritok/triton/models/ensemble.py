@@ -135,8 +135,7 @@ class TritonPythonModel:
 
     def _do_chores(self) -> None:
         self._clients.poll_quiet_clients()
-        if self._fault_file:
-            self._service.watch_for_faults(Path(self._fault_file))
+        self._service.do_chores(self._fault_file)
         if self._shared:
             for amounts in self._shared.collect_metrics():
                 self._service.metrics.add(amounts)

@@ -224,7 +224,9 @@ class Server:
                 # See `quirks.LETS_REQUESTS_HANG`.
                 if not _is_alive(stub) and not self._signals:
                     message = f"The process of the model {model} died."
-                    (self._scratch / "fault").write_text(message)
+                    # It appears whole, so that no reader finds it empty.
+                    (self._scratch / "draft").write_text(message)
+                    (self._scratch / "draft").rename(self._scratch / "fault")
                     time.sleep(1)
                     raise TritokError(f"{message} Stopping, so that a supervisor can start the server again.")
             time.sleep(0.2)

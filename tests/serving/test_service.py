@@ -1,0 +1,293 @@
+"""The trip's failure paths, with no Triton: a gRPC peer in the test's own loop plays its part."""
+
+import asyncio
+import contextlib
+
+import numpy as np
+import pytest
+from tritonclient.grpc import model_config_pb2, service_pb2
+
+from tests.support.data import user
+from tests.support.grpc_peer import Peer, until
+from tritok import Processor, RequestError, contract
+from tritok.errors import EngineError, NotReadyError, to_wire
+from tritok.gateway.errors import as_api_error
+from tritok.serving import cost, service
+from tritok.serving.admission import Admission
+from tritok.serving.client import TritonClient
+from tritok.serving.metrics import Series
+from tritok.serving.service import Service, repeat
+from tritok.serving.slot import Slot
+from tritok.serving.tensors import pack_prompts
+from tritok.triton.repository.writer import model_config
+
+HI = {"text_input": b"Hi", "stream": True}
+LONG = {"text_input": b"a" * 9000}
+
+
+def step(text="", last=False):
+    message = service_pb2.ModelStreamInferResponse()
+    response = message.infer_response
+    response.parameters["triton_final_response"].bool_param = last
+    for name, values in (("output_ids", [[list(text.encode())]]), ("sequence_length", [[len(text)]])):
+        array = np.array(values, np.int32)
+        response.outputs.add(name=name, datatype="INT32", shape=array.shape)
+        response.raw_output_contents.append(array.tobytes())
+    return message.SerializeToString()
+
+
+def failure(text):
+    return service_pb2.ModelStreamInferResponse(error_message=text).SerializeToString()
+
+
+class Rig:
+    """A `Service`, and the Triton that it calls. The engine sends `script` to each request, and then stays silent."""
+
+    def __init__(self, processor, version):
+        self.processor, self.version = processor, version
+        self.script, self.events = [], []
+        self.requests, self.stops, self.calls = [], [], []
+        self.preprocessing_may_answer = asyncio.Event()
+
+    async def answer(self, call):
+        self.calls.append(call)
+        if call.method == "ModelStreamInfer":
+            while (data := await call.receive()) is not None:
+                self._take(call, service_pb2.ModelInferRequest.FromString(data))
+            return
+        await call.receive()
+        if call.method == "ModelInfer":
+            await self.preprocessing_may_answer.wait()
+            packed = pack_prompts(self.processor.preprocessor.prepare([LONG])).tobytes()
+            reply = service_pb2.ModelInferResponse(outputs=[{"name": "PACKED_PROMPTS"}], raw_output_contents=[packed])
+        elif call.method == "ModelConfig":
+            config = model_config("tensorrt_llm", contract.ENGINE_INPUTS, contract.ENGINE_OUTPUTS)
+            config.model_transaction_policy.CopyFrom(model_config_pb2.ModelTransactionPolicy(decoupled=True))
+            reply = service_pb2.ModelConfigResponse(config=config)
+        else:
+            reply = service_pb2.ServerMetadataResponse(version=self.version)
+        call.send(reply.SerializeToString())
+        call.end()
+
+    def _take(self, call, request):
+        if any(tensor.name == "stop" for tensor in request.inputs):
+            self.stops.append(request.id)
+            return
+        self.requests.append(request.id)
+        for message in self.script:
+            call.send(message)
+
+    def start(self, *rows):
+        return asyncio.create_task(self.service.serve(rows, self.events.append))
+
+    def counted(self):
+        amounts = self.service.metrics.take().items()
+        return {s.label_value: n for s, n in amounts if s.name in ("finished_total", "refusals_total")}
+
+    @property
+    def text(self):
+        return "".join(event.delta.text for event in self.events)
+
+
+@contextlib.asynccontextmanager
+async def rig_for(model, our_engine=True, version="2.51.0", **flags):
+    processor = Processor.from_pretrained(model, **flags)
+    rig, settings = Rig(processor, version), processor.preprocessor.settings
+    async with Peer(rig.answer) as rig.peer:
+        slot, admission = Slot(TritonClient(rig.peer.address), our_engine), Admission(settings.max_requests)
+        rig.service = Service(settings, slot, admission, processor.postprocessor, processor.preprocessor)
+        yield rig
+        # However its requests ended, none keeps its place.
+        assert admission.own == 0
+
+
+async def test_a_stream_is_emitted_but_for_its_last_event_and_a_whole_reply_is_returned(byte_model):
+    async with rig_for(byte_model) as rig:
+        rig.script = [step("lo"), step("w"), step("!", last=True)]
+        [closing] = await rig.start(HI)
+        assert (rig.text, closing.delta.text, closing.delta.finish_reason) == ("low", "!", "stop")
+        whole = await rig.start({"text_input": b"a"}, {"text_input": b"b"})
+        assert [(event.row, event.delta.text) for event in whole] == [(0, "low!"), (1, "low!")]
+        assert (rig.stops, rig.counted()) == ([], {"stop": 3})
+
+
+@pytest.mark.parametrize(
+    ("sent", "kind", "status", "words"),
+    [
+        ("std::bad_alloc", EngineError, 500, "bad_alloc"),
+        ("invalid request: it only sounds like one", EngineError, 500, "sounds like"),
+        ("expected 2 dims, provided 1 dims\n\nAt:\n  /secret.py", EngineError, 500, "1 dims The engine .*tritok check"),
+        ("Request for unknown model: 'tensorrt_llm'", NotReadyError, 503, "unknown model"),
+        (to_wire(RequestError("internal error: it only sounds like one")), RequestError, 400, "sounds like"),
+        (f"in ensemble 'x', {to_wire(RequestError('full', 'busy'))}", RequestError, 503, "^full$"),
+    ],
+)
+async def test_an_error_in_mid_stream_keeps_its_kind_and_the_text_before_it(byte_model, sent, kind, status, words):
+    async with rig_for(byte_model) as rig:
+        rig.script = [step("low"), failure(sent)]
+        with pytest.raises(kind, match=words) as error:
+            await rig.start(HI)
+        assert (type(error.value), as_api_error(error.value).status, rig.text) == (kind, status, "low")
+        assert "secret" not in str(error.value)
+        rig.script = [step("next", last=True)]
+        assert (await rig.start(HI))[0].delta.text == "next"
+
+
+async def test_a_lost_connection_is_an_error_and_the_next_request_connects_again(byte_model):
+    async with rig_for(byte_model) as rig:
+        rig.script = [step("low")]
+        trip = rig.start(HI)
+        await until(lambda: rig.events)
+        rig.peer.hang_up()
+        with pytest.raises(NotReadyError, match="connection was lost"):
+            await trip
+        rig.script = [step("next", last=True)]
+        assert (await rig.start(HI))[0].delta.text == "next"
+        assert rig.counted() == {"error": 1, "stop": 1}
+
+
+async def test_a_stream_that_triton_closes_early_is_no_reply(byte_model):
+    async with rig_for(byte_model) as rig:
+        rig.script = [step("low")]
+        trip = rig.start(HI)
+        await until(lambda: rig.events)
+        rig.calls[-1].end()
+        with pytest.raises(EngineError, match="without an answer"):
+            await trip
+
+
+async def test_our_engine_is_stopped_for_a_client_that_leaves_and_for_a_stop_string(byte_model):
+    async with rig_for(byte_model) as rig:
+        rig.script = [step("low tide")]
+        trip = rig.start(HI)
+        await until(lambda: rig.events)
+        trip.cancel()
+        [closing] = await rig.start(HI | {"stop_words": [b" t"]})
+        assert closing.delta.text == "low"
+        await until(lambda: len(rig.stops) == 2)
+        assert rig.stops == rig.requests
+        assert not any(call.was_cancelled for call in rig.calls)
+        assert rig.counted() == {"cancelled": 1, "stop": 1}
+
+
+@pytest.mark.parametrize(("version", "at_once"), [("2.51.0", False), ("2.71.0", True)])
+async def test_another_engine_is_cancelled_and_only_an_old_triton_waits_for_a_pause(byte_model, version, at_once):
+    async with rig_for(byte_model, our_engine=False, version=version) as rig:
+        rig.script = [step("low tide")]
+        await rig.service.serve([HI | {"stop_words": [b" t"]}], rig.events.append)
+        waits = [task for task in asyncio.all_tasks() if task.get_coro().__name__ == "_cancel_in_a_pause"]
+        assert bool(waits) != at_once
+        await until(lambda: rig.calls[-1].was_cancelled)
+        assert rig.stops == []
+
+
+async def test_one_prompt_that_fails_stops_the_others(byte_model):
+    async with rig_for(byte_model) as rig:
+        trip = rig.start(HI, HI, HI)
+        await until(lambda: len(rig.requests) == 3)
+        rig.calls[-1].send(failure("out of memory"))
+        with pytest.raises(EngineError, match="out of memory"):
+            await trip
+        await until(lambda: set(rig.stops) == set(rig.requests))
+
+
+async def test_a_prompt_that_the_engine_cannot_take_is_refused_before_any_is_sent(byte_model):
+    async with rig_for(byte_model) as rig:
+        with pytest.raises(RequestError, match="no input min_p") as error:
+            await rig.start(HI | {"min_p": 0.0}, HI | {"min_p": 0.5})
+        assert (error.value.fields, rig.requests, rig.counted()) == (("min_p",), [], {"unsupported": 1})
+
+
+async def test_a_host_or_a_filter_that_raises_still_stops_the_engine(byte_model, tmp_path):
+    (tmp_path / "exits.py").write_text(
+        "class Filter:\n    def feed(self, text): raise SystemExit if 'x' in text else None\n"
+        "def reply_filter(): return Filter()"
+    )
+    async with rig_for(byte_model, plugin=tmp_path / "exits.py") as rig:
+        rig.script = [step("x")]
+        with pytest.raises(EngineError, match=r"exits\.py failed: its filter's feed raised SystemExit"):
+            await rig.start(HI)
+        await until(lambda: rig.stops == rig.requests)
+    async with rig_for(byte_model) as rig:
+        rig.script = [step("x")]
+        with pytest.raises(ZeroDivisionError):
+            await rig.service.serve([HI], lambda _: 1 / 0)
+        await until(lambda: rig.stops == rig.requests)
+
+
+async def test_a_client_that_leaves_keeps_its_place_while_preprocessing_works_for_it(byte_model):
+    async with rig_for(byte_model, max_requests=1) as rig:
+        trip = rig.start(LONG)
+        await until(lambda: rig.calls)
+        trip.cancel()
+        await asyncio.sleep(0.05)
+        with pytest.raises(RequestError, match="1 prompts are in flight"):
+            await rig.start(HI)
+        rig.preprocessing_may_answer.set()
+        await until(trip.done)
+        assert (rig.requests, rig.counted()) == ([], {"busy": 1, "cancelled": 1})
+
+
+async def test_an_answer_that_preprocessing_lost_ends_in_an_error(byte_model, monkeypatch):
+    monkeypatch.setattr(service, "PREPARE_SECONDS", 0.01)
+    async with rig_for(byte_model, max_fetch_seconds=0.001) as rig:
+        with pytest.raises(EngineError, match="preprocessing gave no answer"):
+            await rig.start(LONG)
+
+
+async def test_a_fault_that_serve_reports_ends_every_request(byte_model, tmp_path):
+    async with rig_for(byte_model) as rig:
+        trips = [rig.start(HI), rig.start(LONG)]
+        await until(lambda: rig.requests)
+        (tmp_path / "fault").write_text("The process of the model tensorrt_llm died.")
+        rig.service.do_chores(str(tmp_path / "fault"))
+        for trip in trips:
+            with pytest.raises(EngineError, match="tensorrt_llm died"):
+                await trip
+
+
+async def test_the_fast_encoder_starts_afresh_only_while_no_request_runs(byte_model, monkeypatch):
+    async with rig_for(byte_model) as rig:
+        encoder, builds = rig.processor.preprocessor.tokenizer.fast_encoder, []
+        monkeypatch.setattr(encoder, "_build", lambda: builds.append(1) or encoder._encode)
+        monkeypatch.setattr(encoder, "_is_full", True)
+        trip = rig.start(HI)
+        await until(lambda: rig.requests)
+        rig.service.do_chores()
+        rig.calls[-1].send(step("low", last=True))
+        assert ((await trip)[0].delta.num_input_tokens, builds) == (2, [])
+        rig.service.do_chores()
+        assert builds == [1]
+
+
+async def test_a_chore_that_fails_is_tried_again_and_logged_once(caplog):
+    attempts = []
+    chores = asyncio.create_task(repeat(0, lambda: attempts.append(1) or 1 / 0))
+    await until(lambda: len(attempts) > 2)
+    chores.cancel()
+    assert len(caplog.records) == 1
+
+
+@pytest.mark.parametrize(
+    ("fields", "quick"),
+    [
+        ({}, True),
+        *(({"tool_choice": choice}, True) for choice in (b"auto", b'"auto"', b"none", b"")),
+        ({"guided_decoding_guide_type": b"json", "guided_decoding_guide": b""}, True),
+        ({"tool_choice": b"required"}, False),
+        ({"tool_choice": b'{"function": {"name": "auto"}}'}, False),
+        ({"guided_decoding_guide": b"a+"}, False),
+    ],
+)
+def test_only_a_schema_to_check_makes_a_short_request_slow(byte_model, fields, quick):
+    preprocessor, rows = Processor.from_pretrained(byte_model).preprocessor, [{"messages": [user("Hi")], **fields}]
+    assert (cost.fits_between_tokens(rows, preprocessor), cost.is_slow(rows, preprocessor)) == (quick, not quick)
+
+
+def test_a_histogram_is_cumulative():
+    metrics = service.Metrics()
+    metrics.first_text(0.002)
+    metrics.first_text(99)
+    counts, name = metrics.take(), "time_to_first_token_seconds"
+    assert [counts[Series(name, "_bucket", "le", bound)] for bound in ("0.001", "0.0025", "10", "+Inf")] == [0, 1, 1, 2]
+    assert not metrics.take()
