@@ -49,6 +49,12 @@ def test_curl(server, reference):
     assert json.loads(done.stdout)["text_output"] == reference(PROMPT, 50)
 
 
+def test_the_readmes_curl(server):
+    line = next(line for line in (ROOT / "README.md").read_text().splitlines() if line.startswith("curl"))
+    done = subprocess.run(line.replace("localhost:8000", server.url), shell=True, capture_output=True)
+    assert "Paris" in json.loads(done.stdout)["text_output"]
+
+
 def test_the_printed_curl_line_works(server):
     line = next(line for line in server.log.splitlines() if line.startswith("  curl"))
     assert "Paris" in json.loads(subprocess.run(line, shell=True, capture_output=True).stdout)["text_output"]

@@ -30,9 +30,10 @@ def test_the_examples_in_the_docstrings_run(smollm, name):
     assert (runner.failures, runner.tries > 0) == (0, True)
 
 
-def test_the_readmes_example_runs(smollm):
-    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.strip() == "The Nile."
+@pytest.mark.parametrize(("page", "printed"), [("README.md", "The Nile."), ("docs/python.md", "is Paris.")])
+def test_the_examples_in_the_docs_run(smollm, page, printed):
+    [code] = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert printed in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
 
 
 def test_it_imports_neither_triton_nor_torch(byte_model):

@@ -213,8 +213,10 @@ def check_postprocessing_is_used(models: dict[str, ModelFolder]) -> Iterator[Fin
     first = models.get(contract.PREPROCESSING, ensemble)
     for key in last.stored():
         value = last.config.parameter(key)
-        # Tokenizers that differ have a finding of their own.
-        if value and key != "tokenizer_dir" and value not in (ensemble.stored().get(key), first.stored().get(key)):
+        # Tokenizers that differ have a finding of their own, and a format is no edit.
+        if key in ("tokenizer_dir", "tritok_format"):
+            continue
+        if value and value not in (ensemble.stored().get(key), first.stored().get(key)):
             changed.append(f"the parameter {key}")
     if changed:
         yield warning(
