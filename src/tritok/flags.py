@@ -19,7 +19,7 @@ FLAG_NAMES = frozenset(spec.name for spec in fields(Settings))
 
 
 def settings_from_flags(flags: Mapping[str, Any]) -> Settings:
-    """None leaves a flag out. A template or YAML file is stored as its text, and a plugin as its full path."""
+    """None leaves a flag out. A plugin is stored as its full path, and any other file as its text."""
     values = {}
     for name, value in flags.items():
         if name not in FLAG_NAMES:
@@ -32,6 +32,8 @@ def settings_from_flags(flags: Mapping[str, Any]) -> Settings:
     template = values.get("chat_template", "")
     if template and "{{" not in template and "{%" not in template:
         values["chat_template"] = read_text(Path(template).expanduser())
+    if values.get("reply_format"):
+        values["reply_format"] = read_text(Path(values["reply_format"]).expanduser())
     if values.get("llm_args"):
         values["llm_args"] = read_text(Path(values["llm_args"]).expanduser())
     plugins = values.get("plugin", ())

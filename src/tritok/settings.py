@@ -15,8 +15,7 @@ from typing import Any, TypeVar
 
 from tritok.backends import BACKENDS, Backend, choose_backend
 from tritok.errors import TritokError, show
-from tritok.formats.calls import CALL_FORMATS
-from tritok.formats.reasoning import REASONING_FORMATS
+from tritok.formats import REASONING_PARSERS, TOOL_PARSERS
 from tritok.parsing import parse_boolean, parse_strings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -47,12 +46,10 @@ class Settings:
     trust_remote_code: bool = _setting(False, "run the checkpoint's own Python where tritok cannot do without")
     add_special_tokens: bool = _setting(True, "by default, leave BOS off a text_input")
     skip_special_tokens: bool = _setting(True, "by default, keep special tokens in replies")
-    tool_parser: str = _setting(
-        "auto",
-        "the format of tool calls",
-        choices=("auto", "none", *sorted(CALL_FORMATS)),
-    )
-    reasoning_parser: str = _setting("auto", "the format of reasoning", choices=("auto", "none", *REASONING_FORMATS))
+    tool_parser: str = _setting("auto", "the format of tool calls", choices=("auto", "none", *TOOL_PARSERS))
+    reasoning_parser: str = _setting("auto", "the format of reasoning", choices=("auto", "none", *REASONING_PARSERS))
+    reply_format: str = _setting("", "a file that says how the model writes reasoning and calls", metavar="FILE")
+    trust_assistant_turns: bool = _setting(False, "read every control string in earlier assistant turns as a token")
     allowed_media_hosts: str = _setting("", "comma-separated hosts from which media URLs may be fetched")
     plugin: tuple[str, ...] = _setting(
         (), "a Python file or module that edits requests or filters replies; repeatable", metavar="FILE"

@@ -111,10 +111,15 @@ class Reader:
             text = self._tools.feed(text)
         return self._recorded(Delta(self._filter.feed(text), thought))
 
-    def finish(self) -> Delta:
-        """Gives what was held back, the finish reason and the calls. Call it at the end, however the reply ended."""
+    def finish(self, *, cut: bool = False) -> Delta:
+        """Gives what was held back, the finish reason and the calls. Call it at the end, however the reply ended.
+
+        `cut` says that the engine ended the reply for its length, which it may do before `max_tokens`.
+        """
         if self._last.finish_reason:
             return Delta()
+        if cut and not self._ending:
+            self._ending = _Ending.LENGTH
         delta = Delta(finish_reason="stop", num_input_tokens=self._plan.num_input_tokens, num_output_tokens=self._count)
         text = ""
         if self._ending is not _Ending.STOP_STRING:

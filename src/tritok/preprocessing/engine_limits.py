@@ -15,7 +15,21 @@ from tritok.guard.runtime import find_runtime
 from tritok.guard.verdict import VERSION_VARIABLE
 from tritok.parsing import add_pythonpath
 from tritok.preprocessing.length import Capacity
+from tritok.preprocessing.request import Request
+from tritok.prompt import Prompt
 from tritok.settings import Settings
+
+
+class EngineRules:
+    """Refuses the requests that this engine would ignore in part, or be harmed by."""
+
+    def __init__(self, settings: Settings, repository: Path | None = None) -> None:
+        self.missing_options = missing_options(settings, repository)
+        # Whether a guide may be one of xgrammar's structural tags. Every engine that has guides takes EBNF.
+        self.takes_structural_tags = False
+
+    def apply(self, request: Request, prompt: Prompt) -> None:
+        """The last step in preparing a prompt. Raises `RequestError`."""
 
 
 def engine_capacity(settings: Settings, repository: Path | None = None) -> Capacity | None:

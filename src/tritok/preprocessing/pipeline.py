@@ -14,7 +14,7 @@ from tritok.fields import Row
 from tritok.plugins import Plugin
 from tritok.preprocessing import words
 from tritok.preprocessing.encode import Encoded, Encoder
-from tritok.preprocessing.engine_limits import engine_capacity, missing_options
+from tritok.preprocessing.engine_limits import EngineRules, engine_capacity
 from tritok.preprocessing.guides import requested_guide
 from tritok.preprocessing.length import Capacity
 from tritok.preprocessing.media.expand import check_array_size
@@ -36,12 +36,12 @@ class Preprocessor:
         self.tokenizer = self.checkpoint.tokenizer
         self.tokenizer.accelerate()
         self.capacity = Capacity.resolve(self.checkpoint, settings, engine_capacity(settings, repository))
+        self.engine = EngineRules(settings, repository)
         self.settings = _with_size_limits(settings, self.capacity)
         self.encoder = Encoder(self.checkpoint, self.capacity, self.settings)
         self.planner = ReplyPlanner(self.checkpoint, settings, self.encoder.chat)
         self._accepted = _accepted_media(self.checkpoint)
-        self.missing_options = missing_options(settings, repository)
-        self._sampling = Sampling(self.checkpoint, self.missing_options)
+        self._sampling = Sampling(self.checkpoint, self.engine)
         self._replays_prompt = settings.backend_row.replays_prompt
         try:
             self.validator = Validator(self.settings, self._accepted, plugins)
@@ -58,7 +58,9 @@ class Preprocessor:
             encoded = self.encoder.encode(request, conversation)
             # The engine's input is padded to the largest row.
             check_array_size(len(rows) * len(encoded.media))
-            prompts.append(self._plan(request, conversation, encoded))
+            prompt = self._plan(request, conversation, encoded)
+            self.engine.apply(request, prompt)
+            prompts.append(prompt)
         return prompts
 
     def normalise(self, requests: Sequence[Request]) -> list[Conversation | None]:

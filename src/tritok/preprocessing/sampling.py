@@ -10,6 +10,7 @@ from typing import Any
 from tritok.checkpoint.model import Checkpoint
 from tritok.errors import RequestError
 from tritok.fields import FIELDS, OPTIONS, Role
+from tritok.preprocessing.engine_limits import EngineRules
 from tritok.preprocessing.request import Request
 
 log = logging.getLogger(__name__)
@@ -19,8 +20,8 @@ _LEAST_TEMPERATURE = 1e-5
 
 
 class Sampling:
-    def __init__(self, checkpoint: Checkpoint, missing: Mapping[str, str]) -> None:
-        """`missing` has each option that the engine cannot act on, and what would change that."""
+    def __init__(self, checkpoint: Checkpoint, engine: EngineRules) -> None:
+        missing = engine.missing_options
         self._missing = missing
         self._samples_by_default = checkpoint.do_sample
         self._defaults = dict(checkpoint.sampling)

@@ -93,7 +93,7 @@ def fingerprint(processor: Processor) -> str:
         preprocessor.settings,
         preprocessor.settings.backend_row.name,
         preprocessor.capacity,
-        preprocessor.missing_options,
+        preprocessor.engine.missing_options,
         [plugin.digest for plugin in processor.plugins],
         files,
     )
