@@ -1,12 +1,11 @@
 """What can fill the `tensorrt_llm` slot: a row for each backend. Standard library only.
 
-Other modules ask a row what its backend can do, and never go by its name.
+Other modules ask a row how its backend works, and never go by its name. `abilities` has the options that each acts on.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -31,17 +30,13 @@ class Backend:
     processes_media: bool = False
     # Its reply is the prompt, so a reply may begin with a stop id that only opens a turn.
     replays_prompt: bool = False
-    # An input that TensorRT-LLM accepts and ignores, and the first release that acts on it.
-    ignores_before: Mapping[str, Release] = field(default_factory=dict)
+    # The families of models, by `model_type`, that it is known not to load.
+    lacks_models: tuple[str, ...] = ()
 
     @property
     def is_native(self) -> bool:
         """Whether this is NVIDIA's C++ backend, which runs a built engine and takes only NVIDIA's tensors."""
         return not self.module
-
-    def ignored_inputs(self, release: Release | None) -> set[str]:
-        """An unknown release is taken for an old one."""
-        return {name for name, first in self.ignores_before.items() if release is None or release < first}
 
 
 TENSORRTLLM = Backend("tensorrtllm", takes_media=False)
@@ -51,7 +46,7 @@ LLMAPI = Backend(
     needs_weights=True,
     uses_llm_api=True,
     processes_media=True,
-    ignores_before={"min_p": (1, 4)},
+    lacks_models=("emu3", "ernie4_5_vl_moe", "fuyu", "idefics3", "paligemma", "qwen2_audio", "smolvlm"),
 )
 TRANSFORMERS = Backend(
     "transformers", "hf.backend", needs_weights=True, needs_packages=("torch", "transformers"), extra="local"
@@ -59,7 +54,7 @@ TRANSFORMERS = Backend(
 ECHO = Backend("echo", "echo", replays_prompt=True)
 BACKENDS = {backend.name: backend for backend in (TENSORRTLLM, LLMAPI, TRANSFORMERS, ECHO)}
 # For a request that brings media to a backend without `takes_media`.
-MEDIA_ADVICE = f"Serve the model with --backend {LLMAPI.name}."
+MEDIA_ADVICE = f"Serve the model with --backend {LLMAPI.name}, or {TRANSFORMERS.name} if TensorRT-LLM lacks its family."
 
 
 def choose_backend(name: str, engine_folder: str) -> Backend:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from tritok import fields
+from tritok.abilities import first_on_engines
 from tritok.backends import Release
 
 PREPROCESSING, POSTPROCESSING, ENGINE = "preprocessing", "postprocessing", "tensorrt_llm"
@@ -60,13 +61,13 @@ ENGINE_INPUTS = (
     _ragged("prompt_embedding_table", "FP16", MATRIX),
     _ragged("lora_weights", "FP16", MATRIX),
     _ragged("lora_config", "INT32", (-1, 3)),
-    _ragged("prompt_table_extra_ids", "UINT64", MANY, since=(0, 13)),
-    *_scalars("INT32", "num_return_sequences", since=(0, 14)),
+    _ragged("prompt_table_extra_ids", "UINT64", MANY, since=first_on_engines("prompt_table_extra_ids")),
+    *_scalars("INT32", "num_return_sequences", since=first_on_engines("num_return_sequences")),
     *_scalars("BOOL", "exclude_input_in_output", since=(0, 14)),
     *_scalars("BOOL", "return_kv_cache_reuse_stats", since=(0, 16), until=(0, 18)),
-    *_scalars("BOOL", "return_perf_metrics", since=(0, 19)),
-    _ragged("guided_decoding_guide_type", "STRING", ONE, since=(0, 19)),
-    _ragged("guided_decoding_guide", "STRING", ONE, since=(0, 19)),
+    *_scalars("BOOL", "return_perf_metrics", since=first_on_engines("return_perf_metrics")),
+    _ragged("guided_decoding_guide_type", "STRING", ONE, since=first_on_engines("guided_decoding_guide_type")),
+    _ragged("guided_decoding_guide", "STRING", ONE, since=first_on_engines("guided_decoding_guide")),
     *_scalars("UINT64", "random_seed", until=(0, 19)),
     *_scalars("INT32", "min_length", until=(0, 19)),
     *_scalars("UINT64", "seed", since=(0, 20)),
@@ -106,6 +107,9 @@ ENGINE_OUTPUTS = (
     *RELAYED_OUTPUTS,
     *INDEX_OUTPUTS,
 )
+# tritok's own backends also say, for each beam, if the engine ran out of room before `request_output_len`.
+CUT_SHORT = Tensor("cut_short", "BOOL", MANY)
+PYTHON_ENGINE_OUTPUTS = (*ENGINE_OUTPUTS, CUT_SHORT)
 
 # The whole of NVIDIA's C++ backend: the above, and what only its direct clients and NVIDIA's own models send.
 NATIVE_INPUTS = (

@@ -104,6 +104,7 @@ _ROWS = (
     Field("logit_bias", "STRING", _OBJECT, json=dict, engine="embedding_bias"),
     Field("guided_decoding_guide_type", "STRING", word, openai=(), hints=("response_format",)),
     Field("guided_decoding_guide", "STRING", json_text, openai=()),
+    Field("lora_name", "STRING", word, OPTION, off="", openai=(), hints=("adapter", "adapter_id", "lora")),
     Field("stop_words", "STRING", _WORDS, many=True, stock="STOP_WORDS_DICT", engine="stop_words_list",
           openai=("stop",), hints=("stop_sequences",)),
     Field("bad_words", "STRING", _WORDS, many=True, stock="BAD_WORDS_DICT", engine="bad_words_list"),

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from tritok.checkpoint.adapters import pin_adapter
 from tritok.checkpoint.files import read_text
 from tritok.checks import as_json_text
 from tritok.errors import RequestError, TritokError, show
@@ -16,10 +19,12 @@ from tritok.settings import Settings
 from tritok.unknown_keys import refuse_if_misspelt
 
 FLAG_NAMES = frozenset(spec.name for spec in fields(Settings))
+# What names and values have, and a file's name has not.
+_YAML_SIGNS = re.compile(r"^\s*\{|:\s|=")
 
 
 def settings_from_flags(flags: Mapping[str, Any]) -> Settings:
-    """None leaves a flag out. A plugin is stored as its full path, and any other file as its text."""
+    """None leaves a flag out. A plugin or an adapter is stored as its full path, and any other file as its text."""
     values = {}
     for name, value in flags.items():
         if name not in FLAG_NAMES:
@@ -35,13 +40,29 @@ def settings_from_flags(flags: Mapping[str, Any]) -> Settings:
     if values.get("reply_format"):
         values["reply_format"] = read_text(Path(values["reply_format"]).expanduser())
     if values.get("llm_args"):
-        values["llm_args"] = read_text(Path(values["llm_args"]).expanduser())
-    plugins = values.get("plugin", ())
-    if isinstance(plugins, str):
-        plugins = [plugins]
-    values["plugin"] = tuple(pin_plugin(os.fspath(plugin)) for plugin in plugins)
+        values["llm_args"] = _inline_or_from_file(values["llm_args"])
+    values["plugin"] = tuple(pin_plugin(plugin) for plugin in _listed(values.get("plugin", ())))
+    values["lora"] = tuple(pin_adapter(adapter) for adapter in _listed(values.get("lora", ())))
+    values["engine_param"] = tuple(_listed(values.get("engine_param", ())))
     values["request_defaults"] = as_json_text("request_defaults", values.get("request_defaults", ""))
     return Settings(**values)
+
+
+def _listed(given: Any) -> list[str]:
+    """The values of a repeatable flag. From Python, it may also be one value, or a mapping for `KEY=VALUE`."""
+    if isinstance(given, str):
+        return [given]
+    if isinstance(given, Mapping):
+        return [f"{key}={value}" for key, value in given.items()]
+    return [os.fspath(value) for value in given]
+
+
+def _inline_or_from_file(given: Any) -> str:
+    if not isinstance(given, str):
+        return json.dumps(given)
+    if os.path.exists(given) or not _YAML_SIGNS.search(given):
+        return read_text(Path(given).expanduser())
+    return given
 
 
 def _unknown_flag(name: str) -> TritokError:

@@ -19,7 +19,7 @@ from tritok.formats import REASONING_PARSERS, TOOL_PARSERS
 from tritok.parsing import parse_boolean, parse_strings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# Format 2 added plugins and request defaults, which a reader of format 1 would ignore.
+# Format 2 added plugins, request defaults, adapters and reply formats, which a reader of format 1 would ignore.
 FORMAT_VERSION = 2
 MIB = 1 << 20
 
@@ -60,7 +60,15 @@ class Settings:
     engine: str = _setting("", "a built TensorRT-LLM engine folder", "engine", parameter="gpt_model_path")
     runtime_version: str = _setting("", "the TensorRT-LLM release to write for, if not the one here", "engine")
     skip_version_check: bool = _setting(False, "go on although the guard fails", "engine")
-    llm_args: str = _setting("", "llmapi: a YAML file of arguments for tensorrt_llm.LLM", "engine", metavar="FILE")
+    engine_param: tuple[str, ...] = _setting(
+        (), "tensorrtllm: a parameter of NVIDIA's C++ backend; repeatable", "engine", metavar="KEY=VALUE"
+    )
+    llm_args: str = _setting(
+        "", "llmapi: arguments for tensorrt_llm.LLM, as a YAML file or inline YAML or JSON", "engine", metavar="YAML"
+    )
+    lora: tuple[str, ...] = _setting(
+        (), "a PEFT adapter that requests can choose by its name; repeatable", "engine", metavar="NAME=DIR"
+    )
     dtype: str = _setting(
         "auto",
         "transformers: the weights' type",
@@ -83,6 +91,7 @@ class Settings:
     max_word_bytes: int = _limit(1024, "size of one such word")
     max_template_bytes: int = _limit(0, "a template's output (default: twice --max-prompt-bytes)")
     max_template_seconds: float = _limit(2.0, "time to render a template")
+    max_guide_seconds: float = _limit(10.0, "time for xgrammar to compile a guide")
     max_requests: int = _limit(1024, "prompts in flight in `ensemble` and the gateway together")
     max_media_items: int = _limit(16, "images and audio clips in one request")
     max_media_bytes: int = _limit(32 * MIB, "media in one request, as sent or fetched")

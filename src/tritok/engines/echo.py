@@ -32,7 +32,8 @@ class EchoBackend:
     encoder_decoder = False
     # Each next token is certain, so sampling has nothing to change. A checkpoint's defaults must not be refused.
     honours = SAMPLING_OPTIONS.union(
-        [row.engine_name for row in OPTIONS if row.role is Role.SAMPLING], ["return_log_probs", "multimodal_data"]
+        [row.engine_name for row in OPTIONS if row.role is Role.SAMPLING],
+        ["return_log_probs", "multimodal_data", "lora_name"],
     )
 
     def __init__(self, vocab_size: int, step_seconds: float = 0.0, openers: Collection[int] = ()) -> None:

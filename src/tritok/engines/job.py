@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import numpy.typing as npt
 
 from tritok import contract
+from tritok.checkpoint.adapters import unknown_adapter
 from tritok.errors import RequestError
 from tritok.fields import OPTIONS, field_for_input
 from tritok.settings import Settings
@@ -92,6 +93,27 @@ class Sink(Protocol):
     def cancelled(self) -> bool: ...
 
 
+@dataclass(frozen=True)
+class Load:
+    """What a backend feels at the moment."""
+
+    # It rises for as long as the backend gets anywhere.
+    steps: int = 0
+    # Requests that it was given, and has not ended.
+    open: int = 0
+    running: int = 0
+    waiting: int = 0
+    # From 0 to 1.
+    kv_cache_use: float = 0.0
+
+
+@runtime_checkable
+class Measured(Protocol):
+    """A backend that knows its load."""
+
+    def load(self) -> Load: ...
+
+
 class Runner(Protocol):
     """A backend that has started."""
 
@@ -107,6 +129,14 @@ class Runner(Protocol):
         """Starts the job and returns. May raise `RequestError`."""
 
     def close(self) -> None: ...
+
+
+def adapter_of(job: Job, known: Collection[str]) -> str:
+    """The name of the adapter that the job asks for; empty for the base model."""
+    name = str(job.options.get("lora_name", ""))
+    if name and name not in known:
+        raise unknown_adapter(name, known)
+    return name
 
 
 def read_jobs(tensors: Mapping[str, Array], backend: Runner, exclude_input: bool = False) -> list[Job]:
@@ -169,7 +199,7 @@ def _options(tensors: Mapping[str, Array], row: int) -> dict[str, Any]:
             value = value.decode()
         if name in _OPTION_CHECKS:
             _OPTION_CHECKS[name](name, value, _LIMITS)
-        if value is not False:
+        if value is not False and (name, value) != ("lora_name", ""):
             options[name] = value
     return options
 

@@ -21,7 +21,7 @@ from tritok.gateway.answer import Answer, error_response, json_response
 from tritok.gateway.body import ApiRequest
 from tritok.gateway.errors import ApiError, as_api_error
 from tritok.gateway.openai_replies import ChatWriter, CompletionWriter, ReplyWriter
-from tritok.gateway.upstream import Upstream, public_name
+from tritok.gateway.upstream import Deployment, Upstream, public_name
 
 T = TypeVar("T")
 
@@ -54,15 +54,15 @@ class _Routes:
 
     async def models(self, request: Request) -> Response:
         self._authorize(request)
-        source = (await self._triton.deployment()).source
-        name = self._name or public_name(source)
-        model = {"id": name, "object": "model", "created": self._created, "owned_by": "tritok"}
+        deployment = await self._triton.deployment()
+        base = self._base_name(deployment)
+        entries = {base: {"id": base, "object": "model", "created": self._created, "owned_by": "tritok"}}
+        for adapter in deployment.adapters:
+            entries[adapter] = entries[base] | {"id": adapter, "parent": base}
         asked = request.path_params.get("name")
         if asked is None:
-            return json_response({"object": "list", "data": [model]})
-        if asked not in (name, name.rpartition("/")[2], public_name(source), source, ENSEMBLE):
-            raise ApiError(404, f"There is no model {show(asked)}. This server has {name}.", "model", "model_not_found")
-        return json_response(model)
+            return json_response({"object": "list", "data": list(entries.values())})
+        return json_response(entries[self._adapter_named(asked, deployment) or base])
 
     async def chat(self, request: Request) -> Response:
         return await self._generate(await self._read(request, openai_requests.read_chat), ChatWriter)
@@ -85,8 +85,26 @@ class _Routes:
 
     async def _generate(self, asked: ApiRequest, writer: type[ReplyWriter]) -> Response:
         deployment = await self._triton.deployment()
-        name = self._name or public_name(deployment.source)
+        name = self._base_name(deployment)
+        # Where there is only one model, any name will do.
+        if asked.model and deployment.adapters and (adapter := self._adapter_named(asked.model, deployment)):
+            name = adapter
+            for row in asked.rows:
+                row["lora_name"] = adapter.encode()
         return Answer(self._triton.generate(asked, deployment), writer(name, asked))
+
+    def _base_name(self, deployment: Deployment) -> str:
+        return self._name or public_name(deployment.source)
+
+    def _adapter_named(self, asked: str, deployment: Deployment) -> str:
+        """Empty for the base model."""
+        if asked in deployment.adapters:
+            return asked
+        base, source = self._base_name(deployment), deployment.source
+        if asked in (base, base.rpartition("/")[2], public_name(source), source, ENSEMBLE):
+            return ""
+        known = ", ".join([base, *deployment.adapters])
+        raise ApiError(404, f"There is no model {show(asked)}. This server has {known}.", "model", "model_not_found")
 
     def _authorize(self, request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")

@@ -34,6 +34,8 @@ class ApiRequest:
     client_names: dict[str, str]
     stream: bool = False
     include_usage: bool = False
+    # The model that it names; empty for none.
+    model: str = ""
 
     @property
     def choices_per_prompt(self) -> int:
@@ -98,6 +100,7 @@ class Body:
         if not isinstance(body, dict):
             refuse("The body", body, "a JSON object")
         self.left = {key: value for key, value in body.items() if value is not None}
+        self.model = str(body.get("model") or "")
         # The keys that this route takes.
         self.known: set[str] = set()
         # The fields that all its prompts share.

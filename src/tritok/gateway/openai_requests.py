@@ -174,9 +174,8 @@ def _generation(body: Body, prompts: Sequence[dict[str, Any]]) -> ApiRequest:
     if body.left.get("best_of") == body.fields.get("num_return_sequences", 1):
         del body.left["best_of"]
     _refuse_what_is_left(body)
-    return ApiRequest(
-        [body.fields | prompt for prompt in prompts], body.client_names, bool(stream), bool(include_usage)
-    )
+    rows = [body.fields | prompt for prompt in prompts]
+    return ApiRequest(rows, body.client_names, bool(stream), bool(include_usage), body.model)
 
 
 def _take_guide(body: Body) -> None:

@@ -14,10 +14,12 @@ from typing import Any
 import numpy as np
 
 from tritok import contract
+from tritok.checkpoint.adapters import adapter_names
 from tritok.errors import EngineError
 from tritok.fields import Row
 from tritok.gateway.body import ApiRequest
 from tritok.gateway.ways import Way, choose_way
+from tritok.parsing import parse_strings
 from tritok.prompt import Prompt
 from tritok.serving.client import ModelInfo, TritonClient
 from tritok.serving.events import Event
@@ -40,6 +42,12 @@ class Deployment:
     source: str
     ensemble: ModelInfo
     way: Way
+    # The parameter `lora`.
+    lora: str = ""
+
+    @property
+    def adapters(self) -> list[str]:
+        return adapter_names(parse_strings(self.lora) or ())
 
     def declared(self, row: Row) -> dict[str, Any]:
         """The fields that this repository has a tensor for. Any other is refused, unless it asks for nothing."""
@@ -147,7 +155,7 @@ class Upstream:
                 task.cancel()
 
     async def _read_deployment(self) -> Deployment:
-        first = await self._client.describe(contract.PREPROCESSING)
+        stored = (await self._client.describe(contract.PREPROCESSING)).parameters
         ensemble = await self._client.describe(contract.ENSEMBLE)
         if "finish_reason" not in ensemble.outputs:
             raise EngineError("Triton's ensemble is not tritok's. Write the repository with `tritok init`.")
@@ -159,7 +167,7 @@ class Upstream:
             self._say_once(obstacle)
             if known:
                 known.way.close()
-        self._deployment = Deployment(first.parameters.get("tokenizer_dir", ""), ensemble, way)
+        self._deployment = Deployment(stored.get("tokenizer_dir", ""), ensemble, way, stored.get("lora", ""))
         self._read_at = time.monotonic()
         return self._deployment
 

@@ -80,6 +80,7 @@ def _load_processor(shared: SharedFolder) -> Processor:
     processor = Processor(Settings.from_parameters(facts.parameters), Path(facts.repository))
     if fingerprint(processor) != facts.fingerprint:
         raise _ObstacleError("the checkpoint, a plugin or tritok here is not the one that they loaded")
+    processor.preprocessor.engine.follow_server(facts.fault_file)
     settle_after_loading()
     return processor
 
@@ -92,7 +93,7 @@ class Direct:
         self._shared = shared
         self._service = Service(
             settings,
-            Slot(client, shared.facts.runs_our_engine),
+            Slot(client, shared.facts.runs_our_engine, settings.lora),
             Admission(settings.max_requests, shared.in_flight),
             processor.postprocessor,
             processor.preprocessor,

@@ -31,8 +31,16 @@ _KNOWN = (
     ),
     (
         r"unable to find backend library for backend 'tensorrtllm'",
-        "This Triton has no tensorrtllm backend. Serve in NVIDIA's image whose tag ends in -trtllm-python-py3; "
-        "on TensorRT-LLM 1.3 and later, use --backend llmapi.",
+        "This Triton has no tensorrtllm backend. Serve in NVIDIA's image whose tag ends in -trtllm-python-py3.",
+    ),
+    (
+        r"CUDA out of memory|OutOfMemoryError|CUDA runtime error.*out of memory",
+        "The GPU's memory is full. Lower the KV cache's share of it (--engine-param kv_cache_free_gpu_mem_fraction, or "
+        "kv_cache_config.free_gpu_memory_fraction in --llm-args), or serve on more GPUs.",
+    ),
+    (
+        r"CUDA driver version is insufficient|forward compatibility was attempted on non supported HW",
+        "The host's NVIDIA driver is too old for this image. Upgrade the driver, or serve in an older image.",
     ),
     (
         r"exceeds maximum input length",

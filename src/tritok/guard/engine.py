@@ -36,6 +36,9 @@ class Engine:
     paged_context_fmha: bool
     # For the decoder of an encoder-decoder model, the encoder's longest input; else 0.
     max_encoder_input_len: int
+    # The modules that an adapter may change; none where it was built without LoRA.
+    lora_modules: tuple[str, ...] = ()
+    max_lora_rank: int = 0
 
     @property
     def ranks(self) -> int:
@@ -109,6 +112,8 @@ def read_engine(path: Path) -> Engine:
         context_fmha=bool(plugins.get("context_fmha") or plugins.get("context_fmha_type")),
         paged_context_fmha=bool(plugins.get("use_paged_context_fmha")),
         max_encoder_input_len=_number(build, "max_encoder_input_len") * (model.get("architecture") == "DecoderModel"),
+        lora_modules=_lora_modules(_part(build, "lora_config"), plugins),
+        max_lora_rank=_number(_part(build, "lora_config"), "max_lora_rank"),
     )
     for name in ("vocab_size", "max_batch_size", "max_seq_len"):
         if not getattr(engine, name):
@@ -124,6 +129,13 @@ def _part(config: dict[str, Any], key: str) -> dict[str, Any]:
 def _number(config: dict[str, Any], key: str) -> int:
     value = config.get(key)
     return value if type(value) is int and 0 < value < 2**31 else 0
+
+
+def _lora_modules(lora: dict[str, Any], plugins: dict[str, Any]) -> tuple[str, ...]:
+    modules = lora.get("lora_target_modules")
+    if not plugins.get("lora_plugin") or not isinstance(modules, list):
+        return ()
+    return tuple(map(str, modules))
 
 
 def _rank_files(mapping: dict[str, Any]) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tritok import abilities
 from tritok.guard import releases
 from tritok.guard.engine import Engine
 from tritok.guard.releases import NEWEST_IMAGE, Version, image_with
@@ -42,7 +43,7 @@ def no_engine(reason: str) -> Finding:
 
 def _serve_or_rebuild(engine: Engine) -> str:
     image = image_with(engine.version)
-    if image and image.version.release >= releases.OLDEST:
+    if image and image.version.release >= abilities.OLDEST:
         return f"Serve it in {image.name}, or {REBUILD}."
     if image:
         return f"Its own image, {image.name}, is too old for tritok, so {REBUILD}."
@@ -51,22 +52,23 @@ def _serve_or_rebuild(engine: Engine) -> str:
 
 def unsupported_release(version: Version, engine: Engine) -> Finding | None:
     """Why the `tensorrtllm` backend cannot be used on this version."""
-    if version.release < releases.OLDEST:
+    if version.release < abilities.OLDEST:
         return Finding(
             "release-too-old",
             f"TensorRT-LLM {version} is older than tritok supports.",
             "0.12 to 1.2.1.",
             f"Move to {NEWEST_IMAGE.name}, and {REBUILD}.",
         )
-    if version.release > releases.LAST_WITH_ENGINES:
-        image = image_with(engine.version)
+    if version.release > abilities.LAST_WITH_ENGINES:
+        fix = f"Build and serve one in {NEWEST_IMAGE.name}."
+        if image := image_with(engine.version):
+            fix = f"Serve this one in {image.name}."
         return Finding(
             "engines-removed",
             f"TensorRT-LLM {version} runs no engines: 1.3 removed them. {engine.path} is an engine of "
             f"{engine.version or 'an unknown version'}.",
             "TensorRT-LLM 1.2.1 or older for an engine.",
-            "Serve the checkpoint with --backend llmapi and no --engine. To keep to engines, "
-            + (f"serve this one in {image.name}." if image else f"build and serve one in {NEWEST_IMAGE.name}."),
+            f"{fix} That image also serves the checkpoint itself, with --backend llmapi and no --engine.",
         )
     return None
 
@@ -111,7 +113,7 @@ def check_version(engine: Engine, runtime: Runtime, required: bool) -> Iterator[
             "or name the runtime with --image or --runtime-version.",
             "error" if required else "warning",
         )
-    elif engine.version != runtime.version and runtime.version.release <= releases.LAST_WITH_ENGINES:
+    elif engine.version != runtime.version and runtime.version.release <= abilities.LAST_WITH_ENGINES:
         yield Finding(
             "version-mismatch",
             f"{engine.path} was built with TensorRT-LLM {engine.version}, but the runtime is {runtime.version} "
@@ -191,5 +193,12 @@ def check_llm_api(runtime: Runtime) -> Iterator[Finding]:
     needed, fix = "TensorRT-LLM 1.0 or later.", f"Serve in {NEWEST_IMAGE.name}, or install tritok's `llmapi` extra."
     if not runtime.version:
         yield warning("no-runtime", "The backend is llmapi, and no TensorRT-LLM version was found here.", needed, fix)
-    elif runtime.version.release < releases.FIRST_WITH_LLM_API:
+    elif runtime.version.release < abilities.FIRST_WITH_LLM_API:
         yield Finding("release-too-old", f"The backend is llmapi, and the runtime is {runtime.version}.", needed, fix)
+    elif runtime.version.release > NEWEST_IMAGE.version.release:
+        yield warning(
+            "release-untried",
+            f"The runtime is TensorRT-LLM {runtime.version}, which no known image of Triton holds.",
+            "a Triton and a TensorRT-LLM that NVIDIA has released together. From 1.3 on, no working pair is known.",
+            f"If it fails, serve in {NEWEST_IMAGE.name}.",
+        )

@@ -5,13 +5,11 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
+from tritok.abilities import Stage
 from tritok.backends import Release
 from tritok.errors import TritokError, show
 
-OLDEST: Release = (0, 12)
-LAST_WITH_ENGINES: Release = (1, 2)
-FIRST_WITH_LLM_API: Release = (1, 0)
-
+_AFTER_EVERY_PREVIEW = 10**6
 _VERSION = re.compile(r"v?(\d{1,9}(?:\.\d{1,12})+)((?:[._-]?(?:a|b|rc|post|dev)[._-]?\d{0,14})*)(\+[\w.-]+)?", re.ASCII)
 
 
@@ -35,6 +33,15 @@ class Version:
     @property
     def release(self) -> Release:
         return self.numbers[0], self.numbers[1]
+
+    @property
+    def stage(self) -> Stage:
+        """The release, and then the number of its preview."""
+        if not self.is_preview or self.numbers[2]:
+            return (*self.release, _AFTER_EVERY_PREVIEW)
+        if candidate := re.match(r"rc(\d+)", self.build):
+            return (*self.release, int(candidate[1]))
+        return (*self.release, 0)
 
     @property
     def is_preview(self) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tritok import contract
-from tritok.backends import TENSORRTLLM
+from tritok.backends import LLMAPI, TENSORRTLLM
 from tritok.errors import TritokError
 from tritok.guard import pbtxt
 from tritok.guard.findings import Finding, warning
@@ -17,7 +17,7 @@ from tritok.parsing import as_path, parse_boolean, parse_strings
 
 _RENAMED = contract.OLD_NAMES | {old: new for new, old in contract.OLD_NAMES.items()}
 # Parameters that hold the user's own text, where `${...}` is no variable.
-_USERS_TEXT = ("chat_template", "llm_args", "request_defaults")
+_USERS_TEXT = ("chat_template", "llm_args", "reply_format", "request_defaults")
 _REWRITE = "Write the repository again with `tritok init`, or take NVIDIA's from /app/all_models in the serving image."
 
 
@@ -44,6 +44,10 @@ class ModelFolder:
     @property
     def is_slot(self) -> bool:
         return self.is_native or self.name == contract.ENGINE
+
+    @property
+    def runs_tensorrt_llm(self) -> bool:
+        return self.is_native or (self.is_slot and self.config.parameter("backend") == LLMAPI.name)
 
     def input_names(self) -> set[str]:
         return {entry.text("name") for entry in self.config.messages("input")}

@@ -9,7 +9,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from tritok.backends import BACKENDS
 from tritok.checkpoint.locate import locate
 from tritok.errors import TritokError
 from tritok.guard import findings
@@ -113,8 +112,7 @@ class Guard:
             self.add(check_variables(entry, self._runs_engine(entry)))
             self.add(check_wiring(entry, models))
             self.add(check_paths(entry))
-            backend = BACKENDS.get(entry.config.parameter("backend"))
-            if entry.is_slot and entry.is_ours and backend and backend.uses_llm_api:
+            if entry.is_ours and entry.runs_tensorrt_llm and not entry.is_native:
                 self.add(findings.check_llm_api(self.runtime))
         self.add(check_postprocessing_is_used(models))
         self.add(check_plugins_agree(models))

@@ -1,35 +1,17 @@
-"""What the engine behind a prompt can take, from its folder and from the repository's configs."""
+"""How much a built engine can take, from its folder and from the repository's configs."""
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 
-from tritok import contract
-from tritok.backends import BACKENDS
 from tritok.errors import TritokError
 from tritok.guard import findings
 from tritok.guard.engine import read_engine
+from tritok.guard.parameters import read_engine_parameters
 from tritok.guard.repository import ModelFolder, engine_folder, stages_with
-from tritok.guard.runtime import find_runtime
-from tritok.guard.verdict import VERSION_VARIABLE
-from tritok.parsing import add_pythonpath
+from tritok.parsing import parse_boolean
 from tritok.preprocessing.length import Capacity
-from tritok.preprocessing.request import Request
-from tritok.prompt import Prompt
 from tritok.settings import Settings
-
-
-class EngineRules:
-    """Refuses the requests that this engine would ignore in part, or be harmed by."""
-
-    def __init__(self, settings: Settings, repository: Path | None = None) -> None:
-        self.missing_options = missing_options(settings, repository)
-        # Whether a guide may be one of xgrammar's structural tags. Every engine that has guides takes EBNF.
-        self.takes_structural_tags = False
-
-    def apply(self, request: Request, prompt: Prompt) -> None:
-        """The last step in preparing a prompt. Raises `RequestError`."""
 
 
 def engine_capacity(settings: Settings, repository: Path | None = None) -> Capacity | None:
@@ -45,15 +27,15 @@ def engine_capacity(settings: Settings, repository: Path | None = None) -> Capac
         if repository:
             return None
         raise TritokError(str(findings.no_engine(str(error)))) from None
-    beams, chunked_context = engine.max_beam_width, False
-    if slot := _slot(stages):
-        chunked_context = slot.is_on("enable_chunked_context")
-        width = slot.config.parameter("max_beam_width")
-        if width.isdecimal():
-            beams = max(1, min(int(width), beams))
-        elif slot.is_native:
+    parameters, beams = read_engine_parameters(settings.engine_param), engine.max_beam_width
+    if slot := find_slot(settings, repository):
+        parameters = slot.stored()
+        if slot.is_native and not parameters.get("max_beam_width", "").isdecimal():
             # Unless it is told otherwise, the C++ backend runs one beam.
             beams = 1
+    if parameters.get("max_beam_width", "").isdecimal():
+        beams = max(1, min(int(parameters["max_beam_width"]), beams))
+    chunked_context = bool(parse_boolean(parameters.get("enable_chunked_context", "")))
     return Capacity(
         max_input=engine.prompt_limit(chunked_context),
         window=engine.max_seq_len,
@@ -63,32 +45,12 @@ def engine_capacity(settings: Settings, repository: Path | None = None) -> Capac
     )
 
 
-def missing_options(settings: Settings, repository: Path | None = None) -> dict[str, str]:
-    """Of the options that NVIDIA has no tensor for, each that this engine cannot act on, and what would change that."""
-    backend, slot = settings.backend_row, _slot(_stages(settings, repository))
-    ignored: set[str] = set()
-    if backend.ignores_before:
-        add_pythonpath()
-        runtime = find_runtime(os.environ.get(VERSION_VARIABLE) or settings.runtime_version)
-        ignored = backend.ignored_inputs(runtime.release)
-    missing = {}
-    for row in contract.EXTRA_OPTIONS:
-        if backend.is_native or (slot and slot.is_native):
-            others = [name for name, other in BACKENDS.items() if other.needs_weights]
-            missing[row.name] = f"serve with --backend {' or '.join(others)}"
-        elif row.engine_name in ignored:
-            major, minor = backend.ignores_before[row.engine_name]
-            missing[row.name] = f"serve on TensorRT-LLM {major}.{minor} or later"
-        elif slot and row.engine_name not in slot.input_names():
-            missing[row.name] = "write the repository again with `tritok init`"
-    return missing
+def find_slot(settings: Settings, repository: Path | None) -> ModelFolder | None:
+    """The engine's model in the repository that these settings are served from."""
+    return next((stage for stage in _stages(settings, repository) if stage.is_slot), None)
 
 
 def _stages(settings: Settings, repository: Path | None) -> list[ModelFolder]:
     if repository is None:
         return []
     return stages_with(repository, settings.model, settings.engine)
-
-
-def _slot(stages: list[ModelFolder]) -> ModelFolder | None:
-    return next((stage for stage in stages if stage.is_slot), None)

@@ -14,7 +14,8 @@ from tritok.fields import Row
 from tritok.plugins import Plugin
 from tritok.preprocessing import words
 from tritok.preprocessing.encode import Encoded, Encoder
-from tritok.preprocessing.engine_limits import EngineRules, engine_capacity
+from tritok.preprocessing.engine_limits import engine_capacity
+from tritok.preprocessing.engine_rules import EngineRules
 from tritok.preprocessing.guides import requested_guide
 from tritok.preprocessing.length import Capacity
 from tritok.preprocessing.media.expand import check_array_size

@@ -10,7 +10,7 @@ from typing import Any
 from tritok.checkpoint.model import Checkpoint
 from tritok.errors import RequestError
 from tritok.fields import FIELDS, OPTIONS, Role
-from tritok.preprocessing.engine_limits import EngineRules
+from tritok.preprocessing.engine_rules import EngineRules
 from tritok.preprocessing.request import Request
 
 log = logging.getLogger(__name__)
@@ -21,11 +21,10 @@ _LEAST_TEMPERATURE = 1e-5
 
 class Sampling:
     def __init__(self, checkpoint: Checkpoint, engine: EngineRules) -> None:
-        missing = engine.missing_options
-        self._missing = missing
-        self._samples_by_default = checkpoint.do_sample
+        self._missing = engine.missing_options
+        self._samples_by_default = checkpoint.do_sample and "temperature" not in self._missing
         self._defaults = dict(checkpoint.sampling)
-        for name in missing.keys() & self._defaults.keys():
+        for name in sorted(self._missing.keys() & self._defaults.keys()):
             # Refusing it would refuse every request.
             if self._defaults.pop(name) != FIELDS[name].off:
                 log.warning("warning: This engine has no %s, so that of generation_config.json is not used.", name)
@@ -35,20 +34,25 @@ class Sampling:
         values = self._defaults | request.options
         asked = _in_effect(request.options, Role.SAMPLING)
         options = _in_effect(values, Role.OPTION)
+        needed: dict[str, Any] = {}
         if request.beam_width > 1:
             options |= asked
         elif self._is_greedy(values, bool(asked)):
             # The engine rewrites temperature 0 to 1. Only top_k 1 is sure to be greedy.
-            options["top_k"] = 1
+            needed["top_k"] = 1
+            if "seed" in self._missing:
+                options.pop("seed", None)
         else:
+            options |= _in_effect(values, Role.SAMPLING)
             # Without top_k or top_p the engine is greedy, and without a seed it repeats itself.
-            explicit = {"temperature": 1.0, "top_k": 0, "top_p": self._defaults.get("top_p") or 1.0}
-            options = explicit | {"seed": random.getrandbits(63)} | options | _in_effect(values, Role.SAMPLING)
+            needed = {"temperature": 1.0, "top_k": 0, "top_p": self._defaults.get("top_p") or 1.0}
+            needed["seed"] = random.getrandbits(63)
         for name, fix in self._missing.items():
             if name in options:
                 raise RequestError(
                     f"This engine cannot honour {name}. Leave it out, or {fix}.", "unsupported", fields=[name]
                 )
+        options = needed | options
         return {FIELDS[name].engine_name: value for name, value in options.items()}
 
     def _is_greedy(self, values: Mapping[str, Any], asks_for_sampling: bool) -> bool:

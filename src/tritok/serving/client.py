@@ -142,11 +142,16 @@ class TritonClient:
         if self._idle_timer is None:
             self._close_idle_streams()
 
-    async def open_stream(self) -> Stream:
-        """A stream for one request, which `close_stream` can cancel."""
+    async def cancels_safely(self) -> bool:
         if self._version is None:
             reply = await self._ask("ServerMetadata", service_pb2.ServerMetadataRequest())
             self._version = quirks.parse_version(service_pb2.ServerMetadataResponse.FromString(reply).version)
+        return not quirks.CRASHES_ON_CANCEL.affects(self._version)
+
+    async def open_stream(self) -> Stream:
+        """A stream for one request, which `close_stream` can cancel."""
+        # `close_stream` cannot wait for the answer.
+        await self.cancels_safely()
         return Stream(await self._open("ModelStreamInfer"))
 
     def close_stream(self, stream: Stream, is_ending: bool = False) -> None:

@@ -22,9 +22,14 @@ DESCRIPTIONS = {
     "output_tokens_total": "Generated tokens in replies",
     "finished_total": "Replies, by finish reason",
     "refusals_total": "Refused requests, by cause",
+    "engine_calls_total": "Requests to the engine that were opened, and that were closed",
+    "engine_steps_total": "Signs of progress from the engine",
+    "engine_requests": "Requests in the engine, by state",
+    "engine_kv_cache_use": "Share of the KV cache in use, from 0 to 1",
     "preprocessing_seconds": "Time to turn a request into ids",
     "time_to_first_token_seconds": "Time from a request's arrival to its first text",
 }
+GAUGES = ("engine_requests", "engine_kv_cache_use")
 # How often a host passes on what has been counted.
 FLUSH_SECONDS = 0.1
 _BOUNDS = (0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 10)
@@ -56,6 +61,9 @@ class Metrics:
         self.add({Series("output_tokens_total"): reply.num_output_tokens})
         if reply.finish_reason:
             self._ended(reply.finish_reason)
+
+    def engine_call(self, event: str) -> None:
+        self.add({Series("engine_calls_total", label="event", label_value=event): 1})
 
     def refused(self, error: RequestError) -> None:
         self.add({Series("refusals_total", label="cause", label_value=error.cause): 1})

@@ -98,6 +98,7 @@ class Service:
         """Feeds the engine's ids to a reader for each sequence, until all have ended."""
         plan, sequences = generation.prompt.reply, generation.prompt.sequences
         readers = {sequence: self._postprocessor.reader(plan) for sequence in range(sequences)}
+        self.metrics.engine_call("opened")
         try:
             while readers:
                 step = await generation.next_step()
@@ -107,7 +108,7 @@ class Service:
                         continue
                     delta = reader.feed(step.ids.get(sequence, ()))
                     if reader.ended or step.last:
-                        delta = delta.followed_by(readers.pop(sequence).finish())
+                        delta = delta.followed_by(readers.pop(sequence).finish(cut=sequence in step.cut_short))
                     event = Event(delta, row, sequence, sequences, plan.omit)
                     if sequence in step.ids:
                         # They cover all beams, so they go with the first.
@@ -115,6 +116,7 @@ class Service:
                     if delta.text or delta.reasoning or delta.finish_reason or event.extras:
                         deliver(event)
         finally:
+            self.metrics.engine_call("closed")
             # The engine knows every reason to end but a stop string.
             generation.close(is_ending=not readers and not plan.stop_strings)
 

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import secrets
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from tritok import contract
 from tritok.backends import TENSORRTLLM
-from tritok.errors import EngineError
+from tritok.errors import EngineError, RequestError, TritokError
 from tritok.guard.diagnose import explain
 from tritok.parsing import parse_boolean
 from tritok.prompt import Prompt
 from tritok.serving import tensors
 from tritok.serving.client import ModelInfo, Stream, TritonClient
+from tritok.serving.lora import EngineAdapters, is_not_cached
 from tritok.serving.messages import add_scalar, as_type, infer_request, outputs_of, raw_outputs
 from tritok.serving.tensors import Array
 
@@ -30,11 +32,15 @@ class Step:
     last: bool
     # Outputs that go to the client as they are, such as log-probabilities.
     extras: dict[str, Array] = field(default_factory=dict)
+    # The sequences that the engine says it ended for want of room.
+    cut_short: Sequence[int] = ()
 
 
 class Slot:
-    def __init__(self, client: TritonClient, runs_our_engine: bool) -> None:
+    def __init__(self, client: TritonClient, runs_our_engine: bool, lora: Sequence[str] = ()) -> None:
+        """`lora` is the setting of that name."""
         self.client = client
+        self.adapters = EngineAdapters(lora)
         self._runs_our_engine = runs_our_engine
         self._engine: ModelInfo | None = None
 
@@ -43,9 +49,17 @@ class Slot:
         if self._engine is None:
             self._engine = await self.client.describe(contract.ENGINE)
         engine = self._engine
+        return Generation(self, engine, await self._takes_stop(engine), prompt, passed)
+
+    async def _takes_stop(self, engine: ModelInfo) -> bool:
+        """Whether to end a request by sending `stop`, and not by cancelling it."""
+        if "stop" not in engine.inputs:
+            return False
+        if engine.backend == TENSORRTLLM.name:
+            # Each `stop` leaks a reference to NVIDIA's model, which can then never be unloaded.
+            return not await self.client.cancels_safely()
         # Any other model may declare `stop` only because it was put into a config of ours.
-        takes_stop = "stop" in engine.inputs and (self._runs_our_engine or engine.backend == TENSORRTLLM.name)
-        return Generation(self, engine, takes_stop, prompt, passed)
+        return self._runs_our_engine
 
     def forget_config(self) -> None:
         self._engine = None
@@ -75,16 +89,21 @@ class Generation:
             scalars["exclude_input_in_output"] = True
         elif not parse_boolean(engine.parameters.get("exclude_input_in_output", "")):
             self._echoed = len(prompt.decoder_ids or prompt.ids)
+        # The adapter whose weights the engine may still ask for.
+        self._adapter = ""
+        if "lora_name" in scalars and "lora_name" not in engine.inputs:
+            if "lora_task_id" in passed:
+                raise RequestError("lora_name and lora_task_id each choose an adapter. Give only one.")
+            self._adapter = scalars.pop("lora_name")
+            scalars["lora_task_id"] = slot.adapters.task_id(self._adapter)
+        self._streaming = streaming
+        # How many ids of each sequence have come.
+        self._counts: dict[int, int] = defaultdict(int)
         self._request = self._build_request(scalars, passed)
 
     async def next_step(self) -> Step:
         try:
-            if not self._engine.decoupled:
-                return self._read(await self._client.infer(self._request), last=True)
-            if self._stream is None:
-                self._stream = await self._start()
-            response = await self._stream.receive()
-            return self._read(response, last=not self._stream.busy)
+            return await self._receive_with_adapter()
         except EngineError as error:
             # The engine may have been loaded again, with other tensors.
             self._slot.forget_config()
@@ -101,6 +120,30 @@ class Generation:
         if stream.busy:
             stream.send(self._stop_request())
         self._client.return_stream(stream)
+
+    async def _receive_with_adapter(self) -> Step:
+        """An adapter's weights are large, so they are sent only when the engine says that it lacks them."""
+        adapter, self._adapter = self._adapter, ""
+        try:
+            return await self._receive()
+        except TritokError as error:
+            if not adapter or not is_not_cached(error):
+                raise
+        if self._stream:
+            self._stream.call.hang_up()
+            self._stream = None
+        weights = await self._slot.adapters.tensors(adapter, self._engine.inputs["lora_weights"])
+        self._request.MergeFrom(infer_request(contract.ENGINE, weights))
+        self._request.id = _new_id()
+        return await self._receive()
+
+    async def _receive(self) -> Step:
+        if not self._engine.decoupled:
+            return self._read(await self._client.infer(self._request), last=True)
+        if self._stream is None:
+            self._stream = await self._start()
+        response = await self._stream.receive()
+        return self._read(response, last=not self._stream.busy)
 
     async def _start(self) -> Stream:
         if self._takes_stop:
@@ -121,8 +164,7 @@ class Generation:
         for name, value in scalars.items():
             spelling = self._spelling(name)
             add_scalar(request, spelling, self._engine.inputs[spelling], value)
-        # `stop` finds a request by its id, which must be unique among all the engine's clients.
-        request.id = secrets.token_hex(12)
+        request.id = _new_id()
         return request
 
     def _spelling(self, name: str) -> str:
@@ -151,8 +193,24 @@ class Generation:
         for beam, length in enumerate(lengths):
             start = beam * (len(ids) // len(lengths))
             step.ids[first_sequence + beam] = ids[start + self._echoed : start + length]
+        if contract.CUT_SHORT.name in raw:
+            step.cut_short = [first_sequence + beam for beam, cut in enumerate(raw[contract.CUT_SHORT.name]) if cut]
         if self._relays:
             for name, array in outputs_of(response).items():
                 if name in _RELAYED_TYPES:
                     step.extras[name] = array.astype(_RELAYED_TYPES[name], copy=False)
+            if self._streaming and "output_log_probs" in step.extras:
+                self._keep_new_log_probs(step, first_sequence)
         return step
+
+    def _keep_new_log_probs(self, step: Step, sequence: int) -> None:
+        """In each response, NVIDIA's backend repeats those of all earlier tokens."""
+        values, new, earlier = step.extras["output_log_probs"], len(step.ids[sequence]), self._counts[sequence]
+        if values.shape[-1] >= earlier + new:
+            step.extras["output_log_probs"] = values[..., earlier : earlier + new]
+        self._counts[sequence] += new
+
+
+def _new_id() -> str:
+    """`stop` finds a request by its id, which must be unique among all the engine's clients."""
+    return secrets.token_hex(12)

@@ -50,6 +50,8 @@ LOSES_A_LAST_RESPONSE = Quirk(fixed_in=None)
 # into the file that this variable names. `ensemble` and the gateway then fail their requests with it.
 LETS_REQUESTS_HANG = Quirk(fixed_in=None)
 FAULT_VARIABLE = "TRITOK_FAULT_FILE"
+# Beside it, a file of this name holds the window that TensorRT-LLM has lowered itself to, which only its log tells.
+WINDOW_FILE = "window"
 
 # An error on a gRPC stream has no code, so Triton's own errors can be told only by how they start.
 _NOT_READY = (

@@ -21,7 +21,7 @@ _ENCODE = {
     "outputs": [{"name": "INPUT_ID"}],
 }
 _GENERATE = {"text_input": _TEXT, "max_tokens": 1}
-_MOST_BYTES = 1 << 16
+_MOST_BYTES = 1 << 20
 
 
 def register(subcommands: Subcommands) -> None:
@@ -49,13 +49,22 @@ def run(options: argparse.Namespace) -> None:
             pass
         case _:
             raise TritokError(f"preprocessing at {url.netloc} gave no token ids. Is that Triton's HTTP port?")
-    if options.generate and "text_output" not in _ask(
-        "ensemble", url, "/v2/models/ensemble/generate", timeout, _GENERATE
-    ):
-        raise TritokError(f"ensemble at {url.netloc} gave no text_output. See the server's log.")
+    if options.generate:
+        _generate(url, timeout)
     if options.openai_url:
         _ask("The gateway", options.openai_url, "/health", timeout)
     print("Healthy.")
+
+
+def _generate(url: SplitResult, timeout: float) -> None:
+    request: dict[str, Any] = dict(_GENERATE)
+    parameters = _ask("preprocessing", url, "/v2/models/preprocessing/config", timeout).get("parameters", {})
+    if "llm_args" in parameters:
+        from tritok.guard.llm_args import fixed_beam_width
+
+        request["beam_width"] = fixed_beam_width(parameters["llm_args"]["string_value"])
+    if "text_output" not in _ask("ensemble", url, "/v2/models/ensemble/generate", timeout, request):
+        raise TritokError(f"ensemble at {url.netloc} gave no text_output. See the server's log.")
 
 
 def _address(text: str) -> SplitResult:

@@ -26,6 +26,7 @@ from tritok.errors import TritokError
 from tritok.settings import DEFAULT_MODEL
 
 if TYPE_CHECKING:
+    from tritok.guard.repository import ModelFolder
     from tritok.triton.server.launcher import Endpoints, Server
 
 log = logging.getLogger(__name__)
@@ -51,6 +52,14 @@ def register(subcommands: Subcommands) -> None:
         default=30,
         help="how long streams may run after SIGTERM",
     )
+    parser.add_argument(
+        "--stall-seconds",
+        metavar="N",
+        type=positive(float),
+        default=300.0,
+        help="how long TensorRT-LLM may make no step while it has requests, and the first generation may take "
+        "(default: %(default)g)",
+    )
     parser.add_argument("--triton-arg", metavar="ARG", action="append", default=[], help="pass on to Triton")
     parser.add_argument("--verbose", action="store_true", help="show Triton's own log")
     parser.add_argument("--image", metavar="TAG", help=IMAGE_HELP)
@@ -67,6 +76,7 @@ def run(options: argparse.Namespace) -> None:
         raise TritokError("The gateway needs fastapi and uvicorn. Install tritok's `openai` extra.")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
+    from tritok.guard.repository import read_models
     from tritok.triton.server.launcher import Endpoints, Server, check_ports
 
     endpoints = Endpoints(options.host, options.http_port, options.grpc_port, options.metrics_port)
@@ -79,11 +89,12 @@ def run(options: argparse.Namespace) -> None:
         with server:
             log.info("Starting Triton and loading the models.")
             server.start(command)
-            if server.wait_until_ready(endpoints.http_port, "/v2/health/ready") and _gateway(
-                server, endpoints, options
-            ):
+            models, _ = read_models(repository)
+            if not server.wait_until_ready(endpoints.http_port, "/v2/health/ready"):
+                return
+            if _prove(server, endpoints, models, options) and _gateway(server, endpoints, options):
                 print(_welcome(endpoints, repository, options.openai_port), flush=True)
-                server.supervise()
+                _supervise(server, endpoints, models, options)
 
 
 def _repository(options: argparse.Namespace, scratch: Path) -> Path:
@@ -123,6 +134,38 @@ def _guard(options: argparse.Namespace, repository: Path) -> dict[str, int]:
     checks.check_repository(repository, () if "*" in chosen else chosen)
     checks.enforce(bool(options.skip_version_check))
     return checks.ranks
+
+
+def _prove(server: Server, endpoints: Endpoints, models: dict[str, ModelFolder], options: argparse.Namespace) -> bool:
+    """Raises if the first generation fails, unless that is overridden. False if a signal came first."""
+    from tritok.guard.verdict import skipped_by_environment
+    from tritok.triton.server import proof
+
+    http = endpoints.port(endpoints.http_port)
+    failure = server.while_watching(lambda: proof.first_failure(http, models, options.stall_seconds))
+    for warning in server.engine_log.warnings():
+        log.warning("warning: %s", warning)
+    if failure:
+        is_waived = skipped_by_environment() or any(model.is_on("skip_version_check") for model in models.values())
+        if proof.is_ours(models) and not is_waived:
+            raise TritokError(f"{failure}\n  To go on regardless, pass --skip-version-check.")
+        log.warning("WARNING: %s Other requests are likely to fail too.", failure)
+    return failure is not None
+
+
+def _supervise(
+    server: Server, endpoints: Endpoints, models: dict[str, ModelFolder], options: argparse.Namespace
+) -> None:
+    from tritok.triton.server import proof
+    from tritok.triton.server.engine_watch import EngineWatch
+
+    http, metrics = endpoints.port(endpoints.http_port), endpoints.port(endpoints.metrics_port)
+    watch = EngineWatch(http, metrics, proof.beam_width(models))
+    # On a CPU, one step of another backend can take any time.
+    if any(model.runs_tensorrt_llm for model in models.values()):
+        server.supervise(watch, options.stall_seconds)
+    else:
+        server.supervise(watch)
 
 
 def _gateway(server: Server, endpoints: Endpoints, options: argparse.Namespace) -> bool:

@@ -13,9 +13,10 @@ import transformers
 from tritok.backends import TRANSFORMERS
 from tritok.checkpoint.files import Folder
 from tritok.checkpoint.modality import find_modality
+from tritok.engines.hf.adapters import Adapters
 from tritok.engines.hf.logits import Bias, Guide, Guides, Penalties
 from tritok.engines.hf.round_robin import RoundRobin
-from tritok.engines.job import SAMPLING_OPTIONS, Array, Chunk, Job, Sink
+from tritok.engines.job import SAMPLING_OPTIONS, Array, Chunk, Job, Sink, adapter_of
 from tritok.engines.media import model_inputs
 from tritok.errors import CheckpointError, RequestError, one_line
 from tritok.parsing import as_path
@@ -78,6 +79,8 @@ class TransformersBackend:
             self.honours |= {"return_context_logits"}
         if find_modality(Folder(folder)):
             self.honours |= {"multimodal_data"}
+        self.adapters = Adapters(model, settings.lora)
+        self.honours |= {"lora_name"}
         self.round_robin = RoundRobin(model)
         self.guides = Guides(folder, self.vocab_size, settings.trust_remote_code)
         # The latest step's logits, before any processor. Whoever has the turn owns them.
@@ -110,6 +113,7 @@ class _Generation:
     def __init__(self, backend: TransformersBackend, job: Job, sink: Sink, sequence: int) -> None:
         self._backend, self._job, self._sink, self._sequence = backend, job, sink, sequence
         self._start = len(job.options.get("decoder_input_ids", [0])) if backend.encoder_decoder else len(job.ids)
+        self._adapter = adapter_of(job, backend.adapters.names)
         self._output: list[int] = []
         self._log_probs: list[float] = []
         self._logits: list[Array] = []
@@ -123,6 +127,7 @@ class _Generation:
             if not self._sink.cancelled():
                 seed = (self._job.options.get("seed", 0) + self._sequence) % 2**64
                 with self._backend.round_robin.take(seed), torch.inference_mode():
+                    self._backend.adapters.switch_to(self._adapter)
                     chunk = self._generate()
             self._sink.send(chunk, last=True)
         except Exception as error:
@@ -203,6 +208,7 @@ class _Generation:
             done = [True] * len(done)
         elif not all(done):
             self._backend.round_robin.give_way()
+            self._backend.adapters.switch_to(self._adapter)
         return torch.tensor(done, device=ids.device)
 
     def _step(self, token: int) -> bool:

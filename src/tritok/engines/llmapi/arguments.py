@@ -5,39 +5,25 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-import yaml
-
+from tritok.checkpoint.adapters import read_adapters
 from tritok.checkpoint.model import Checkpoint
-from tritok.errors import TritokError, one_line, show
+from tritok.errors import TritokError
+from tritok.guard.llm_args import drafts_in_one_model, llm_abilities, read_llm_args, sampler_arguments
 from tritok.settings import Settings
 
 # LLM's default for max_num_tokens. Without chunked prefill, it is the longest prompt.
 _TOKENS_A_STEP = 8192
-
-
-def _read(text: str) -> dict[str, Any]:
-    try:
-        given = yaml.safe_load(text)
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise TritokError(f"--llm-args is not valid YAML: {one_line(str(error), 300)}") from None
-    given = {} if given is None else given
-    if not isinstance(given, dict) or not all(isinstance(name, str) for name in given):
-        raise TritokError(f"--llm-args holds {show(given)}. Write names and values, such as `max_batch_size: 64`.")
-    if "triton_config" in given:
-        raise TritokError(
-            "triton_config in --llm-args is no argument of LLM. Remove it: tritok writes Triton's config."
-        )
-    for name in ("max_seq_len", "max_num_tokens", "max_beam_width"):
-        if given.get(name) is not None and (type(given[name]) is not int or given[name] < 1):
-            raise TritokError(f"{name} in --llm-args is {show(given[name])}; use a positive whole number.")
-    return given
+_QUERY_KEY_VALUE = {"attn_q", "attn_k", "attn_v"}
+_MOST_ADAPTERS_ON_GPU = 8
 
 
 def with_limits(settings: Settings, checkpoint: Checkpoint) -> Settings:
     """Stores LLM's limits as tritok's, so that preprocessing refuses or truncates what LLM would not take."""
-    given = _read(settings.llm_args)
+    given = read_llm_args(settings.llm_args)
     window = given.get("max_seq_len") or 0
-    longest = 0 if given.get("enable_chunked_prefill") else given.get("max_num_tokens") or 0
+    longest = 0
+    if not given.get("enable_chunked_prefill"):
+        longest = given.get("max_num_tokens") or 0
     for flag, asked, name, most in (
         ("--max-sequence-tokens", settings.max_sequence_tokens, "max_seq_len", window),
         ("--max-input-tokens", settings.max_input_tokens, "max_seq_len", window),
@@ -50,15 +36,20 @@ def with_limits(settings: Settings, checkpoint: Checkpoint) -> Settings:
         return settings
     longest = longest or _TOKENS_A_STEP
     binds = longest < (settings.max_sequence_tokens or checkpoint.window.value)
-    return replace(settings, max_input_tokens=longest) if binds else settings
+    if binds:
+        return replace(settings, max_input_tokens=longest)
+    return settings
 
 
 def llm_arguments(settings: Settings, checkpoint: Checkpoint) -> dict[str, Any]:
-    given, folder = _read(settings.llm_args), checkpoint.folder
-    arguments: dict[str, Any] = {"model": str(folder.path)}
+    given, folder = read_llm_args(settings.llm_args), checkpoint.folder
+    stage = llm_abilities(settings).stage
+    arguments: dict[str, Any] = {"model": str(folder.path), "enable_iter_perf_stats": True}
+    arguments |= sampler_arguments(given, stage)
     # Only guides need LLM to have a tokenizer, and its xgrammar cannot be trusted to read a custom one.
     custom = "auto_map" in folder.tokenizer_config and not folder.has("tokenizer.json")
-    if not custom and not given.get("skip_tokenizer_init"):
+    excludes_guides = stage < (1, 1) and drafts_in_one_model(given.get("speculative_config") or {})
+    if not custom and not excludes_guides and not given.get("skip_tokenizer_init"):
         arguments["guided_decoding_backend"] = "xgrammar"
     if not (arguments | given).get("guided_decoding_backend"):
         arguments["skip_tokenizer_init"] = True
@@ -68,4 +59,26 @@ def llm_arguments(settings: Settings, checkpoint: Checkpoint) -> dict[str, Any]:
         arguments["max_seq_len"] = settings.max_sequence_tokens
     if settings.max_input_tokens > _TOKENS_A_STEP and not given.get("enable_chunked_prefill"):
         arguments["max_num_tokens"] = settings.max_input_tokens
-    return arguments | given
+    if settings.lora and stage < (1, 3):
+        # A CUDA graph is captured without the adapters, and would generate the base model's tokens.
+        arguments["cuda_graph_config"] = None
+    arguments |= given
+    if settings.lora:
+        arguments["lora_config"] = _lora_config(settings, checkpoint) | (given.get("lora_config") or {})
+    return arguments
+
+
+def _lora_config(settings: Settings, checkpoint: Checkpoint) -> dict[str, Any]:
+    """It names no `lora_dir`, since LLM would then prefer that folder's tokenizer."""
+    adapters = read_adapters(settings.lora).values()
+    modules = [module for adapter in adapters for module in adapter.modules_for_tensorrt_llm(checkpoint.folder)]
+    names = {module.name for module in modules}
+    # LLM takes these three together or not at all.
+    if names & _QUERY_KEY_VALUE:
+        names |= _QUERY_KEY_VALUE
+    return {
+        "lora_target_modules": sorted(names),
+        "max_lora_rank": max(module.rank for module in modules),
+        "max_loras": min(len(adapters), _MOST_ADAPTERS_ON_GPU),
+        "max_cpu_loras": len(adapters),
+    }

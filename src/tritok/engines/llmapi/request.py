@@ -6,6 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from tritok.abilities import Abilities
+from tritok.checkpoint.files import Folder
+from tritok.checkpoint.tokenizer.base import Tokenizer
+from tritok.checks import INT32_MAX
 from tritok.engines.job import Array, Job
 from tritok.engines.media import llm_inputs
 from tritok.errors import RequestError, show
@@ -19,16 +23,34 @@ PLAIN_FIELDS = {
     "presence_penalty": "presence_penalty",
     "frequency_penalty": "frequency_penalty",
 }
-_GUIDE_FIELDS = {"json_schema": "json", "regex": "regex", "ebnf_grammar": "grammar"}
+_GUIDE_FIELDS = {"json_schema": "json", "regex": "regex", "ebnf_grammar": "grammar", "structural_tag": "structural_tag"}
 
 
-def prompt_inputs(job: Job) -> dict[str, Any]:
-    """The argument `inputs`."""
-    media = llm_inputs(job.options["multimodal_data"]) if "multimodal_data" in job.options else {}
-    return {"prompt_token_ids": job.ids.tolist(), **media}
+def prompt_inputs(job: Job, as_text: Tokenizer | None = None) -> dict[str, Any]:
+    """The argument `inputs`. With the tokenizer `as_text`, a prompt without media goes to LLM as text."""
+    media = {}
+    if "multimodal_data" in job.options:
+        media = llm_inputs(job.options["multimodal_data"])
+    ids = job.ids.tolist()
+    if media or as_text is None:
+        return {"prompt_token_ids": ids, **media}
+    text = as_text.decode(ids)
+    if as_text.encode(text).tolist() != ids:
+        raise RequestError(
+            "For this model, TensorRT-LLM takes the prompt as text, and would read it as other tokens. Remove the "
+            "control strings from the text of messages, or send text in place of prompt_ids.",
+            "unsupported",
+        )
+    return {"prompt": text}
 
 
-def sampling_fields(job: Job, sequence: int, default_end_id: int) -> dict[str, Any]:
+def needs_text(folder: Folder, can: Abilities) -> bool:
+    """Whether bare ids would get no mRoPE positions, and so break any batch that also holds an image."""
+    rope = folder.model_value("rope_scaling", "rope_parameters")
+    return can.stage < (1, 4) and isinstance(rope, dict) and "mrope_section" in rope
+
+
+def sampling_fields(job: Job, sequence: int, default_end_id: int, can: Abilities) -> dict[str, Any]:
     """The plain fields of `SamplingParams`. Sampling is explicit: what unset means differs by release."""
     options = job.options
     fields: dict[str, Any] = {field: options[name] for name, field in PLAIN_FIELDS.items() if name in options}
@@ -52,6 +74,11 @@ def sampling_fields(job: Job, sequence: int, default_end_id: int) -> dict[str, A
         )
     if job.bad_words:
         fields["bad_token_ids"] = [word[0] for word in job.bad_words]
+    if ("presence_penalty" in options or "frequency_penalty" in options) and can.has("penalties_without_prompt"):
+        fields["prompt_ignore_length"] = len(job.ids)
+        if "multimodal_data" in options:
+            # LLM makes such a prompt longer, and clamps this to its length.
+            fields["prompt_ignore_length"] = INT32_MAX
     if "return_log_probs" in options:
         fields["logprobs"] = 1
     if "seed" in options:
@@ -75,8 +102,15 @@ def guide_fields(job: Job) -> dict[str, Any]:
     kind, guide = (job.options.get(f"guided_decoding_{name}", "") for name in ("guide_type", "guide"))
     if not kind and not guide:
         return {}
-    if job.beam_width > 1:
-        raise RequestError("The llmapi backend cannot honour guided_decoding_guide_type together with beam_width.")
+    # Preprocessing has refused these already, unless the client calls the engine itself. Each can end LLM's worker.
+    for name, is_given in (
+        ("beam_width", job.beam_width > 1),
+        ("an end_id of -1", job.end_id < 0),
+        ("min_tokens", job.options.get("min_tokens")),
+        ("bad_words_list", job.bad_words),
+    ):
+        if is_given:
+            raise RequestError(f"The llmapi backend cannot honour guided_decoding_guide_type together with {name}.")
     if kind == "json":
         return {"json_object": True}
     if kind not in _GUIDE_FIELDS or not guide:
@@ -89,6 +123,8 @@ def guide_fields(job: Job) -> dict[str, Any]:
 def bias_of(job: Job, vocab_size: int, with_bad_words: bool) -> Array | None:
     bias: Array | None = job.options.get("embedding_bias")
     if job.bad_words and with_bad_words:
-        bias = np.zeros(vocab_size, dtype=np.float32) if bias is None else bias.copy()
+        if bias is None:
+            bias = np.zeros(vocab_size, dtype=np.float32)
+        bias = bias.copy()
         bias[[word[0] for word in job.bad_words]] = -np.inf
     return bias

@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 
 from tritok.engines.backends import start_backend
-from tritok.engines.job import Chunk, Job, read_jobs
+from tritok.engines.job import Chunk, Job, Load, Measured, read_jobs
 from tritok.errors import EngineError, RequestError, one_line
 from tritok.parsing import parse_boolean
 from tritok.serving import tensors
+from tritok.serving.metrics import Series
 from tritok.serving.tensors import Array
 from tritok.triton.models import common
+from tritok.triton.models.metrics import Publisher
 from tritok.triton.models.responses import Responder
 
 # Asking Triton whether a request was cancelled is a round trip between processes.
@@ -31,6 +33,9 @@ class TritonPythonModel:
             self._decoupled = model.decoupled
             self._exclude_input = bool(parse_boolean(model.parameters.get("exclude_input_in_output", "")))
             self._running: set[_Exchange] = set()
+            self._publisher = None
+            if isinstance(self._backend, Measured):
+                self._publisher = Publisher(model.name, _LoadChanges(self._backend).take)
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
@@ -47,6 +52,8 @@ class TritonPythonModel:
     def finalize(self) -> None:
         for exchange in list(self._running):
             exchange.fail(EngineError("The server is shutting down."))
+        if self._publisher:
+            self._publisher.close()
         self._backend.close()
 
     def _stop(self, exchange: _Exchange) -> None:
@@ -65,6 +72,25 @@ class TritonPythonModel:
         exchange.expect(jobs)
         for row, job in enumerate(jobs):
             self._backend.submit(job, _RowSink(exchange, row))
+
+
+class _LoadChanges:
+    def __init__(self, backend: Measured) -> None:
+        self._backend = backend
+        self._published: Load | None = None
+
+    def take(self) -> dict[Series, float]:
+        earlier, load = self._published, self._backend.load()
+        if load == earlier:
+            return {}
+        self._published = load
+        changes = {
+            Series("engine_steps_total"): load.steps - (earlier or Load()).steps,
+            Series("engine_kv_cache_use"): load.kv_cache_use,
+        }
+        for state, count in (("open", load.open), ("running", load.running), ("waiting", load.waiting)):
+            changes[Series("engine_requests", label="state", label_value=state)] = count
+        return changes
 
 
 class _Exchange:

@@ -42,7 +42,7 @@ class TritonPythonModel:
             self._shared: SharedFolder | None = None
             self._service = self._load_service(model)
             self._clients = Clients()
-            self._publisher = Publisher(model.name, self._service.metrics)
+            self._publisher = Publisher(model.name, self._service.metrics.take)
             self._loop = asyncio.new_event_loop()
             self._chores = self._loop.create_task(repeat(FLUSH_SECONDS, self._do_chores))
             self._thread = threading.Thread(target=self._loop.run_forever, name="ensemble", daemon=True)
@@ -84,9 +84,8 @@ class TritonPythonModel:
                 admission = Admission(model.settings.max_requests, self._shared.in_flight)
             except OSError as error:
                 log.info("A gateway will go through ensemble, which has no temporary folder to share (%s).", error)
-        return Service(
-            model.settings, Slot(self._server.client, runs_our_engine), admission, postprocessor, preprocessor
-        )
+        slot = Slot(self._server.client, runs_our_engine, model.settings.lora)
+        return Service(model.settings, slot, admission, postprocessor, preprocessor)
 
     def _share(self, model: common.Model, processor: Processor | None, runs_our_engine: bool) -> SharedFolder:
         facts = Facts(

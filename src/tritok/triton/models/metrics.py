@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import logging
 import threading
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from tritok.serving.metrics import DESCRIPTIONS, FLUSH_SECONDS, Metrics, Series
+from tritok.serving.metrics import DESCRIPTIONS, FLUSH_SECONDS, GAUGES, Series
 
 log = logging.getLogger(__name__)
 
@@ -19,9 +20,10 @@ class Publisher:
     Only its own thread touches Triton's metrics, since Triton crashes when two threads update one at once.
     """
 
-    def __init__(self, model: str, metrics: Metrics) -> None:
+    def __init__(self, model: str, take_changes: Callable[[], Mapping[Series, float]]) -> None:
+        """`take_changes` gives what each counter has gained since it was last called, and each gauge's new value."""
         self._model = model
-        self._metrics = metrics
+        self._take_changes = take_changes
         self._families: dict[str, Any] = {}
         self._counters: dict[Series, Any] = {}
         self._has_warned = False
@@ -39,9 +41,11 @@ class Publisher:
     def _run(self) -> None:
         while not self._closing.wait(FLUSH_SECONDS):
             try:
-                for series, amount in self._metrics.take().items():
+                for series, amount in self._take_changes().items():
                     counter = self._counter(series)
-                    if amount:
+                    if series.name in GAUGES:
+                        counter.set(amount)
+                    elif amount:
                         counter.increment(amount)
             except Exception as error:  # Triton may run without metrics.
                 if not self._has_warned:
@@ -53,6 +57,8 @@ class Publisher:
             name = f"tritok_{series.name}{series.suffix}"
             if name not in self._families:
                 kind = pb_utils.MetricFamily.COUNTER
+                if series.name in GAUGES:
+                    kind = pb_utils.MetricFamily.GAUGE
                 self._families[name] = pb_utils.MetricFamily(
                     name=name, description=DESCRIPTIONS[series.name], kind=kind
                 )

@@ -26,7 +26,7 @@ class TritonPythonModel:
         with common.loading(args) as model:
             self._load(model)
             self._metrics = Metrics()
-            self._publisher = Publisher(model.name, self._metrics)
+            self._publisher = Publisher(model.name, self._metrics.take)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         responses = []

@@ -39,7 +39,7 @@ class TritonPythonModel:
         with common.loading(args) as model:
             self._preprocessor = model.load_processor().preprocessor
             self._metrics = Metrics()
-            self._publisher = Publisher(model.name, self._metrics)
+            self._publisher = Publisher(model.name, self._metrics.take)
             # One worker, so that the memory of slow requests does not add up.
             self._slow_lane = ThreadPoolExecutor(1, thread_name_prefix="slow-lane")
             self._media_lane = ThreadPoolExecutor(2, thread_name_prefix="media-lane")

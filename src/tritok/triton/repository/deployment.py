@@ -8,13 +8,15 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from tritok.backends import LLMAPI, tensorrt_llm_folder
-from tritok.checkpoint.files import check_weights
+from tritok.backends import LLMAPI, TENSORRTLLM, TRANSFORMERS, Backend, tensorrt_llm_folder
+from tritok.checkpoint.adapters import read_adapters
+from tritok.checkpoint.files import Folder, check_weights
 from tritok.checkpoint.locate import locate
 from tritok.checkpoint.model import Checkpoint
-from tritok.engines.llmapi.arguments import with_limits
+from tritok.engines.llmapi.arguments import llm_arguments, with_limits
 from tritok.errors import TritokError
 from tritok.guard.engine import read_engine
+from tritok.guard.parameters import read_engine_parameters
 from tritok.guard.releases import NEWEST_IMAGE
 from tritok.guard.repository import stages_with
 from tritok.guard.runtime import find_runtime
@@ -53,11 +55,13 @@ def check_at_load(settings: Settings, repository: Path, model: str, checkpoint: 
 
 def resolve(settings: Settings, serving: bool) -> Settings:
     """Settles `auto`, and makes paths absolute. For `serving`, it also downloads and checks what will run."""
-    backend = settings.backend_row
+    backend = _backend_for(settings)
     settings = replace(settings, backend=backend.name)
     _check_backend(settings, serving)
     # Before any download.
     plugins = load_plugins(settings.plugin)
+    read_engine_parameters(settings.engine_param)
+    read_adapters(settings.lora)
     if settings.engine:
         engine_capacity(settings)
         settings = replace(settings, engine=str(read_engine(Path(settings.engine)).path))
@@ -72,6 +76,7 @@ def resolve(settings: Settings, serving: bool) -> Settings:
     checkpoint = Checkpoint.load(replace(settings, model=str(folder)))
     if backend.uses_llm_api:
         settings = with_limits(settings, checkpoint)
+        llm_arguments(settings, checkpoint)
     Capacity.resolve(checkpoint, settings, engine_capacity(settings))
     if settings.request_defaults:
         # It checks them against the checkpoint and the engine.
@@ -80,6 +85,18 @@ def resolve(settings: Settings, serving: bool) -> Settings:
     if serving and backend.needs_weights and not backend.uses_llm_api:
         check_weights(folder)
     return settings
+
+
+def _backend_for(settings: Settings) -> Backend:
+    """`auto` passes over a backend that cannot load this family of models."""
+    backend = settings.backend_row
+    if settings.backend != "auto" or not backend.lacks_models:
+        return backend
+    family = Folder(locate(settings.model, progress=True)).config.get("model_type")
+    if family not in backend.lacks_models:
+        return backend
+    log.warning("warning: TensorRT-LLM cannot load %s, so the slower %s backend runs it.", family, TRANSFORMERS.name)
+    return TRANSFORMERS
 
 
 def _check_backend(settings: Settings, serving: bool) -> None:
@@ -93,6 +110,8 @@ def _check_backend(settings: Settings, serving: bool) -> None:
         )
     if settings.llm_args and not backend.uses_llm_api:
         raise TritokError(f"--llm-args is for --backend {LLMAPI.name}, and the backend is {backend.name}.")
+    if settings.engine_param and not backend.is_native:
+        raise TritokError(f"--engine-param is for --backend {TENSORRTLLM.name}, and the backend is {backend.name}.")
     if not serving:
         return
     if backend.uses_llm_api and not tensorrt_llm_folder():

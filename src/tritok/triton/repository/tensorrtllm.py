@@ -3,26 +3,32 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from tritok import contract
+from tritok import abilities, contract
 from tritok.backends import TENSORRTLLM, Release
+from tritok.checkpoint.adapters import read_adapters
+from tritok.checkpoint.files import Folder
+from tritok.checkpoint.locate import locate
 from tritok.checkpoint.model import Checkpoint
 from tritok.checkpoint.tokenizer.token_bytes import TokenBytes, byte_level_bytes
 from tritok.contract import Tensor
 from tritok.errors import TritokError
-from tritok.guard import findings, releases
+from tritok.guard import findings
 from tritok.guard.engine import Engine, read_engine
+from tritok.guard.parameters import read_engine_parameters, unknown_parameters
 from tritok.guard.releases import Version
 from tritok.guard.runtime import Runtime, find_runtime
 from tritok.guard.verdict import skipped_by_environment
 from tritok.settings import Settings
 from tritok.triton.repository.writer import TOKENIZER_INFO, Slot, repository_files
 
+log = logging.getLogger(__name__)
+
 _TOKENIZER_INFO = f"{contract.ENGINE}/{TOKENIZER_INFO}"
-_FIRST_WITH_GUIDES: Release = (0, 19)
 _TYPES = {"float32": "FP32", "float16": "FP16", "bfloat16": "BF16"}
 
 
@@ -32,7 +38,7 @@ def version_to_write_for(settings: Settings, engine: Engine) -> Version:
     if not version:
         raise TritokError(str(next(findings.check_version(engine, Runtime(), required=False))))
     # The first previews of 1.3 still ran engines.
-    forced = (settings.skip_version_check or skipped_by_environment()) and version.release >= releases.OLDEST
+    forced = (settings.skip_version_check or skipped_by_environment()) and version.release >= abilities.OLDEST
     if (finding := findings.unsupported_release(version, engine)) and not forced:
         raise TritokError(str(finding))
     return version
@@ -41,10 +47,12 @@ def version_to_write_for(settings: Settings, engine: Engine) -> Version:
 def native_files(settings: Settings, target: Path) -> dict[str, str]:
     engine = read_engine(Path(settings.engine))
     release = version_to_write_for(settings, engine).release
-    parameters = _parameters(engine)
+    parameters = _parameters(engine) | _operators_parameters(settings, release)
     inputs = _tensors(contract.NATIVE_INPUTS, engine, release)
+    if settings.lora:
+        _check_adapters(settings, engine)
     files = {}
-    if release >= _FIRST_WITH_GUIDES:
+    if release >= abilities.first_on_engines("guided_decoding_guide"):
         # The backend fails to load unless all three are there, be they empty.
         parameters |= {
             "tokenizer_dir": settings.model,
@@ -71,6 +79,8 @@ def _parameters(engine: Engine) -> dict[str, str]:
         # Before 0.14, a request cannot ask for this.
         "exclude_input_in_output": "true",
         "enable_chunked_context": "false",
+        # By default they are relative to the top_k likeliest tokens, and so all 0 in a greedy reply.
+        "normalize_log_probs": "false",
         # With reuse, the backend refuses a prompt table that comes without prompt_table_extra_id.
         "enable_kv_cache_reuse": str(engine.paged_context_fmha and not engine.prompt_table_rows).lower(),
         "FORCE_CPU_ONLY_INPUT_TENSORS": "no",
@@ -87,12 +97,40 @@ def _parameters(engine: Engine) -> dict[str, str]:
     return parameters
 
 
+def _operators_parameters(settings: Settings, release: Release) -> dict[str, str]:
+    parameters = read_engine_parameters(settings.engine_param)
+    for key in unknown_parameters(parameters, release):
+        log.warning("warning: tritok does not know the --engine-param %s. If the backend does not, it is ignored.", key)
+    return parameters
+
+
+def _check_adapters(settings: Settings, engine: Engine) -> None:
+    if not settings.streaming:
+        raise TritokError(
+            "--lora on an engine cannot be used with --no-streaming: a true ensemble cannot send an adapter again "
+            "once the engine has dropped it. Leave one of the two out."
+        )
+    base = Folder(locate(settings.model))
+    for adapter in read_adapters(settings.lora).values():
+        modules = adapter.modules_for_tensorrt_llm(base)
+        names, rank = {module.name for module in modules}, max(module.rank for module in modules)
+        if not names <= set(engine.lora_modules) or rank > engine.max_lora_rank:
+            targets = " ".join(sorted(names.union(engine.lora_modules)))
+            raise TritokError(
+                f"{engine.path} was not built for the adapter {adapter.name}. Build it with: trtllm-build --lora_plugin "
+                f"auto --lora_target_modules {targets} --max_lora_rank {max(rank, engine.max_lora_rank)}"
+            )
+
+
 def _tensors(table: Iterable[Tensor], engine: Engine, release: Release) -> list[Tensor]:
     """The release's tensors, in the types that it takes from the engine."""
     types = {}
     if release >= (0, 17):
         logits = _TYPES.get(engine.logits_dtype, "FP32")
         types = dict.fromkeys(("context_logits", "generation_logits", "draft_logits"), logits)
+    if engine.lora_modules:
+        # The engine takes them only in the model's own type.
+        types["lora_weights"] = _TYPES.get(engine.dtype, "FP16")
     if release >= (1, 0) and engine.prompt_table_rows:
         types["prompt_embedding_table"] = _TYPES.get(engine.dtype, "FP16")
     return [

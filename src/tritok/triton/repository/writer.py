@@ -100,7 +100,7 @@ def _true_ensemble(slot: Slot) -> Any:
 def model_configs(settings: Settings, slot: Slot | None = None) -> list[Any]:
     """`slot` defaults to the Python model that runs `settings.backend`."""
     stored = settings.to_parameters()
-    slot = slot or Slot(contract.PYTHON_ENGINE_INPUTS, contract.ENGINE_OUTPUTS, stored)
+    slot = slot or Slot(contract.PYTHON_ENGINE_INPUTS, contract.PYTHON_ENGINE_OUTPUTS, stored)
     first = model_config(PREPROCESSING, contract.PREPROCESSING_INPUTS, contract.PREPROCESSING_OUTPUTS)
     last = model_config(POSTPROCESSING, contract.POSTPROCESSING_INPUTS, contract.POSTPROCESSING_OUTPUTS)
     engine = model_config(ENGINE, slot.inputs, slot.outputs, slot.max_batch_size)

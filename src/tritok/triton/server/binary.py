@@ -73,7 +73,7 @@ def _check_numpy(triton: quirks.Version) -> None:
     if quirks.MISREADS_NUMPY_2.affects(triton) and int(version("numpy").partition(".")[0]) >= 2:
         raise TritokError(
             f"numpy {version('numpy')} is installed, and Triton {triton[0]}.{triton[1]} silently misreads tensors "
-            "under numpy 2. Run: pip install 'numpy<2'"
+            "under numpy 2. Run: pip install 'numpy<2'. TensorRT-LLM 1.3 and later need numpy 2, and so a newer Triton."
         )
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import http.client
 import os
 import re
 import shutil
@@ -15,22 +14,32 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from tritok import contract
 from tritok.errors import LOG_PREFIX, TritokError
 from tritok.guard.diagnose import explain
 from tritok.triton import quirks
+from tritok.triton.server import processes
+from tritok.triton.server.ask import Port
 from tritok.triton.server.binary import find_triton
+from tritok.triton.server.engine_log import EngineLog
+from tritok.triton.server.engine_watch import EngineWatch
 
-_STUB = "triton_python_backend_stub"
 _CHILD = Path(__file__).with_name("child.py")
-_ERROR_LINE = re.compile(r"^(E\d{4} [^\]]*\] |error:|terminate called)|error while loading shared")
+_ERROR_LINE = re.compile(
+    r"^(E\d{4} [^\]]*\] |error:|terminate called)|error while loading shared|.*\[TRT-LLM\].*\[E\] "
+)
 _NO_GPU_NOISE = re.compile(r"CUDA|NVML|DCGM|cuda[A-Z]|pinned")
+# When LLM fails to load, its workers end first, and its error with the cause comes a little later.
+_WAIT_FOR_CAUSE_SECONDS = 5
+_WORKER_DIED = "A worker process of TensorRT-LLM died. It may have run out of memory, on the GPU or on the host."
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,9 @@ class Endpoints:
     def local_host(self) -> str:
         """Where a client on this machine reaches the server."""
         return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+
+    def port(self, number: int) -> Port:
+        return Port(self.local_host, number)
 
     def address(self, port: int) -> str:
         return f"[{self.local_host}]:{port}" if ":" in self.local_host else f"{self.local_host}:{port}"
@@ -76,6 +88,8 @@ class Server:
         self._memory_prefix = f"tritok_{os.getpid()}_{scratch.name}_"
         self._processes: list[subprocess.Popen[bytes]] = []
         self._stubs: dict[psutil.Process, str] = {}
+        self._workers: set[psutil.Process] = set()
+        self.engine_log = EngineLog(scratch / quirks.WINDOW_FILE)
         self._errors: deque[str] = deque(maxlen=8)
         self._said: set[str] = set()
         self._reader: threading.Thread | None = None
@@ -88,15 +102,15 @@ class Server:
 
     def __exit__(self, *_: object) -> None:
         for process in self._processes:
-            family = _family(process.pid) if process.poll() is None else []
+            family = processes.family(process.pid) if process.poll() is None else []
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-            for member in [*family, *self._stubs]:
+            for member in [*family, *self._stubs, *self._workers]:
                 with contextlib.suppress(psutil.Error):
                     member.kill()
             process.wait()
         deadline = time.monotonic() + 2
-        while any(map(_is_alive, self._stubs)) and time.monotonic() < deadline:
+        while any(map(processes.is_alive, self._stubs)) and time.monotonic() < deadline:
             time.sleep(0.02)
         for region in Path("/dev/shm").glob(f"{self._memory_prefix}*"):
             region.unlink(missing_ok=True)
@@ -180,6 +194,8 @@ class Server:
         assert stream
         for raw in stream:
             line = raw.decode(errors="replace").rstrip()
+            if not self._ready:
+                self.engine_log.read(line)
             if self._verbose:
                 _say(line)
             elif line.startswith(LOG_PREFIX):
@@ -199,49 +215,90 @@ class Server:
 
     def wait_until_ready(self, port: int, path: str) -> bool:
         """False if a signal came first. Raises if a process ends."""
-        started = told = time.monotonic()
+        started = told = workers_seen_at = time.monotonic()
         while not self._signals:
             if any(process.poll() is not None for process in self._processes):
                 raise TritokError(self._describe_exit("The server did not start"))
-            connection = http.client.HTTPConnection(self._endpoints.local_host, port, timeout=2)
-            with contextlib.suppress(OSError, http.client.HTTPException), contextlib.closing(connection):
-                connection.request("GET", path)
-                if connection.getresponse().status == 200:
-                    self._stubs, self._ready = _stubs(self._processes[0].pid), True
-                    return True
+            is_ready = self._endpoints.port(port).get(path) is not None
+            self._workers.update(processes.llm_workers(self._processes[0].pid))
+            if is_ready:
+                self._stubs, self._ready = processes.stubs(self._processes[0].pid), True
+                return True
+            if all(map(processes.is_alive, self._workers)):
+                workers_seen_at = time.monotonic()
+            elif time.monotonic() - workers_seen_at > _WAIT_FOR_CAUSE_SECONDS:
+                raise TritokError(self._with_reasons(f"The server did not start. {_WORKER_DIED}"))
             if time.monotonic() - told > 10:
                 told = time.monotonic()
                 print(f"{LOG_PREFIX}Still loading ({told - started:.0f} s).", file=sys.stderr, flush=True)
             time.sleep(0.1)
         return False
 
-    def supervise(self) -> None:
-        """Returns after a signal, when running streams have finished. Raises if a process dies."""
+    def while_watching(self, work: Callable[[], str]) -> str | None:
+        """What `work` returns, or None if a signal came first. Raises if a process dies."""
+        outcome: Future[str] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(work())
+            except Exception as error:
+                outcome.set_exception(error)
+
+        thread = threading.Thread(target=run, daemon=True)
+        thread.start()
         while not self._signals:
-            if any(process.poll() is not None for process in self._processes):
-                raise TritokError(self._describe_exit("The server ended"))
-            for stub, model in self._stubs.items():
-                # See `quirks.LETS_REQUESTS_HANG`.
-                if not _is_alive(stub) and not self._signals:
-                    message = f"The process of the model {model} died."
-                    # It appears whole, so that no reader finds it empty.
-                    (self._scratch / "draft").write_text(message)
-                    (self._scratch / "draft").rename(self._scratch / "fault")
-                    time.sleep(1)
-                    raise TritokError(f"{message} Stopping, so that a supervisor can start the server again.")
+            thread.join(0.1)
+            self._check_processes()
+            if outcome.done():
+                return outcome.result()
+        return None
+
+    def supervise(self, watch: EngineWatch, stall_seconds: float = 0) -> None:
+        """Returns after a signal, when running streams have finished. Raises if a process dies or the engine hangs."""
+        while not self._signals:
+            self._check_processes()
+            if stall_seconds and watch.hangs(stall_seconds):
+                self._give_up(f"The engine has open requests, and has made no step in {stall_seconds:g} s.")
             time.sleep(0.2)
         # Companions go first, since their streams need Triton. A second signal ends the wait.
         deadline = time.monotonic() + self._drain + 10
         for process in reversed(self._processes):
             self._ask_to_end(process)
             while process.poll() is None and self._signals < 2 and time.monotonic() < deadline:
+                if process is self._processes[0] and self._only_an_idle_engine_is_left(watch):
+                    return
                 time.sleep(0.05)
+
+    def _check_processes(self) -> None:
+        """See `quirks.LETS_REQUESTS_HANG`. LLM does not notice a dead worker either."""
+        if any(process.poll() is not None for process in self._processes):
+            raise TritokError(self._describe_exit("The server ended"))
+        for stub, model in self._stubs.items():
+            if not processes.is_alive(stub):
+                self._give_up(f"The process of the model {model} died.")
+        if not all(map(processes.is_alive, self._workers)):
+            self._give_up(_WORKER_DIED)
+
+    def _give_up(self, message: str) -> None:
+        """Has the running requests fail with this message, and raises. After a signal, processes are meant to end."""
+        if self._signals:
+            return
+        # It appears whole, so that no reader finds it empty.
+        (self._scratch / "draft").write_text(message)
+        (self._scratch / "draft").rename(self._scratch / "fault")
+        time.sleep(1)
+        raise TritokError(f"{message} Stopping, so that a supervisor can start the server again.")
+
+    def _only_an_idle_engine_is_left(self, watch: EngineWatch) -> bool:
+        """Once NVIDIA's backend has stopped or refused a request, it never unloads, and Triton waits out its time."""
+        others = [stub for stub, model in self._stubs.items() if model != contract.ENGINE]
+        return bool(others) and not any(map(processes.is_alive, others)) and watch.nvidias_backend_is_idle()
 
     def _ask_to_end(self, process: subprocess.Popen[bytes]) -> None:
         """mpirun would kill its ranks a second after a signal. The first rank drains, then ends the others."""
         first_rank = f"--backend-config=python,shm-region-prefix-name={self._memory_prefix}"
         if self._under_mpi:
-            for member in _family(process.pid):
+            for member in processes.family(process.pid):
                 with contextlib.suppress(psutil.Error):
                     if first_rank in member.cmdline():
                         member.terminate()
@@ -252,39 +309,20 @@ class Server:
         status = next(process.returncode for process in self._processes if process.returncode is not None)
         if self._reader and self._processes[0].returncode is not None:
             self._reader.join(2)
+        how = f"exit status {status}"
+        if status < 0:
+            how = f"signal {-status}"
+        return self._with_reasons(f"{what} ({how}).")
+
+    def _with_reasons(self, message: str) -> str:
+        """The message, and under it the last errors in Triton's log."""
         reasons = list(dict.fromkeys(self._errors))
-        advice = list(dict.fromkeys(filter(None, map(explain, reasons))))
-        ending = [] if self._verbose else ["Run with --verbose for Triton's whole log."]
-        how = f"signal {-status}" if status < 0 else f"exit status {status}"
-        return "\n  ".join([f"{what} ({how}).", *reasons, *advice, *ending])
+        lines = [message, *reasons, *dict.fromkeys(filter(None, map(explain, reasons)))]
+        if not self._verbose:
+            lines.append("Run with --verbose for Triton's whole log.")
+        return "\n  ".join(lines)
 
 
 def _say(line: str) -> None:
     with contextlib.suppress(OSError):
         print(line, file=sys.stderr, flush=True)
-
-
-def _family(pid: int) -> list[psutil.Process]:
-    try:
-        return psutil.Process(pid).children(recursive=True)
-    except psutil.Error:
-        return []
-
-
-def _stubs(pid: int) -> dict[psutil.Process, str]:
-    """The process of each Python model, and the model's name."""
-    stubs = {}
-    for process in _family(pid):
-        with contextlib.suppress(psutil.Error):
-            command, parent = process.cmdline(), process.parent()
-            # A stub's own children, such as a pool's workers, may come and go.
-            if len(command) > 1 and command[0].endswith(_STUB) and parent and parent.exe() != process.exe():
-                stubs[process] = Path(command[1]).parent.parent.name
-    return stubs
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False

@@ -1,0 +1,94 @@
+"""LLM's outputs for one request -> chunks as NVIDIA's engine backend sends them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tritok import contract
+from tritok.engines.job import Chunk, Job, Sink
+from tritok.errors import EngineError, RequestError
+
+
+class Sequence:
+    def __init__(self, job: Job, sink: Sink, number: int) -> None:
+        self.sink, self._job, self._number = sink, job, number
+        self._searches = job.beam_width > 1
+        # LLM matches stop words of one token only, and none with ignore_eos. The rest are matched here.
+        watches = any(len(word) > 1 or job.end_id < 0 for word in job.stop_words)
+        self.incremental = (job.streaming or watches) and not self._searches
+        self.engine_done = False
+        count = 1
+        if self._searches:
+            count = job.sequences
+        self._beams: list[list[int]] = [[] for _ in range(count)]
+        self._log_probs: list[list[float]] = [[] for _ in range(count)]
+        self._cut_short = [False] * count
+        self._sent = 0
+
+    async def follow(self, result: Any, on_progress: Callable[[], None]) -> None:
+        if not self.incremental:
+            await result.aresult()
+            on_progress()
+            self._take(result.outputs)
+        else:
+            async for step in result:
+                on_progress()
+                if self._take(step.outputs) or self.sink.cancelled():
+                    return
+                if self._job.streaming and len(self._beams[0]) > self._sent:
+                    self.send(last=False)
+        self.engine_done = True
+
+    def _take(self, outputs: list[Any]) -> bool:
+        """Appends the new tokens. True when the sequence has ended."""
+        self.engine_done = all(output.finish_reason for output in outputs)
+        stopped = False
+        for beam, output in enumerate(outputs[: len(self._beams)]):
+            if output.finish_reason in ("timeout", "cancelled"):
+                raise EngineError(f"TensorRT-LLM ended the request early, with the reason {output.finish_reason}.")
+            stopped = self._take_tokens(beam, output)
+            if output.finish_reason == "length" and not stopped:
+                self._cut_short[beam] = len(self._beams[beam]) < self._job.max_tokens
+        return stopped or self.engine_done
+
+    def _take_tokens(self, beam: int, output: Any) -> bool:
+        """True at the end id or a stop word."""
+        ids = self._beams[beam]
+        for token in map(int, output.token_ids[len(ids) :]):
+            if token == self._job.end_id:
+                return True
+            if "return_log_probs" in self._job.options:
+                self._log_probs[beam].append(_log_prob(output, len(ids), token))
+            ids.append(token)
+            if self._job.hits_stop_word(ids):
+                return True
+        return False
+
+    def send(self, last: bool) -> None:
+        start, self._sent = self._sent, len(self._beams[0])
+        chunk = Chunk([ids[start:] for ids in self._beams], self._number)
+        if "return_log_probs" in self._job.options:
+            width = max(map(len, self._log_probs))
+            padded = [values[start:] + [0.0] * (width - len(values)) for values in self._log_probs]
+            chunk.extras["output_log_probs"] = np.array(padded, dtype=np.float32)
+            chunk.extras["cum_log_probs"] = np.array([sum(values) for values in self._log_probs], dtype=np.float32)
+        if any(self._cut_short):
+            chunk.extras[contract.CUT_SHORT.name] = np.array(self._cut_short)
+        self.sink.send(chunk, last)
+
+
+def _log_prob(output: Any, position: int, token: int) -> float:
+    """An entry is a number, or maps the likeliest ids to theirs."""
+    entry = None
+    if position < len(output.logprobs or ()):
+        entry = output.logprobs[position]
+    if isinstance(entry, dict):
+        entry = entry.get(token)
+    if entry is None:
+        raise RequestError(
+            "This TensorRT-LLM gave no log-probability for a token it chose. Leave out return_log_probs."
+        )
+    return float(getattr(entry, "logprob", entry))

@@ -1,0 +1,141 @@
+"""Refuses the requests that the engine would ignore in part, or be harmed by."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from tritok import abilities, contract
+from tritok.abilities import Abilities
+from tritok.backends import LLMAPI, TRANSFORMERS
+from tritok.checkpoint.adapters import adapter_names, unknown_adapter
+from tritok.checks import refuse
+from tritok.errors import RequestError
+from tritok.fields import OPTIONS
+from tritok.guard.llm_args import fixed_beam_width, llm_abilities, wrong_beam_width
+from tritok.guard.repository import ModelFolder
+from tritok.parsing import parse_boolean
+from tritok.preprocessing.engine_limits import find_slot
+from tritok.preprocessing.request import Request
+from tritok.preprocessing.xgrammar_check.client import GuideChecker
+from tritok.prompt import Prompt
+from tritok.settings import Settings
+from tritok.triton import quirks
+
+
+class EngineRules:
+    def __init__(self, settings: Settings, repository: Path | None = None) -> None:
+        slot = find_slot(settings, repository)
+        self._is_native = settings.backend_row.is_native or bool(slot and slot.is_native)
+        self._adapters = adapter_names(settings.lora)
+        # What `tensorrt_llm.LLM` acts on; None for any other backend.
+        self._llm: Abilities | None = None
+        if settings.backend_row.uses_llm_api and not self._is_native:
+            self._llm = llm_abilities(settings)
+        self._beam_width = fixed_beam_width(settings.llm_args)
+        self._guides: GuideChecker | None = None
+        if self._is_native or self._llm:
+            self._guides = GuideChecker(settings)
+        # Unless it is told, the C++ backend gives log-probabilities among the top_k likeliest tokens.
+        self._normalises_log_probs = False
+        if self._is_native and slot:
+            self._normalises_log_probs = parse_boolean(slot.config.parameter("normalize_log_probs")) is None
+        self._window_file = ""
+        self.follow_server(os.environ.get(quirks.FAULT_VARIABLE, ""))
+
+        # Each option that this engine cannot act on, and what would change that.
+        self.missing_options = self._find_missing_options(slot)
+        # Whether a guide may be one of xgrammar's structural tags. Every engine that has guides takes EBNF.
+        self.takes_structural_tags = bool(self._llm and self._llm.has("structural_tags"))
+
+    def follow_server(self, fault_file: str) -> None:
+        """Beside that file, `serve` says if TensorRT-LLM has lowered its window."""
+        if fault_file and (self._is_native or self._llm):
+            self._window_file = str(Path(fault_file).with_name(quirks.WINDOW_FILE))
+
+    def apply(self, request: Request, prompt: Prompt) -> None:
+        """The last step in preparing a prompt. Raises `RequestError`."""
+        adapter = prompt.options.get("lora_name")
+        if adapter and adapter not in self._adapters:
+            raise unknown_adapter(adapter, self._adapters)
+        if self._llm:
+            self._check_for_llm(self._llm, request, prompt)
+        if self._normalises_log_probs and "return_log_probs" in prompt.options and prompt.options.get("runtime_top_k"):
+            raise _unsupported(
+                "return_log_probs",
+                "set normalize_log_probs to false in tensorrt_llm/config.pbtxt, as `tritok init` does today",
+            )
+        if self._window_file and os.path.exists(self._window_file):
+            _fit_window(request, prompt, int(Path(self._window_file).read_text()))
+        if self._guides and "guided_decoding_guide_type" in prompt.options:
+            self._check_guide(self._guides, request, prompt)
+
+    def _find_missing_options(self, slot: ModelFolder | None) -> dict[str, str]:
+        missing = {}
+        engines = Abilities(abilities.ENGINE, abilities.LAST_WITH_ENGINES)
+        for row in OPTIONS:
+            if self._llm and not self._llm.has(row.engine_name):
+                missing[row.name] = self._llm.remedy(row.engine_name)
+            elif row not in contract.EXTRA_OPTIONS:
+                # An engine's config has only the tensors of its release, and `serving` goes by that.
+                continue
+            elif self._is_native:
+                if not engines.has(row.engine_name) or not abilities.lists(row.engine_name):
+                    missing[row.name] = f"serve with --backend {LLMAPI.name} or {TRANSFORMERS.name}"
+            elif slot and row.engine_name not in slot.input_names():
+                missing[row.name] = "write the repository again with `tritok init`"
+        return missing
+
+    def _check_for_llm(self, can: Abilities, request: Request, prompt: Prompt) -> None:
+        if request.beam_width != self._beam_width:
+            raise wrong_beam_width(request.beam_width, self._beam_width)
+        if not can.has("embedding_bias"):
+            for name in ("logit_bias", "embedding_bias_words", "bad_words"):
+                if getattr(request, name):
+                    raise _unsupported(name, can.remedy("embedding_bias"))
+        samples = prompt.options.get("runtime_top_k") != 1
+        if "return_log_probs" in prompt.options and samples and not can.has("sampled_log_probs"):
+            raise _unsupported("return_log_probs", f"set temperature to 0, or {can.remedy('sampled_log_probs')}")
+
+    def _check_guide(self, checker: GuideChecker, request: Request, prompt: Prompt) -> None:
+        """An error in a guide ends every request that is running beside it, or the engine itself."""
+        # Past its end, a guide allows no token at all. The others can ban the only tokens that it allows.
+        rivals = {"ignore_eos": request.ignore_eos, "beam_width": request.beam_width > 1}
+        if self._llm:
+            rivals |= {"min_tokens": request.min_tokens > 0, "bad_words": bool(prompt.bad_words)}
+        for name, is_given in rivals.items():
+            if is_given:
+                raise RequestError(
+                    f"{name} cannot be used with a guide, or with a forced or strict call: the pair can end "
+                    "TensorRT-LLM's engine. Leave one of them out.",
+                    "unsupported",
+                    fields=[name],
+                )
+        field = "tools"
+        if request.guided_decoding_guide:
+            field = "guided_decoding_guide"
+        kind, text = prompt.options["guided_decoding_guide_type"], prompt.options.get("guided_decoding_guide", "")
+        if problem := checker.problem_with(kind, text):
+            raise RequestError(f"{field} cannot be used on TensorRT-LLM: {problem}", "unsupported", fields=[field])
+
+
+def _unsupported(name: str, remedy: str) -> RequestError:
+    return RequestError(f"This engine cannot honour {name}. Leave it out, or {remedy}.", "unsupported", fields=[name])
+
+
+def _fit_window(request: Request, prompt: Prompt, window: int) -> None:
+    """The engine would cut the reply there by itself, and give no sign of it."""
+    if window >= prompt.window:
+        return
+    room = window - prompt.reply.num_input_tokens
+    if room < 1:
+        raise RequestError(
+            f"The prompt in {request.prompt_field} is too long: {prompt.reply.num_input_tokens} tokens, and the "
+            f"engine's KV cache holds only {window} with the reply. Shorten it.",
+            "too_long",
+            fields=[request.prompt_field],
+        )
+    if request.min_tokens > room:
+        refuse("min_tokens", request.min_tokens, f"at most {room}, the room left after the prompt")
+    prompt.window = window
+    prompt.options["request_output_len"] = prompt.reply.max_tokens = min(prompt.reply.max_tokens, room)

@@ -1,0 +1,63 @@
+"""What TensorRT-LLM says only in its log, among thousands of other lines."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+_LOWERED = re.compile(
+    r"(?:Adjusted max_seq_len to|in kvCache\. they are reduced to|maxSequenceLen is reduced to maxAttentionWindow:) (\d+)"
+)
+_TRIAL_ENDED = re.compile(r"Estimated max (?:memory|tokens) in KV cache")
+_CAPPED = re.compile(r"larger than what the model can support.*Setting max_seq_len to (\d+)")
+_TURNED_OFF = re.compile(r"(KV cache reuse|Chunked context)\b.*\bdisabled\b.*", re.IGNORECASE)
+
+
+class EngineLog:
+    def __init__(self, window_file: Path) -> None:
+        """Preprocessing keeps to the window in that file."""
+        self._window_file = window_file
+        self._capped = self._lowered = 0
+        self._turned_off: dict[str, None] = {}
+
+    def read(self, line: str) -> None:
+        if match := _CAPPED.search(line):
+            self._capped = int(match[1])
+        elif match := _LOWERED.search(line):
+            self._lowered = int(match[1])
+        elif _TRIAL_ENDED.search(line):
+            # LLM first measures its memory with a tiny cache, for which it always lowers the window.
+            self._lowered = 0
+        else:
+            if "[WARNING]" in line or "[W]" in line:
+                self._note_turned_off(line)
+            return
+        self._write_window()
+
+    def warnings(self) -> list[str]:
+        found = [f"TensorRT-LLM says: {line}" for line in self._turned_off]
+        if self._lowered:
+            found.append(
+                f"The KV cache cannot hold one full sequence, so TensorRT-LLM has lowered the window to {self._lowered} "
+                "tokens. One request without max_tokens then takes the whole cache. Give it more memory, or set "
+                "--max-sequence-tokens and a default max_tokens."
+            )
+        elif self._capped:
+            found.append(
+                f"TensorRT-LLM has lowered the window to {self._capped} tokens, the most that the model takes."
+            )
+        return found
+
+    def _note_turned_off(self, line: str) -> None:
+        if (match := _TURNED_OFF.search(line)) and len(self._turned_off) < 8:
+            self._turned_off[match[0]] = None
+
+    def _write_window(self) -> None:
+        window = self._lowered or self._capped
+        if not window:
+            self._window_file.unlink(missing_ok=True)
+            return
+        # It appears whole, so that no reader finds it empty.
+        draft = self._window_file.with_suffix(".draft")
+        draft.write_text(str(window))
+        draft.rename(self._window_file)
