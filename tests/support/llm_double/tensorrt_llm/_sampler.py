@@ -1,0 +1,53 @@
+"""Chooses tokens. An option that a sampler lacks is accepted, and has no effect.
+
+The likeliest reply is the prompt without its first token, and then the end token. Beam n starts n tokens further on.
+A penalty passes over each token that it counts as seen. Above a temperature of 1.5, tokens are drawn from the prompt.
+"""
+
+import random
+from types import SimpleNamespace
+
+from ._double import since
+
+HOT = 1.5
+
+
+class Sampler:
+    def __init__(self, arguments):
+        asked = arguments.sampler_type == "TRTLLMSampler" or arguments.enable_trtllm_sampler
+        for_beams = arguments.sampler_type == "auto" and arguments.max_beam_width > 1 and since("1.1.0rc0")
+        self.is_cpp = bool(asked or for_beams) and not since("1.3.0rc26")
+        self.is_complete = self.is_cpp or since("1.3.0rc26")
+        self.samples = self.is_cpp or since("1.1.0rc0") or arguments.enable_mixed_sampler
+        self._shared = random.Random(42)
+
+    def generator_for(self, params):
+        if self.is_complete:
+            return random.Random(params.seed or 0)
+        return self._shared
+
+    def choose(self, request, beam):
+        """The token, and what is reported of its log-probability."""
+        params, output = request.params, request.outputs[beam]
+        likeliest = token = self._likeliest(request, beam)
+        if self.samples and params.top_k != 1 and (params.temperature or 1) > HOT:
+            token = request.generator.choice(request.prompt[1:])
+        reported = likeliest
+        if self.is_cpp or since("1.3.0rc0"):
+            reported = token
+        if params.logprobs:
+            return token, {reported: SimpleNamespace(logprob=-0.25, rank=1)}
+        assert not output.logprobs
+        return token, None
+
+    def _likeliest(self, request, beam):
+        params, reply = request.params, request.outputs[beam].token_ids
+        seen = []
+        if self.is_complete and (params.presence_penalty or params.frequency_penalty):
+            seen = request.prompt[params.prompt_ignore_length or 0 :] + reply
+        while 1 + beam + request.read[beam] < len(request.prompt):
+            token = request.prompt[1 + beam + request.read[beam]]
+            request.read[beam] += 1
+            if token not in seen:
+                return token
+        return params.end_id

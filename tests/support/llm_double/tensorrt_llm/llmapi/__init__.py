@@ -1,0 +1,3 @@
+from ..sampling_params import GuidedDecodingParams
+
+__all__ = ["GuidedDecodingParams"]

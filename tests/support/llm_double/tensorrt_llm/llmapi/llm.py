@@ -1,0 +1,134 @@
+import asyncio
+import json
+import time
+from dataclasses import asdict
+from pathlib import Path
+from types import SimpleNamespace
+
+from .._double import SLOW_TO_SUBMIT, record, say, since
+from ..executor import RequestError
+from ..executor.proxy import Executor, Request
+
+_DEFAULTS = {
+    "skip_tokenizer_init": False,
+    "trust_remote_code": False,
+    "tensor_parallel_size": 1,
+    "guided_decoding_backend": None,
+    "max_seq_len": None,
+    "max_num_tokens": 8192,
+    "max_beam_width": 1,
+    "enable_chunked_prefill": False,
+    "enable_iter_perf_stats": False,
+    "kv_cache_config": None,
+    "cuda_graph_config": {},
+    "speculative_config": None,
+    "lora_config": None,
+    "sampler_type": "auto",
+    "enable_trtllm_sampler": False,
+    "enable_mixed_sampler": False,
+}
+
+
+def _check_arguments(given):
+    known = set(_DEFAULTS)
+    if since("1.1.0rc0"):
+        known -= {"enable_trtllm_sampler", "enable_mixed_sampler"}
+    else:
+        known -= {"sampler_type"}
+    for name in given.keys() - known:
+        raise ValueError(f"LLM got invalid argument: {name}")
+    if given.get("sampler_type") == "TRTLLMSampler" and since("1.3.0rc26"):
+        raise ValueError("TRTLLMSampler has been removed")
+    if isinstance(given.get("speculative_config"), dict) and not since("1.3.0rc0"):
+        raise ValueError("speculative_config.decoding_type: Extra inputs are not permitted")
+    assert not (given.get("guided_decoding_backend") and given.get("skip_tokenizer_init")), "guides need a tokenizer"
+
+
+class LLM:
+    def __init__(self, model, **given):
+        _check_arguments(given)
+        assert Path(model).is_dir()
+        self._folder = Path(model)
+        self._arguments = arguments = SimpleNamespace(**_DEFAULTS | given)
+        self._earlier = None
+        record("start", model=model, **vars(arguments))
+        window = arguments.max_seq_len or 1 << 20
+        cache_tokens = (arguments.kv_cache_config or {}).get("max_tokens", 1 << 24)
+        # It first measures its memory, with a cache that is as small as can be.
+        self._fit_window(window, 8)
+        say("I", "Estimated max memory in KV cache : 1.00 GiB")
+        self._executor = Executor(arguments, self._fit_window(window, cache_tokens), cache_tokens)
+
+    def _fit_window(self, window, cache_tokens):
+        if cache_tokens < window:
+            say("W", f"Adjusted max_seq_len to {cache_tokens}")
+        return min(window, cache_tokens)
+
+    def generate_async(self, inputs, *, sampling_params=None, lora_request=None, streaming=False):
+        arguments, params = self._arguments, sampling_params
+        prompt = self._ids(inputs, params)
+        if params.end_id is None and arguments.skip_tokenizer_init:
+            raise ValueError("tokenizer is required to reset end_id if it is None")
+        if params.end_id is not None and (params.stop or params.bad):
+            raise RuntimeError("stop and bad are not processed by tokenizer")
+        if len(prompt) > arguments.max_num_tokens and not arguments.enable_chunked_prefill:
+            raise RequestError(f"The prompt length ({len(prompt)}) should not exceed max_num_tokens")
+        if params.guided_decoding and not arguments.guided_decoding_backend:
+            raise ValueError("guided decoding is not enabled")
+        if lora_request and not arguments.lora_config:
+            raise RequestError("LoRA is not enabled")
+        fields = asdict(params)
+        if (bias := params.embedding_bias) is not None:
+            assert str(bias.dtype) == "torch.float32"
+            fields["embedding_bias"] = {"size": len(bias), **{n: v for n, v in enumerate(bias.tolist()) if v}}
+        if "multi_modal_data" in inputs:
+            assert not arguments.skip_tokenizer_init, "media needs a tokenizer"
+            fields["images"] = [[*image.size, *image.getpixel((0, 0))] for image in inputs["multi_modal_data"]["image"]]
+            fields["mm_processor_kwargs"] = inputs.get("mm_processor_kwargs")
+        record("generate", prompt=prompt, streaming=streaming, lora_request=lora_request, **fields)
+        request = Request(prompt, params, self._executor.sampler, self._gets_positions(inputs), streaming)
+        if params.seed == SLOW_TO_SUBMIT:
+            self._wait_for_earlier(request)
+        self._executor.submit(request)
+        return request.result
+
+    async def _records(self, timeout):
+        deadline = time.monotonic() + timeout
+        while time.monotonic() < deadline:
+            while self._executor.records:
+                yield self._executor.records.popleft()
+            await asyncio.sleep(0.02)
+
+    def get_stats_async(self, timeout=2):
+        return self._records(timeout)
+
+    def shutdown(self):
+        self._executor.shutdown()
+        record("shutdown")
+
+    def _ids(self, inputs, params):
+        if "prompt" in inputs:
+            import tokenizers
+
+            assert not self._arguments.skip_tokenizer_init, "text needs a tokenizer"
+            tokenizer = tokenizers.Tokenizer.from_file(str(self._folder / "tokenizer.json"))
+            return tokenizer.encode(inputs["prompt"], add_special_tokens=params.add_special_tokens).ids
+        prompt = inputs["prompt_token_ids"]
+        if type(prompt) is not list or {type(token) for token in prompt} != {int}:
+            raise TypeError("The inputs must be type str or list of int")
+        return prompt
+
+    def _gets_positions(self, inputs):
+        """mRoPE positions come from the input processor, which bare ids skip."""
+        config = self._folder / "config.json"
+        if not config.exists() or "mrope_section" not in json.dumps(json.loads(config.read_text())):
+            return False
+        return since("1.4.0rc0") or "prompt" in inputs or "multi_modal_data" in inputs
+
+    def _wait_for_earlier(self, request):
+        deadline = time.monotonic() + 10
+        while self._earlier and not (self._earlier.result.outputs and self._earlier.result.outputs[0].finish_reason):
+            if time.monotonic() > deadline:
+                raise RuntimeError("running requests stood still during generate_async")
+            time.sleep(0.01)
+        self._earlier = request
