@@ -136,8 +136,7 @@ def test_metrics_and_a_log_without_prompts(mistral):
         server.stream(text_input="my secret" + " is" * 999, stop_words=["is"])
         server.refusal(messages=[user("my secret")])
         server.refusal(text_input="my secret", stop_words=["a"] * 999)
-        # Counts are published on a timer, and this one was the last.
-        assert wait_for(lambda: server.metric("tritok_refusals_total", cause="limit"))
+        # A quiet server's counts are never behind.
         assert server.metric("tritok_input_tokens_total") == 4 + 1002
         assert server.metric("tritok_output_tokens_total") == 2 + 4
         assert [server.metric("tritok_finished_total", reason=reason) for reason in ("stop", "length")] == [1, 1]

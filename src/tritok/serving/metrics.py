@@ -10,7 +10,7 @@ import asyncio
 import contextlib
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from tritok.errors import RequestError
@@ -44,6 +44,8 @@ class Metrics:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._amounts: dict[Series, float] = defaultdict(float)
+        # Called after each addition, on the thread that made it.
+        self.on_add: Callable[[], None] | None = None
 
     def prepared(self, prompts: Iterable[Prompt], seconds: float) -> None:
         self._observe("preprocessing_seconds", seconds)
@@ -79,6 +81,8 @@ class Metrics:
         with self._lock:
             for series, amount in amounts.items():
                 self._amounts[series] += amount
+        if self.on_add:
+            self.on_add()
 
     def take(self) -> dict[Series, float]:
         """What has been added since the last call."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
+import time
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
@@ -12,12 +13,13 @@ from tritok.serving.metrics import DESCRIPTIONS, FLUSH_SECONDS, Metrics, Series
 
 log = logging.getLogger(__name__)
 
+# After this long without an addition, so many of the next ones are published at once.
+_QUIET_SECONDS = 1
+_ADDITIONS_AT_ONCE = 100
+
 
 class Publisher:
-    """Each update is a round trip to the server, so they are sent on a timer.
-
-    Only its own thread touches Triton's metrics, since Triton crashes when two threads update one at once.
-    """
+    """Each update is a round trip to Triton. So a busy server's go out on a timer, and a quiet one's at once."""
 
     def __init__(self, model: str, metrics: Metrics) -> None:
         self._model = model
@@ -25,11 +27,17 @@ class Publisher:
         self._families: dict[str, Any] = {}
         self._counters: dict[Series, Any] = {}
         self._has_warned = False
+        self._last_addition = time.monotonic()
+        self._left_at_once = _ADDITIONS_AT_ONCE
+        # Triton crashes when two threads update one metric at once.
+        self._publishing = threading.Lock()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="metrics", daemon=True)
         self._thread.start()
+        metrics.on_add = self._publish_if_quiet
 
     def close(self) -> None:
+        self._metrics.on_add = None
         self._closing.set()
         self._thread.join()
         # Triton needs each counter deleted before its family.
@@ -38,6 +46,19 @@ class Publisher:
 
     def _run(self) -> None:
         while not self._closing.wait(FLUSH_SECONDS):
+            self._publish()
+
+    def _publish_if_quiet(self) -> None:
+        now = time.monotonic()
+        if now - self._last_addition > _QUIET_SECONDS:
+            self._left_at_once = _ADDITIONS_AT_ONCE
+        self._last_addition = now
+        if self._left_at_once > 0:
+            self._left_at_once -= 1
+            self._publish()
+
+    def _publish(self) -> None:
+        with self._publishing:
             try:
                 for series, amount in self._metrics.take().items():
                     counter = self._counter(series)
