@@ -43,6 +43,7 @@ class TritonPythonModel:
             self._service = self._load_service(model)
             self._clients = Clients()
             self._publisher = Publisher(model.name, self._service.metrics.take)
+            self._service.metrics.on_add = self._publisher.publish_if_quiet
             self._loop = asyncio.new_event_loop()
             self._chores = self._loop.create_task(repeat(FLUSH_SECONDS, self._do_chores))
             self._thread = threading.Thread(target=self._loop.run_forever, name="ensemble", daemon=True)

@@ -27,6 +27,7 @@ class TritonPythonModel:
             self._load(model)
             self._metrics = Metrics()
             self._publisher = Publisher(model.name, self._metrics.take)
+            self._metrics.on_add = self._publisher.publish_if_quiet
 
     def execute(self, requests: list[Any]) -> list[Any]:
         responses = []

@@ -40,6 +40,7 @@ class TritonPythonModel:
             self._preprocessor = model.load_processor().preprocessor
             self._metrics = Metrics()
             self._publisher = Publisher(model.name, self._metrics.take)
+            self._metrics.on_add = self._publisher.publish_if_quiet
             # One worker, so that the memory of slow requests does not add up.
             self._slow_lane = ThreadPoolExecutor(1, thread_name_prefix="slow-lane")
             self._media_lane = ThreadPoolExecutor(2, thread_name_prefix="media-lane")

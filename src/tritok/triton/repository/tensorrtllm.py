@@ -117,8 +117,9 @@ def _check_adapters(settings: Settings, engine: Engine) -> None:
         if not names <= set(engine.lora_modules) or rank > engine.max_lora_rank:
             targets = " ".join(sorted(names.union(engine.lora_modules)))
             raise TritokError(
-                f"{engine.path} was not built for the adapter {adapter.name}. Build it with: trtllm-build --lora_plugin "
-                f"auto --lora_target_modules {targets} --max_lora_rank {max(rank, engine.max_lora_rank)}"
+                f"{engine.path} was not built for the adapter {adapter.name}. Build it with: trtllm-build "
+                f"--lora_plugin auto --lora_target_modules {targets} "
+                f"--max_lora_rank {max(rank, engine.max_lora_rank)}"
             )
 
 

@@ -6,7 +6,8 @@ import re
 from pathlib import Path
 
 _LOWERED = re.compile(
-    r"(?:Adjusted max_seq_len to|in kvCache\. they are reduced to|maxSequenceLen is reduced to maxAttentionWindow:) (\d+)"
+    r"(?:Adjusted max_seq_len to|in kvCache\. they are reduced to|maxSequenceLen is reduced to maxAttentionWindow:)"
+    r" (\d+)"
 )
 _TRIAL_ENDED = re.compile(r"Estimated max (?:memory|tokens) in KV cache")
 _CAPPED = re.compile(r"larger than what the model can support.*Setting max_seq_len to (\d+)")
@@ -38,9 +39,9 @@ class EngineLog:
         found = [f"TensorRT-LLM says: {line}" for line in self._turned_off]
         if self._lowered:
             found.append(
-                f"The KV cache cannot hold one full sequence, so TensorRT-LLM has lowered the window to {self._lowered} "
-                "tokens. One request without max_tokens then takes the whole cache. Give it more memory, or set "
-                "--max-sequence-tokens and a default max_tokens."
+                f"The KV cache cannot hold one full sequence, so TensorRT-LLM has lowered the window to "
+                f"{self._lowered} tokens. One request without max_tokens then takes the whole cache. Give it more "
+                "memory, or set --max-sequence-tokens and a default max_tokens."
             )
         elif self._capped:
             found.append(
