@@ -12,7 +12,8 @@ from tritonclient.grpc import model_config_pb2 as pb
 from tests.support import nvidia
 from tests.support.data import ROOT, make_folder
 from tests.support.nvidia import make_engine, parameters_of, read_config
-from tests.support.server import Served, free_ports, tritok
+from tests.support.server import Served
+from tests.support.tensorrt_llm import refused
 from tritok.checkpoint.tokenizer.token_bytes import byte_level_bytes
 from tritok.cli import main
 
@@ -36,13 +37,6 @@ def declared(config, side):
         return {flag for flag, value in on.items() if value}
 
     return {e.name: (pb.DataType.Name(e.data_type)[5:], list(e.dims), flags(e)) for e in getattr(config, side)}
-
-
-def refused(*arguments, **options):
-    ports = (f"--{name}-port={port}" for name, port in zip(("http", "grpc", "metrics"), free_ports(3), strict=True))
-    done = tritok("serve", *arguments, *ports, **options)
-    assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
-    return done.stderr
 
 
 @pytest.mark.parametrize("version", nvidia.VERSIONS)

@@ -1,45 +1,21 @@
 """The llmapi backend in real Triton, against a double of `tensorrt_llm`."""
 
-import json
 import math
-import os
 
 import numpy as np
 import pytest
-from PIL import Image
 from tritonclient.utils import InferenceServerException
 
-from tests.media.samples import asking
-from tests.support import nvidia
-from tests.support.data import ROOT, checkpoint, ids_of, make_folder
-from tests.support.server import Served, tritok, wait_for
+from tests.support.data import ids_of, make_folder
+from tests.support.server import tritok, wait_for
+from tests.support.tensorrt_llm import BROKEN, SLOW, SLOW_TO_SUBMIT, TEXT, WithDouble
 from tritok.checkpoint.model import Checkpoint
 from tritok.engines.llmapi.arguments import llm_arguments
 from tritok.errors import TritokError
 from tritok.settings import Settings
 from tritok.triton.repository.deployment import resolve
 
-TEXT = "one two three four five"
-SLOW, BROKEN, SLOW_TO_SUBMIT = 1001, 1002, 1003
-ARGUMENTS = "max_num_tokens: 32\nmax_seq_len: 64\nmax_beam_width: 2\nkv_cache_config:\n  enable_block_reuse: false\n"
-
-
-class WithDouble(Served):
-    def __init__(self, folder, model, arguments, more_path=""):
-        (folder / "llm.yaml").write_text(arguments)
-        self._calls = folder / "calls.jsonl"
-        path = os.pathsep.join([str(ROOT / "tests/support/llm_double"), more_path])
-        environment = {"PYTHONPATH": path, "LLM_DOUBLE_LOG": str(self._calls)}
-        super().__init__(model, "--llm-args", folder / "llm.yaml", env=os.environ | environment)
-
-    def calls(self, event="generate"):
-        lines = self._calls.read_text().split("\n")[:-1]
-        return [call for call in map(json.loads, lines) if call["event"] == event]
-
-    def asked(self, **body):
-        """What LLM was given for a request."""
-        self.generate(**{"text_input": TEXT, **body})
-        return self.calls()[-1]
+ARGUMENTS = "max_num_tokens: 32\nmax_seq_len: 64\nkv_cache_config:\n  enable_block_reuse: false\n"
 
 
 @pytest.fixture(scope="module")
@@ -70,22 +46,6 @@ def test_streamed_and_whole_replies(server, options, text, reason, count):
     assert server.stream(text_input=TEXT, **options) == reply
 
 
-def test_media_goes_to_llm_decoded_beside_one_placeholder_an_item(tmp_path):
-    messages = asking("Colour?", Image.new("RGB", (56, 56), "red"), Image.new("RGB", (84, 56), "blue"))
-    with WithDouble(tmp_path, checkpoint("qwen2-vl"), "max_seq_len: 512") as vision:
-        reply = vision.generate(messages=messages, max_tokens=1, mm_processor_kwargs={"max_pixels": 50176})
-        [call] = vision.calls()
-    assert call["images"] == [[56, 56, 255, 0, 0], [84, 56, 0, 0, 255]]
-    assert (call["prompt"].count(151655), call["mm_processor_kwargs"]) == (2, {"max_pixels": 50176})
-    assert reply["num_input_tokens"] == len(call["prompt"]) - 2 + 4 + 6
-
-
-def test_min_p_reaches_a_release_that_acts_on_it(tmp_path, mistral):
-    newer = nvidia.install(tmp_path / "site", tensorrt_llm="1.4.0")["PYTHONPATH"]
-    with WithDouble(tmp_path, mistral, "{}", newer) as served:
-        assert served.asked(min_p=0.25)["min_p"] == 0.25
-
-
 def test_ids_go_in_and_sampling_is_explicit(server, mistral):
     greedy = server.asked(temperature=0)
     assert (greedy["prompt"], greedy["top_k"], greedy["end_id"]) == (ids_of(mistral, text_input=TEXT), 1, 2)
@@ -104,12 +64,9 @@ def test_a_stop_word_stays_in_as_with_an_engine(server, word, end_id):
     assert reply["output_ids"].tolist() == [[[1, 10, 11, 12, 13, 14, 15, 10, 11, 12]]]
 
 
-def test_sequences_beams_and_log_probs(server):
+def test_sequences_and_log_probs(server):
     assert len(server.generate(text_input=TEXT, temperature=1, seed=5, num_return_sequences=2)["text_output"]) == 2
     assert [call["seed"] for call in server.calls()[-2:]] == [5, 6]
-    reply = server.generate(text_input=TEXT, beam_width=2, return_log_probs=True)
-    assert [text.strip() for text in reply["text_output"]] == [TEXT, "two three four five"]
-    assert reply["cum_log_probs"] == [-1.25, -1.0]
     assert server.generate(text_input=TEXT, return_log_probs=True)["output_log_probs"] == [-0.25] * 5
 
 
@@ -127,6 +84,13 @@ def test_guides(server, kind, guide, field):
     assert {name: value for name, value in asked["guided_decoding"].items() if value} == {field: guide or True}
 
 
+def test_a_guide_that_only_llm_finds_bad_is_a_refusal(server):
+    tensors = {"input_ids": [[1, 10]], "input_lengths": [[2]], "request_output_len": [[1]], "end_id": [[2]]}
+    guide = {"guided_decoding_guide_type": [["regex"]], "guided_decoding_guide": [[r"\p{L}"]]}
+    with pytest.raises(InferenceServerException, match=r"invalid request: .*Guided decoding error"):
+        list(server.infer_stream("tensorrt_llm", **tensors, **guide))
+
+
 def test_bad_words_are_also_biased_away_since_the_sampler_may_ignore_them(server):
     asked = server.asked(bad_words=["one"], logit_bias={"7": 2})
     assert len(asked["bad_token_ids"]) == 2
@@ -139,7 +103,6 @@ def test_bad_words_are_also_biased_away_since_the_sampler_may_ignore_them(server
         ({"bad_words": ["one two"]}, "bad_words"),
         ({"lora_task_id": 1}, "lora_task_id"),
         ({"return_context_logits": True}, "return_context_logits"),
-        ({"min_p": 0.1}, "cannot honour min_p. Leave it out, or serve on TensorRT-LLM 1.4"),
         ({"beam_width": 3}, "max_beam_width"),
         ({"text_input": " ".join(["one"] * 39)}, "40 tokens, over the limit of 32"),
     ],

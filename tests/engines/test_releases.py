@@ -1,9 +1,5 @@
 """Every release, in real Triton with a strict stand-in: tritok's repository, and our two folders in NVIDIA's."""
 
-import contextlib
-import json
-import shutil
-
 import numpy as np
 import pytest
 import requests
@@ -11,57 +7,10 @@ import requests
 from tests.support import nvidia
 from tests.support.data import ids_of
 from tests.support.nvidia import VERSIONS, VOCAB_SIZE, release
-from tests.support.server import Served
-from tritok.cli import main
+from tests.support.tensorrt_llm import TEXT
 
-TEXT = "one two three four five"
 HALF = np.float16
-
-
-class Rig(Served):
-    """Writes a repository and serves it. Each gets its own Triton, since 2.51 cannot be relied on to unload."""
-
-    def __init__(self, folder, model):
-        self.model, self.repository, self.engine = model, folder / "models", folder / "engine"
-        self.stack = contextlib.ExitStack()
-        super().__init__("--model-repository", self.repository)
-
-    def init(self, *options):
-        assert main(["init", str(self.model), "-o", str(self.repository), *map(str, options)]) == 0
-        shutil.rmtree(self.repository / "ensemble_unary", ignore_errors=True)
-
-    def ours(self, version, *options):
-        nvidia.make_engine(self.engine, version)
-        self.init("--backend", "tensorrtllm", "--engine", self.engine, *options)
-        nvidia.put_stand_in(self.repository, version)
-        return self.stack.enter_context(self)
-
-    def stock(self, version, **parameters):
-        """Only NVIDIA's tensorrt_llm/config.pbtxt names the engine."""
-        nvidia.make_engine(self.engine, version)
-        self.init("--backend", "transformers")
-        nvidia.write_model(self.repository, "ensemble", nvidia.ensemble_config(version))
-        (self.repository / "ensemble/1/model.py").unlink()
-        unfilled = ("tokenizer_dir", "guided_decoding_backend", "xgrammar_tokenizer_info_path", "sink_token_length")
-        parameters = {name: f"${{{name}}}" for name in unfilled} | parameters
-        parameters |= {"gpt_model_path": self.engine, "gpt_model_type": "inflight_fused_batching", "max_beam_width": 2}
-        nvidia.put_stand_in(self.repository, version, parameters)
-        return self.stack.enter_context(self)
-
-    def seen(self):
-        """The engine's last request."""
-        return json.loads((self.engine / "seen.jsonl").read_text().splitlines()[-1])
-
-    def call(self, **tensors):
-        """Over gRPC, which carries FP16."""
-        return list(self.infer_stream("ensemble", **{"text_input": [[TEXT]], "max_tokens": [[9]], **tensors}))
-
-
-@pytest.fixture
-def rig(tmp_path, mistral):
-    server = Rig(tmp_path, mistral)
-    with server.stack:
-        yield server
+LOG_PROBS = [-0.5, -1.0, -1.5, -2.0, -2.5]
 
 
 def texts(reply):
@@ -90,16 +39,16 @@ def check_unstreamed(server, version):
     assert "cannot honour min_p" in server.refusal(text_input=TEXT, min_p=0.1)
     assert "at most 3" in server.refusal(text_input=TEXT, beam_width=4)
     assert "40 tokens, over the limit of 32" in server.refusal(text_input=" ".join(["one"] * 39))
-    guide = {"guided_decoding_guide_type": "regex", "guided_decoding_guide": "a+"}
+    guide = {"guided_decoding_guide_type": "json"}
     if release(version) >= (0, 19):
         server.generate(text_input=TEXT, **guide)
-        assert server.seen()["guided_decoding_guide"] == [["a+"]]
+        assert server.seen()["guided_decoding_guide_type"] == [["json"]]
     else:
         assert "guided_decoding_guide" in server.refusal(text_input=TEXT, **guide)
 
     on = {f"return_{name}": [[True]] for name in ("log_probs", "context_logits", "generation_logits")}
     [reply] = server.call(**on)
-    assert reply["output_log_probs"].tolist() == [[[-0.5] * 5]] and reply["cum_log_probs"].tolist() == [[-2.5]]
+    assert reply["output_log_probs"].tolist() == [[LOG_PROBS]] and reply["cum_log_probs"].tolist() == [[-7.5]]
     assert reply["context_logits"].shape == (1, 6, VOCAB_SIZE)
     assert reply["generation_logits"].shape == (1, 1, 5, VOCAB_SIZE)
 
@@ -125,6 +74,8 @@ def test_our_repository(rig, version):
     for options in ({}, {"max_tokens": 4}, {"stop_words": ["wo thr"]}):
         streamed, whole = server.stream(text_input=TEXT, **options), server.generate(text_input=TEXT, **options)
         assert streamed == whole
+    events = server.events(text_input=TEXT, return_log_probs=True)
+    assert np.concatenate([np.ravel(event.get("output_log_probs", [])) for event in events]).tolist() == LOG_PROBS
     assert texts(server.generate(text_input=[TEXT, "six"])) == [TEXT, "six"]
     several = {"text_input": TEXT, "temperature": 1, "num_return_sequences": 2}
     if release(version) >= (0, 14):

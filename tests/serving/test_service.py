@@ -45,6 +45,7 @@ class Rig:
 
     def __init__(self, processor, version):
         self.processor, self.version = processor, version
+        self.backend = "python"
         self.script, self.events = [], []
         self.requests, self.stops, self.calls = [], [], []
         self.preprocessing_may_answer = asyncio.Event()
@@ -63,6 +64,7 @@ class Rig:
         elif call.method == "ModelConfig":
             config = model_config("tensorrt_llm", contract.ENGINE_INPUTS, contract.ENGINE_OUTPUTS)
             config.model_transaction_policy.CopyFrom(model_config_pb2.ModelTransactionPolicy(decoupled=True))
+            config.backend = self.backend
             reply = service_pb2.ModelConfigResponse(config=config)
         else:
             reply = service_pb2.ServerMetadataResponse(version=self.version)
@@ -179,6 +181,15 @@ async def test_another_engine_is_cancelled_and_only_an_old_triton_waits_for_a_pa
         assert bool(waits) != at_once
         await until(lambda: rig.calls[-1].was_cancelled)
         assert rig.stops == []
+
+
+@pytest.mark.parametrize(("version", "cancels"), [("2.51.0", False), ("2.56.0", True)])
+async def test_nvidias_engine_gets_the_stop_that_leaks_only_where_cancelling_is_unsafe(byte_model, version, cancels):
+    async with rig_for(byte_model, our_engine=False, version=version) as rig:
+        rig.backend, rig.script = "tensorrtllm", [step("low tide")]
+        await rig.service.serve([HI | {"stop_words": [b" t"]}], rig.events.append)
+        await until(lambda: rig.stops or rig.calls[-1].was_cancelled)
+        assert (rig.calls[-1].was_cancelled, bool(rig.stops)) == (cancels, not cancels)
 
 
 async def test_one_prompt_that_fails_stops_the_others(byte_model):
