@@ -17,6 +17,12 @@ services:
       TRITOK_ENGINE:
       TRITOK_BACKEND:
       TRITOK_MODEL_REPOSITORY:
+      TRITOK_LLM_ARGS:
+      TRITOK_ENGINE_PARAMS:
+      TRITOK_LORA:
+      # For requests without max_tokens, each of which would reserve KV cache for the model's whole window.
+      TRITOK_MAX_TOKENS: ${TRITOK_MAX_TOKENS:-4096}
+      TRITOK_REQUEST_DEFAULTS:
       TRITOK_OPTIONS:
       TRITOK_SKIP_VERSION_CHECK:
       TRITOK_RUNTIME_VERSION:

@@ -7,10 +7,13 @@ import subprocess
 
 import kubernetes_validate
 import pytest
+import requests
 import yaml
 
 from tests.support.containers import compose, program
 from tests.support.data import ROOT
+from tests.support.server import Served
+from tests.support.tensorrt_llm import Rig, double_environment
 
 ENTRYPOINT = ROOT / "deploy/entrypoint"
 KUBERNETES = ROOT / "deploy/kubernetes"
@@ -43,6 +46,7 @@ def test_compose_serves_on_a_gpu_by_default():
     assert f"ARG GPU_IMAGE={config['build']['args']['GPU_IMAGE']}\n" in (ROOT / "Dockerfile").read_text()
     assert config["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
     assert published(config) == {("127.0.0.1", port, port) for port in (8000, 8001, 8002, 9000)}
+    assert config["environment"]["TRITOK_MAX_TOKENS"] == "4096"
     assert int(config["stop_grace_period"].removesuffix("s")) > DRAIN_SECONDS
 
 
@@ -82,6 +86,14 @@ LISTEN = "--host=0.0.0.0 --http-port=8000 --openai-port=9000"
             {"MODEL_REPOSITORY": "/r", "OPENAI_PORT": "off", "GRPC_PORT": "2"},
             "serve --model-repository=/r --host=0.0.0.0 --http-port=8000 --grpc-port=2",
         ),
+        (
+            [],
+            {"LLM_ARGS": "/a.yaml", "ENGINE_PARAMS": "a=1\n b=2", "LORA": "x=/x", "MAX_TOKENS": "9"},
+            'serve --llm-args=/a.yaml --engine-param=a=1 --engine-param=b=2 --lora=x=/x '
+            f'--request-defaults={{"max_tokens":9}} {LISTEN}',
+        ),
+        ([], {"MAX_TOKENS": "off", "REQUEST_DEFAULTS": "{}"}, f"serve --request-defaults={{}} {LISTEN}"),
+        (["--model-repository", "/r"], {"MAX_TOKENS": "9"}, f"serve {LISTEN} --model-repository /r"),
         (["check", "--json"], {"MODEL": "m", "ENGINE": "/e"}, "check --model=m --engine=/e --json"),
         (["health"], {}, "health --url=127.0.0.1:8000 --openai-url=127.0.0.1:9000"),
         (["health"], {"HOST": "::", "HTTP_PORT": "1", "OPENAI_PORT": "off"}, "health --url=[::1]:1"),
@@ -126,17 +138,38 @@ def test_the_manifests_fit_each_other(manifests):
     assert {port["targetPort"] for port in service["ports"]} <= {port["name"] for port in server["ports"]}
     pause = int(server["lifecycle"]["preStop"]["exec"]["command"][1])
     assert pod["terminationGracePeriodSeconds"] > pause + DRAIN_SECONDS
+    assert manifests["Deployment"]["spec"]["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
+    assert "--generate" in server["livenessProbe"]["exec"]["command"]
 
 
-def test_the_probes_pass_on_a_real_server_which_then_has_the_autoscalers_metrics(manifests, echo):
+@pytest.fixture
+def pod(manifests, tmp_path, mistral):
+    """A real server with the manifests' own settings, on a stand-in for their backend."""
+    variables = manifests["ConfigMap"]["data"]
+    if "TRITOK_ENGINE" in variables:
+        assert not variables["TRITOK_LLM_ARGS"]
+        rig = Rig(tmp_path, mistral)
+        with rig.stack:
+            yield rig.ours("1.2.1", *(f"--engine-param={entry}" for entry in variables["TRITOK_ENGINE_PARAMS"].split()))
+    else:
+        variables = variables | {"TRITOK_MODEL": str(mistral), "TRITOK_HOST": "127.0.0.1", "TRITOK_OPENAI_PORT": "off"}
+        with Served(command=[ENTRYPOINT], env=double_environment(tmp_path) | variables) as server:
+            yield server
+
+
+def test_the_probes_pass_on_a_real_server_which_has_the_autoscalers_metrics(manifests, pod):
     (server,) = manifests["Deployment"]["spec"]["template"]["spec"]["containers"]
-    environment = os.environ | {"TRITOK_HTTP_PORT": str(echo.http_port), "TRITOK_OPENAI_PORT": "off"}
+    environment = os.environ | {"TRITOK_HTTP_PORT": str(pod.http_port), "TRITOK_OPENAI_PORT": "off"}
     for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
         name, *arguments = server[probe]["exec"]["command"]
         assert name == "tritok-entrypoint"
         subprocess.run([ENTRYPOINT, *arguments], env=environment, check=True)
 
     rules = yaml.safe_load((KUBERNETES / "prometheus-adapter.values.yaml").read_text())["rules"]["custom"]
-    series = {rule["name"]["as"]: rule["seriesQuery"].partition("{")[0] for rule in rules}
+    rules = {rule["name"]["as"]: rule for rule in rules}
+    published = requests.get(f"http://127.0.0.1:{pod.metrics_port}/metrics", timeout=10).text
     for metric in manifests["HorizontalPodAutoscaler"]["spec"]["metrics"]:
-        assert echo.metric(series[metric["pods"]["metric"]["name"]]) > 0
+        rule = rules[metric["pods"]["metric"]["name"]]
+        family = rule["seriesQuery"].partition("{")[0]
+        for label in re.findall(r'\w+="\w+"', rule["metricsQuery"]) or [""]:
+            assert re.search(rf"^{family}\{{.*{label}", published, re.MULTILINE), (family, label)

@@ -156,8 +156,9 @@ def test_build_engine_runs_itself_in_the_image_and_checks_the_result(tmp_path, m
     assert "not 0.11.0" in run_script("build_engine", mistral, "-o", tmp_path / "old", "--image", "24.07").stderr
 
 
-def test_gpu_smokes_checks_hold_for_a_real_model(smollm):
-    done = run_script(
-        "gpu_smoke", smollm, "--here", "--backend", "transformers", env=os.environ | {"OMP_NUM_THREADS": "1"}
-    )
-    assert done.returncode == 0 and "11 of 11 checks passed" in done.stdout, done.stdout + done.stderr
+def test_gpu_smokes_checks_hold_for_a_real_model(smollm, tmp_path):
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    done = run_script("gpu_smoke", smollm, "--here", "--backend", "transformers", env=environment, cwd=tmp_path)
+    assert done.returncode == 0 and "16 of 16 checks passed" in done.stdout, done.stdout + done.stderr
+    report = (tmp_path / "gpu-smoke.md").read_text()
+    assert "ok     transformers: only a seed repeats" in report and "tensorrt_llm: not installed" in report

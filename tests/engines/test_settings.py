@@ -14,8 +14,9 @@ from tritok.triton.repository.deployment import resolve
 def init(tmp_path, byte_model):
     def run(*options, status=0):
         assert main(["init", str(byte_model), "-o", str(tmp_path / "models"), *map(str, options)]) == status
-        if not status:
-            return parameters_of(read_config(tmp_path / "models", "tensorrt_llm"))
+        if status:
+            return None
+        return parameters_of(read_config(tmp_path / "models", "tensorrt_llm"))
 
     return run
 

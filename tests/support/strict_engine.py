@@ -71,7 +71,7 @@ class Gauges:
     """The families that the backend adds to Triton's metrics."""
 
     FAMILIES = (
-        ("request_metrics", "request_type", ("active", "waiting")),
+        ("request_metrics", "request_type", ("active", "waiting", "max")),
         ("kv_cache_block_metrics", "kv_cache_block_type", ("fraction",)),
         ("general_metrics", "general_type", ("iteration_counter",)),
     )
@@ -161,7 +161,7 @@ class TritonPythonModel:
             self.woken.clear()
             with self.lock:
                 running = list(self.running)
-            gauges.set(active=len(running), waiting=0, fraction=len(running) / 8, iteration_counter=steps)
+            gauges.set(active=len(running), max=8, waiting=0, fraction=len(running) / 8, iteration_counter=steps)
             if any(request.given.get("seed") == HANG for request in running):
                 threading.Event().wait()
             with self.lock:

@@ -1,5 +1,4 @@
-# ../prometheus-adapter.values.yaml derives these metrics from Triton's endpoint. The targets are placeholders: set each
-# to about 70% of what one pod sustains. A target above that capacity is never reached, so nothing would scale.
+# ../prometheus-adapter.values.yaml derives these metrics from Triton's endpoint. The one that asks for most pods wins.
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
@@ -14,20 +13,22 @@ spec:
   minReplicas: 1
   maxReplicas: 4
   metrics:
+    # Requests that wait for a place in the batch, or for KV cache.
     - type: Pods
       pods:
         metric:
-          name: tritok_output_tokens_per_second
+          name: tritok_waiting_requests
         target:
           type: AverageValue
-          averageValue: "1000"
+          averageValue: "2"
+    # It rises before any request has to wait.
     - type: Pods
       pods:
         metric:
-          name: tritok_input_tokens_per_second
+          name: tritok_kv_cache_use
         target:
           type: AverageValue
-          averageValue: "10000"
+          averageValue: 700m
   # A pod takes minutes to load, so add them one at a time and give them up slowly.
   behavior:
     scaleUp:

@@ -9,6 +9,12 @@ spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: tritok
+  # An old pod gives up its GPU before a new one asks for it. With a GPU to spare, swap the two numbers.
+  strategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: 0
+      maxUnavailable: 1
   progressDeadlineSeconds: 3600
   template:
     metadata:
@@ -87,7 +93,6 @@ spec:
             limits:
               nvidia.com/gpu: 1
           # Triton's own /v2/health routes stay green when a Python model hangs, so every probe tokenises.
-          # The first token also warms the engine, and creates the series that the autoscaler reads.
           startupProbe:
             exec:
               command: [tritok-entrypoint, health, --generate, --timeout=60]
@@ -100,13 +105,13 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 20
             failureThreshold: 3
-          # Patient, so that a busy pod is not taken for a dead one.
+          # Its token waits in the engine's queue. So it is patient: a pod is dead after ten minutes without one.
           livenessProbe:
             exec:
-              command: [tritok-entrypoint, health, --timeout=20]
-            periodSeconds: 30
-            timeoutSeconds: 65
-            failureThreshold: 4
+              command: [tritok-entrypoint, health, --generate, --timeout=120]
+            periodSeconds: 120
+            timeoutSeconds: 130
+            failureThreshold: 5
           # Keeps serving until the Service has stopped sending requests.
           lifecycle:
             preStop:

@@ -16,3 +16,6 @@ configMapGenerator:
   - name: tritok
     literals:
       - TRITOK_MODEL=HuggingFaceTB/SmolLM2-135M-Instruct
+      # For requests without max_tokens, each of which would reserve KV cache for the model's whole window.
+      - TRITOK_MAX_TOKENS=4096
+      - 'TRITOK_LLM_ARGS={"enable_chunked_prefill": true}'

@@ -5,9 +5,13 @@ resources:
   - ../base
 patches:
   - path: models.yaml
+  - path: autoscaler.yaml
 configMapGenerator:
   - name: tritok
     behavior: merge
     literals:
       - TRITOK_MODEL=/models/checkpoint
       - TRITOK_ENGINE=/models/engine
+      - TRITOK_ENGINE_PARAMS=kv_cache_free_gpu_mem_fraction=0.9
+      # Those are only for llmapi.
+      - TRITOK_LLM_ARGS=

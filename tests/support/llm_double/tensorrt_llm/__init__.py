@@ -6,7 +6,7 @@ It is the release that seems installed, or else 1.2.1. `_sampler` says what it "
 - BROKEN: it fails after one step.
 - SLOW_TO_SUBMIT: `generate_async` blocks, as it does while it processes media, until every earlier request has ended.
 
-Calls are appended to the file in $LLM_DOUBLE_LOG. With $LLM_DOUBLE_FAULT set to `start`, the worker dies while it loads.
+Calls are appended to the file in $LLM_DOUBLE_LOG. With LLM_DOUBLE_FAULT=start, the worker dies while it loads.
 """
 
 from .llmapi.llm import LLM

@@ -19,6 +19,7 @@ _DEFAULTS = {
     "max_beam_width": 1,
     "enable_chunked_prefill": False,
     "enable_iter_perf_stats": False,
+    "disable_overlap_scheduler": False,
     "kv_cache_config": None,
     "cuda_graph_config": {},
     "speculative_config": None,
