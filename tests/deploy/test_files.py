@@ -89,7 +89,7 @@ LISTEN = "--host=0.0.0.0 --http-port=8000 --openai-port=9000"
         (
             [],
             {"LLM_ARGS": "/a.yaml", "ENGINE_PARAMS": "a=1\n b=2", "LORA": "x=/x", "MAX_TOKENS": "9"},
-            'serve --llm-args=/a.yaml --engine-param=a=1 --engine-param=b=2 --lora=x=/x '
+            "serve --llm-args=/a.yaml --engine-param=a=1 --engine-param=b=2 --lora=x=/x "
             f'--request-defaults={{"max_tokens":9}} {LISTEN}',
         ),
         ([], {"MAX_TOKENS": "off", "REQUEST_DEFAULTS": "{}"}, f"serve --request-defaults={{}} {LISTEN}"),
