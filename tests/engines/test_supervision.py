@@ -53,6 +53,10 @@ def as_backend_tensorrtllm(rig, folder):
     find_triton(folder)
     # `serve` tells a Python model by the folder two above its file.
     backends = (folder / "backends").rename(folder / "tensorrt_llm")
+    library = backends / "python/libtriton_python.so"
+    original = library.resolve()
+    library.unlink()
+    shutil.copy(original, library)
     (backends / "tensorrtllm").mkdir()
     shutil.move(rig.repository / "tensorrt_llm/1/model.py", backends / "tensorrtllm")
     config = rig.repository / "tensorrt_llm/config.pbtxt"

@@ -39,7 +39,9 @@ _KNOWN = (
         "kv_cache_config.free_gpu_memory_fraction in --llm-args), or serve on more GPUs.",
     ),
     (
-        r"CUDA driver version is insufficient|forward compatibility was attempted on non supported HW",
+        # Triton itself says that the driver is insufficient on any machine without a GPU.
+        r"CUDA runtime error in .*: CUDA driver version is insufficient|NVIDIA driver on your system is too old"
+        r"|forward compatibility was attempted on non supported HW",
         "The host's NVIDIA driver is too old for this image. Upgrade the driver, or serve in an older image.",
     ),
     (

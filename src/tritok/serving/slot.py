@@ -156,7 +156,7 @@ class Generation:
     def _build_request(self, scalars: Mapping[str, Any], passed: Mapping[str, Array]) -> Any:
         arrays = {}
         for name in tensors.needed_inputs(self.prompt):
-            if name not in scalars:
+            if name not in scalars and name not in self.prompt.options:
                 arrays[self._spelling(name)] = tensors.engine_input(name, [self.prompt])
         for name, array in passed.items():
             arrays[name] = as_type(array, self._engine.inputs[self._spelling(name)])

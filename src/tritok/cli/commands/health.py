@@ -43,26 +43,35 @@ def register(subcommands: Subcommands) -> None:
 def run(options: argparse.Namespace) -> None:
     url, timeout = options.url, options.timeout
     _ask("Triton", url, "/v2/health/ready", timeout)
-    reply = _ask("preprocessing", url, "/v2/models/preprocessing/infer", timeout, _ENCODE)
+    beams = _beam_width(url, timeout)
+    inputs = list(_ENCODE["inputs"])
+    if beams > 1:
+        inputs.append({"name": "BEAM_WIDTH", "datatype": "INT32", "shape": [1, 1], "data": [beams]})
+    reply = _ask("preprocessing", url, "/v2/models/preprocessing/infer", timeout, _ENCODE | {"inputs": inputs})
     match reply:
         case {"outputs": [{"name": "INPUT_ID", "data": [int(), *_]}]}:
             pass
         case _:
             raise TritokError(f"preprocessing at {url.netloc} gave no token ids. Is that Triton's HTTP port?")
     if options.generate:
-        _generate(url, timeout)
+        _generate(url, timeout, beams)
     if options.openai_url:
         _ask("The gateway", options.openai_url, "/health", timeout)
     print("Healthy.")
 
 
-def _generate(url: SplitResult, timeout: float) -> None:
-    request: dict[str, Any] = dict(_GENERATE)
+def _beam_width(url: SplitResult, timeout: float) -> int:
+    """The width that every request must have."""
     parameters = _ask("preprocessing", url, "/v2/models/preprocessing/config", timeout).get("parameters", {})
-    if "llm_args" in parameters:
-        from tritok.guard.llm_args import fixed_beam_width
+    if "llm_args" not in parameters:
+        return 1
+    from tritok.guard.llm_args import fixed_beam_width
 
-        request["beam_width"] = fixed_beam_width(parameters["llm_args"]["string_value"])
+    return fixed_beam_width(parameters["llm_args"]["string_value"])
+
+
+def _generate(url: SplitResult, timeout: float, beams: int) -> None:
+    request = _GENERATE | {"beam_width": beams}
     if "text_output" not in _ask("ensemble", url, "/v2/models/ensemble/generate", timeout, request):
         raise TritokError(f"ensemble at {url.netloc} gave no text_output. See the server's log.")
 

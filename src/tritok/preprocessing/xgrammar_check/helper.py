@@ -78,8 +78,9 @@ def _try(vocabulary: Any, kind: str, text: str, sender: Connection) -> None:
     import xgrammar
 
     os.dup2(1, 2)
-    os.nice(5)
-    most = psutil.Process().memory_info().vms + _MOST_BYTES
+    # Each thread reserves a stack of the size that `serve` has raised for Triton.
+    stack_bytes = max(resource.getrlimit(resource.RLIMIT_STACK)[0], 0)
+    most = psutil.Process().memory_info().vms + _MOST_BYTES + _MOST_THREADS * stack_bytes
     resource.setrlimit(resource.RLIMIT_AS, (most, most))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     compiler = xgrammar.GrammarCompiler(vocabulary, max_threads=_MOST_THREADS, cache_enabled=False)

@@ -36,7 +36,7 @@ _CHILD = Path(__file__).with_name("child.py")
 _ERROR_LINE = re.compile(
     r"^(E\d{4} [^\]]*\] |error:|terminate called)|error while loading shared|.*\[TRT-LLM\].*\[E\] "
 )
-_NO_GPU_NOISE = re.compile(r"CUDA|NVML|DCGM|cuda[A-Z]|pinned")
+_NO_GPU_NOISE = re.compile(r"CUDA|NVML|DCGM|[cC]uda[A-Z]|pinned")
 # When LLM fails to load, its workers end first, and its error with the cause comes a little later.
 _WAIT_FOR_CAUSE_SECONDS = 5
 _WORKER_DIED = "A worker process of TensorRT-LLM died. It may have run out of memory, on the GPU or on the host."

@@ -109,11 +109,11 @@ class LLM:
 
     def _ids(self, inputs, params):
         if "prompt" in inputs:
-            import tokenizers
+            import transformers
 
             assert not self._arguments.skip_tokenizer_init, "text needs a tokenizer"
-            tokenizer = tokenizers.Tokenizer.from_file(str(self._folder / "tokenizer.json"))
-            return tokenizer.encode(inputs["prompt"], add_special_tokens=params.add_special_tokens).ids
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self._folder)
+            return tokenizer.encode(inputs["prompt"], add_special_tokens=params.add_special_tokens)
         prompt = inputs["prompt_token_ids"]
         if type(prompt) is not list or {type(token) for token in prompt} != {int}:
             raise TypeError("The inputs must be type str or list of int")
