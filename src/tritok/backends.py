@@ -29,6 +29,8 @@ class Backend:
     takes_media: bool = True
     # It runs the media processor itself, so it gets decoded files beside one placeholder for each.
     processes_media: bool = False
+    # Its guides may be structural tags, and may choose special tokens.
+    has_full_guides: bool = False
     # Its reply is the prompt, so a reply may begin with a stop id that only opens a turn.
     replays_prompt: bool = False
     # An input that TensorRT-LLM accepts and ignores, and the first release that acts on it.
@@ -54,7 +56,12 @@ LLMAPI = Backend(
     ignores_before={"min_p": (1, 4)},
 )
 TRANSFORMERS = Backend(
-    "transformers", "hf.backend", needs_weights=True, needs_packages=("torch", "transformers"), extra="local"
+    "transformers",
+    "hf.backend",
+    needs_weights=True,
+    needs_packages=("torch", "transformers"),
+    extra="local",
+    has_full_guides=True,
 )
 ECHO = Backend("echo", "echo", replays_prompt=True)
 BACKENDS = {backend.name: backend for backend in (TENSORRTLLM, LLMAPI, TRANSFORMERS, ECHO)}
