@@ -26,20 +26,22 @@ class ReplyPlan:
     # Outputs that the request turned off.
     omit: Sequence[str] = ()
 
-    # The format of tool calls to look for; empty for none.
-    tool_parser: str = ""
+    # The markup to look for: a `ReplyFormat` as JSON, or empty for none.
+    format: str = ""
+    # Where the reply starts: "possible" (it may open a block of reasoning), "open" (the prompt opened one), "midway"
+    # (the prompt also began the block's text) or "" (there will be none).
+    reasoning_start: str = ""
     tool_names: Sequence[str] = ()
     # Tool -> argument -> its JSON types, for the formats that write strings without quotes.
     argument_types: Mapping[str, Mapping[str, Sequence[str]]] = field(default_factory=dict)
-    # A guide makes the whole reply JSON: the arguments of `forced_tool`, or else a list of calls.
-    forced_call: bool = False
-    forced_tool: str = ""
+    # Tool -> the schema that its arguments must fit, for `strict` tools.
+    strict_schemas: Mapping[str, Any] = field(default_factory=dict)
     parallel_tool_calls: bool = True
-    # The format of reasoning to look for; empty for none.
-    reasoning_parser: str = ""
-    # Where the reply starts: "possible" (it may open a block), "open" (the prompt opened one) or "midway" (the prompt
-    # also began the block's text).
-    reasoning_start: str = "possible"
+    # The start of a forced call, where the prompt has written it.
+    opening: str = ""
+    # The form of a call's id, where the model reads the tool's name from it; and the first call's number.
+    call_id: str = ""
+    first_call: int = 0
 
 
 @dataclass

@@ -11,7 +11,7 @@ from tritok.checkpoint.locate import locate
 from tritok.checkpoint.modality import Modality, find_modality
 from tritok.checkpoint.special_ids import Sourced, SpecialIds
 from tritok.checkpoint.template.chat_template import ChatTemplate, load_template
-from tritok.checkpoint.template.probe import find_turn_end
+from tritok.checkpoint.template.turn_end import find_turn_ends
 from tritok.checkpoint.tokenizer.base import Tokenizer
 from tritok.checkpoint.tokenizer.load import load_tokenizer
 from tritok.errors import CheckpointError, RequestError
@@ -57,18 +57,19 @@ class Checkpoint:
         if not template and chat_format != "raw":
             layout = chat_format or tokenizer.family.layout
 
-        turn_end = None
-        if template and (token := find_turn_end(template, tokenizer)):
-            turn_end = (token, f"the chat template in {template.source}")
+        turn_ends, found_in = [], ""
+        if template:
+            turn_ends = find_turn_ends(template, tokenizer, special_ids.declared_stops(folder, tokenizer))
+            found_in = f"the chat template in {template.source}"
         elif layout:
-            turn_end = (_LAYOUT_TURN_ENDS[layout], f"the built-in {layout} layout")
+            turn_ends, found_in = [_LAYOUT_TURN_ENDS[layout]], f"the built-in {layout} layout"
         return cls(
             folder=folder,
             tokenizer=tokenizer,
             template=template,
             layout=layout,
             chat_format=chat_format,
-            ids=special_ids.resolve(folder, tokenizer, turn_end),
+            ids=special_ids.resolve(folder, tokenizer, turn_ends, found_in),
             window=_window(folder),
             vocab_size=_count(folder.model_value("padded_vocab_size", "vocab_size")) or tokenizer.size,
             do_sample=bool(parse_boolean(str(folder.generation_config.get("do_sample")))),

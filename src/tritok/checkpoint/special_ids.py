@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tritok.checkpoint.families import COMPANION_STOPS
@@ -38,8 +38,14 @@ def read_chat_format(folder: Folder) -> str | None:
     return str(value) if value else None
 
 
-def resolve(folder: Folder, tokenizer: Tokenizer, turn_end: tuple[str, str] | None) -> SpecialIds:
-    """`turn_end` is the token that closes an assistant turn, and where that was found."""
+def declared_stops(folder: Folder, tokenizer: Tokenizer) -> list[str]:
+    """The tokens at which generation_config.json says to stop."""
+    stops = _Reader(folder, tokenizer).ids(folder.generation_config.get("eos_token_id"), "eos_token_id", _GENERATION)
+    return [tokenizer.decode([stop.value]) for stop in stops]
+
+
+def resolve(folder: Folder, tokenizer: Tokenizer, turn_ends: Sequence[str] = (), found_in: str = "") -> SpecialIds:
+    """`turn_ends` are the tokens that close an assistant turn, that of an answer first."""
     reader = _Reader(folder, tokenizer)
     chat_format, family = read_chat_format(folder), tokenizer.family
     generation_eos = reader.ids(folder.generation_config.get("eos_token_id"), "eos_token_id", _GENERATION)
@@ -55,8 +61,8 @@ def resolve(folder: Folder, tokenizer: Tokenizer, turn_end: tuple[str, str] | No
     singles = [word for word in words if isinstance(word, list) and len(word) == 1] if isinstance(words, list) else []
     extra = reader.ids([word[0] for word in singles], "stop_words_ids", _GENERATION)
     turn = []
-    if turn_end:
-        turn = reader.known([turn_end[0], *COMPANION_STOPS.get(turn_end[0], ())], turn_end[1])
+    if turn_ends:
+        turn = reader.known([*turn_ends, *COMPANION_STOPS.get(turn_ends[0], ())], found_in)
 
     if chat_format == "chatml":
         source = f"{_GENERATION} (chat_format chatml)"

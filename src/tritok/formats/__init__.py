@@ -1,7 +1,6 @@
-"""How models write reasoning and tool calls. No other package names a format."""
+"""How models write reasoning and tool calls: the data, and the one parser that reads it."""
 
-from tritok.formats.calls import CALL_FORMATS
-from tritok.formats.reasoning import REASONING_FORMATS
+from tritok.formats.known import CALL_FORMATS, REASONING_FORMATS
 
 # What --tool-parser and --reasoning-parser take.
 TOOL_PARSERS = tuple(sorted(CALL_FORMATS))

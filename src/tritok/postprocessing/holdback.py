@@ -37,22 +37,3 @@ class Scanner:
     def _could_begin(self, tail: str) -> bool:
         index = bisect_left(self._markers, tail)
         return index < len(self._markers) and self._markers[index].startswith(tail)
-
-
-class TrailingSpace:
-    """Holds white space back until more text shows that it was not the end."""
-
-    def __init__(self) -> None:
-        self._held: list[str] = []
-
-    def feed(self, text: str) -> str:
-        kept = text.rstrip()
-        if not kept:
-            self._held.append(text)
-            return ""
-        held, self._held = self._held, [text[len(kept) :]]
-        return "".join(held) + kept
-
-    def finish(self) -> str:
-        held, self._held = self._held, []
-        return "".join(held)

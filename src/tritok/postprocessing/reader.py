@@ -11,12 +11,12 @@ from typing import Any
 
 from tritok.checkpoint.tokenizer.token_bytes import Detokenizer
 from tritok.formats.calls import ToolCall
-from tritok.formats.reasoning import REASONING_FORMATS
+from tritok.formats.cursor import End
+from tritok.formats.parser import ReplyParser
+from tritok.formats.spec import filled
 from tritok.plugins import Plugin, ReplyFilter
 from tritok.postprocessing.decoder import make_decoder
 from tritok.postprocessing.holdback import Scanner
-from tritok.postprocessing.reasoning import ReasoningParser
-from tritok.postprocessing.tool_calls import ToolCallParser
 from tritok.prompt import ReplyPlan
 
 # Mistral's templates insist on ids of nine letters and digits.
@@ -57,19 +57,16 @@ class Reader:
         self._plan = plan
         self._stop_strings = Scanner(plan.stop_strings)
         self._filter = ReplyFilter(filters)
-        self._reasoning: ReasoningParser | None = None
-        self._tools: ToolCallParser | None = None
-        markers: list[str] = []
-        if plan.reasoning_parser:
-            self._reasoning = ReasoningParser(REASONING_FORMATS[plan.reasoning_parser], plan.reasoning_start)
-            markers += self._reasoning.markers
-        if plan.tool_parser or plan.forced_call:
-            self._tools = ToolCallParser(plan)
-            markers += self._tools.markers
+        self._parser: ReplyParser | None = None
+        markers: Sequence[str] = ()
+        if plan.format:
+            self._parser = ReplyParser(plan)
+            markers = self._parser.format.tokens
         self._decoder = make_decoder(vocabulary, plan.skip_special_tokens, plan.continues_text, markers)
         self._preamble = plan.preamble
         self._count = 0
         self._ending: _Ending | None = None
+        self._stop_string = ""
         self._texts: list[str] = []
         self._thoughts: list[str] = []
         self._last = Delta()
@@ -105,16 +102,15 @@ class Reader:
         if not pieces:
             return Delta()
         thought, text = "", "".join(pieces)
-        if self._reasoning:
-            thought, text = self._reasoning.feed(text)
-        if self._tools:
-            text = self._tools.feed(text)
+        if self._parser:
+            thought, text, _ = self._parser.feed(text)
         return self._recorded(Delta(self._filter.feed(text), thought))
 
-    def finish(self, *, cut: bool = False) -> Delta:
+    def finish(self, *, cut: bool | None = None) -> Delta:
         """Gives what was held back, the finish reason and the calls. Call it at the end, however the reply ended.
 
-        `cut` says that the engine ended the reply for its length, which it may do before `max_tokens`.
+        `cut` says that the engine ended the reply for its length, which it may do before `max_tokens`. False says
+        that the model ended it, for an engine that does not pass the stop id on.
         """
         if self._last.finish_reason:
             return Delta()
@@ -124,15 +120,12 @@ class Reader:
         text = ""
         if self._ending is not _Ending.STOP_STRING:
             text = self._up_to_stop_string(self._decoder.finish()) + self._stop_strings.finish()
-        if self._reasoning:
-            thought, text = self._reasoning.feed(text)
-            last_thought, last_text = self._reasoning.finish()
-            delta.reasoning, text = thought + last_thought, text + last_text
-        if self._tools:
-            text = self._tools.feed(text)
-            last_text, calls = self._tools.finish(cut=self._ending is _Ending.LENGTH)
-            text += last_text
-            delta.tool_calls = [_in_openais_shape(call) for call in calls]
+        if self._parser:
+            delta.reasoning, text, _ = self._parser.finish(self._end(self._parser, cut), text)
+            calls = self._parser.calls
+            if not self._plan.parallel_tool_calls:
+                calls = calls[:1]
+            delta.tool_calls = [self._in_openais_shape(n, call) for n, call in enumerate(calls)]
         delta.text = self._filter.finish(text)
 
         if self._ending is _Ending.LENGTH:
@@ -143,10 +136,27 @@ class Reader:
         self._last = delta
         return self._recorded(delta)
 
+    def _end(self, parser: ReplyParser, cut: bool | None) -> End:
+        if self._ending is _Ending.LENGTH:
+            return End.CUT
+        if self._ending is _Ending.STOP_STRING:
+            closes_call = any(self._stop_string in form.close for form in parser.format.calls)
+            return End.DONE if closes_call and self._stop_string.strip() else End.UNKNOWN
+        if self._ending is _Ending.STOP_ID or cut is False:
+            return End.DONE
+        return End.UNKNOWN
+
+    def _in_openais_shape(self, number: int, call: ToolCall) -> dict[str, Any]:
+        if self._plan.call_id:
+            call_id = filled(self._plan.call_id, name=call.name, id=str(self._plan.first_call + number))
+        else:
+            call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_CALL_ID_LENGTH))
+        return {"id": call_id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
     def _up_to_stop_string(self, text: str) -> str:
         text, stop, _ = self._stop_strings.feed(text)
         if stop:
-            self._ending = _Ending.STOP_STRING
+            self._ending, self._stop_string = _Ending.STOP_STRING, stop
         if self._plan.include_stop_string:
             return text + stop
         return text
@@ -174,7 +184,7 @@ class Postprocessor:
 def whole_reply(vocabulary: Detokenizer, plan: ReplyPlan, ids: Iterable[int], filters: Sequence[Plugin] = ()) -> Delta:
     reader = Reader(vocabulary, plan, filters)
     reader.feed(ids)
-    reader.finish()
+    reader.finish(cut=False)
     return reader.reply
 
 
@@ -183,8 +193,3 @@ def _row_of(array: Any) -> list[int]:
     if any(size != 1 for size in array.shape[:-1]):
         raise ValueError(f"The ids have the shape {tuple(array.shape)}. A reader takes one reply, so feed it one row.")
     return list(array.reshape(-1).tolist())
-
-
-def _in_openais_shape(call: ToolCall) -> dict[str, Any]:
-    call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_CALL_ID_LENGTH))
-    return {"id": call_id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
@@ -43,8 +44,15 @@ class Rendered:
 
 class TemplateChat:
     def __init__(
-        self, template: ChatTemplate, tokenizer: Tokenizer, settings: Settings, modality: Modality | None = None
+        self,
+        template: ChatTemplate,
+        tokenizer: Tokenizer,
+        settings: Settings,
+        modality: Modality | None = None,
+        own_tokens: Collection[str] = (),
     ) -> None:
+        """`own_tokens` are the control tokens that an earlier assistant turn may hold."""
+        self._own_tokens = frozenset(own_tokens)
         self._modality = modality
         self._media_part = _media_part(template, modality) if modality else {}
         self._template = template
@@ -184,13 +192,18 @@ class TemplateChat:
         def named(item: Message, name: str) -> Message:
             return {**item, "function": {**item["function"], "name": name}}
 
+        def marked_call(call: Message, name: str) -> Message:
+            if forms.name_in_id:
+                return {**call, "id": name}
+            return named(call, name)
+
         tools = [named(tool, mark("the tools", "tools")) for tool in conversation.tools]
         messages = []
         for n, message in enumerate(conversation.messages):
             where = f"messages[{n}] (role {message['role']})"
             if "tool_calls" in message:
                 # Many templates show the calls in place of the words beside them, as their models were trained.
-                calls = [named(call, mark(f"the tool calls of {where}")) for call in message["tool_calls"]]
+                calls = [marked_call(call, mark(f"the tool calls of {where}")) for call in message["tool_calls"]]
                 message = {**message, "tool_calls": calls}
             elif text_of(message["content"]):
                 message = {**message, "content": append_text(message["content"], mark(where))}

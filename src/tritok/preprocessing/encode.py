@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -35,11 +35,14 @@ class Encoded:
 
 
 class Encoder:
-    def __init__(self, checkpoint: Checkpoint, capacity: Capacity, settings: Settings) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, capacity: Capacity, settings: Settings, own_tokens: Collection[str]
+    ) -> None:
+        """`own_tokens` are the control tokens that an earlier assistant turn may hold."""
         self._tokenizer = checkpoint.tokenizer
         self._capacity = capacity
         self._settings = settings
-        self.chat = _chat_of(checkpoint, settings)
+        self.chat = _chat_of(checkpoint, settings, own_tokens)
         self.media: Media | None = None
         if checkpoint.modality:
             self.media = Media(checkpoint, settings)
@@ -47,18 +50,39 @@ class Encoder:
         if not isinstance(self._decoder_start, int):
             self._decoder_start = checkpoint.ids.pad.value
 
-    def encode(self, request: Request, conversation: Conversation | None) -> Encoded:
+    def encode(self, request: Request, conversation: Conversation | None, reserved: int = 0) -> Encoded:
+        """`truncate` leaves room for `reserved` more ids."""
         name = request.prompt_field
         with blaming(name):
+            budget = 0
+            if request.truncate:
+                budget = max(1, self._capacity.budget(request.max_tokens) - reserved)
             if conversation:
-                encoded = self._encode_chat(request, conversation)
+                encoded = self._encode_chat(request, conversation, budget)
             else:
-                encoded = self._encode_text(request)
+                encoded = self._encode_text(request, budget)
             if len(encoded.ids) > self._capacity.max_input:
                 raise self._capacity.too_long(name, len(encoded.ids), request.truncate)
             if not len(encoded.ids):
                 raise RequestError(f"{name} has no tokens. Give a prompt.")
         return encoded
+
+    def with_prefill(self, request: Request, conversation: Conversation | None, encoded: Encoded, text: str) -> Encoded:
+        """The prompt, and trusted text after it."""
+        # White space at the prompt's end may join the text's in one token.
+        last = self._tokenizer.decode(encoded.ids[-1:].tolist())
+        redone = int(last.isspace() and len(encoded.ids) > 1)
+        added = self._tokenizer.encode_fragment(last * redone + text)
+        growth = len(added) - redone
+        if request.truncate and len(encoded.ids) + growth > self._capacity.budget(request.max_tokens):
+            encoded = self.encode(request, conversation, growth)
+        if len(encoded.ids) + growth > self._capacity.max_input:
+            raise self._capacity.too_long(request.prompt_field, len(encoded.ids) + growth, request.truncate)
+
+        def longer(ids: Ids) -> Ids:
+            return np.concatenate([ids[: len(ids) - redone], added], dtype=np.int32)
+
+        return replace(encoded, ids=longer(encoded.ids), engine_ids=longer(encoded.engine_ids))
 
     def decoder_ids(self, request: Request) -> list[int]:
         """A decoder's prompt starts with its start token, and must not end as a whole text does."""
@@ -123,14 +147,14 @@ class Encoder:
             return None
         return self.media.expand(ids, kept)
 
-    def _encode_chat(self, request: Request, conversation: Conversation) -> Encoded:
-        kept, ids, items = self.fit(request, conversation)
+    def _encode_chat(self, request: Request, conversation: Conversation, budget: int) -> Encoded:
+        kept, ids, items = self.fit(request, conversation, budget)
         expanded = self.expand(kept, ids, items)
         if not self.media or not expanded:
             return Encoded(ids, ids)
         return Encoded(expanded.ids, *self.media.for_engine(ids, expanded, request.mm_processor_kwargs or {}))
 
-    def _encode_text(self, request: Request) -> Encoded:
+    def _encode_text(self, request: Request, budget: int) -> Encoded:
         if request.text_input is None:
             ids = self._given_ids(request)
         else:
@@ -138,7 +162,7 @@ class Encoder:
                 self._capacity.refuse_if_huge("text_input", request.text_input, self._tokenizer)
             ids = self._with_specials(self._tokenizer.encode(request.text_input), request)
         if request.truncate:
-            ids = truncate_ids(ids, self._capacity.budget(request.max_tokens), self._tokenizer.prefix)
+            ids = truncate_ids(ids, budget, self._tokenizer.prefix)
         if self.media and request.text_input:
             self.media.check_count("text_input", ids, 0)
         return Encoded(ids, ids)
@@ -172,10 +196,10 @@ class Encoder:
         return ids
 
 
-def _chat_of(checkpoint: Checkpoint, settings: Settings) -> Chat | None:
+def _chat_of(checkpoint: Checkpoint, settings: Settings, own_tokens: Collection[str]) -> Chat | None:
     template = None
     if checkpoint.template:
-        template = TemplateChat(checkpoint.template, checkpoint.tokenizer, settings, checkpoint.modality)
+        template = TemplateChat(checkpoint.template, checkpoint.tokenizer, settings, checkpoint.modality, own_tokens)
     if checkpoint.modality and checkpoint.modality.plain:
         return PlainChat(checkpoint, template)
     if checkpoint.layout:

@@ -16,17 +16,6 @@ GUIDE_TYPES = ("json", "json_schema", "regex", "ebnf_grammar")
 # Unicode classes and named groups, which the engines know and Python's `re` spells otherwise or lacks.
 _CLASS = re.compile(r"\\[pP](\{[\w=^ -]+\}|[A-Z])")
 _NAMED_GROUP = re.compile(r"\(\?<\w+>")
-_TYPES = {
-    str: "string",
-    int: "integer",
-    float: "number",
-    bool: "boolean",
-    list: "array",
-    dict: "object",
-    type(None): "null",
-}
-# References may form a loop.
-_MOST_BRANCHES = 32
 
 # `re` warns about some sets, such as `[[a]`. The patterns compiled here are a client's, and Python never runs them.
 warnings.filterwarnings("ignore", module=re.escape(__name__))
@@ -38,9 +27,6 @@ class Guide:
 
     kind: str = ""
     text: str = ""
-    forces_call: bool = False
-    # The tool that must be called; empty where the model chooses.
-    forced_tool: str = ""
 
     def __bool__(self) -> bool:
         return bool(self.kind)
@@ -112,36 +98,3 @@ def check_regex(name: str, pattern: str) -> None:
         re.compile(_NAMED_GROUP.sub("(", _CLASS.sub(r"\\w", pattern)))
     except (re.error, OverflowError, RecursionError) as error:
         raise RequestError(f"{name} is not a valid regex: {error}.") from None
-
-
-def argument_types(parameters: dict[str, Any]) -> dict[str, list[str]]:
-    """The JSON types that each of a tool's arguments may have; none where the schema does not say.
-
-    The schema is not checked, since the model only reads it.
-    """
-    listed = parameters.get("properties")
-    return {key: _types(schema, parameters) for key, schema in listed.items()} if isinstance(listed, dict) else {}
-
-
-def _types(schema: Any, root: dict[str, Any]) -> list[str]:
-    found: set[str] = set()
-    waiting = [schema]
-    for _ in range(_MOST_BRANCHES):
-        if not waiting:
-            break
-        if not isinstance(part := waiting.pop(), dict):
-            continue
-        found.update(kind for kind in _listed(part, "type") if isinstance(kind, str) and kind in _TYPES.values())
-        found.update(_TYPES[type(value)] for value in _listed(part, "enum") + _listed(part, "const"))
-        waiting += [branch for key in ("anyOf", "oneOf", "allOf") for branch in _listed(part, key)]
-        if isinstance(part.get("$ref"), str):
-            target: Any = root
-            for step in part["$ref"].split("/", _MOST_BRANCHES)[1:]:
-                target = target.get(step) if isinstance(target, dict) else None
-            waiting.append(target)
-    return sorted(found)
-
-
-def _listed(schema: dict[str, Any], key: str) -> list[Any]:
-    value = schema.get(key, [])
-    return value[:_MOST_BRANCHES] if isinstance(value, list) else [value]

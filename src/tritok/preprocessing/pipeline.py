@@ -8,6 +8,8 @@ from pathlib import Path
 
 from tritok.checkpoint.modality import why_no_media
 from tritok.checkpoint.model import Checkpoint
+from tritok.checkpoint.reply_format import find_format
+from tritok.checkpoint.template.chat_template import Message
 from tritok.checks import refuse
 from tritok.errors import RequestError, TritokError, blaming
 from tritok.fields import Row
@@ -15,7 +17,8 @@ from tritok.plugins import Plugin
 from tritok.preprocessing import words
 from tritok.preprocessing.encode import Encoded, Encoder
 from tritok.preprocessing.engine_limits import EngineRules, engine_capacity
-from tritok.preprocessing.guides import requested_guide
+from tritok.preprocessing.guide_plan import GuidePlanner
+from tritok.preprocessing.guides import Guide, requested_guide
 from tritok.preprocessing.length import Capacity
 from tritok.preprocessing.media.expand import check_array_size
 from tritok.preprocessing.media.options import check_options
@@ -38,8 +41,10 @@ class Preprocessor:
         self.capacity = Capacity.resolve(self.checkpoint, settings, engine_capacity(settings, repository))
         self.engine = EngineRules(settings, repository)
         self.settings = _with_size_limits(settings, self.capacity)
-        self.encoder = Encoder(self.checkpoint, self.capacity, self.settings)
-        self.planner = ReplyPlanner(self.checkpoint, settings, self.encoder.chat)
+        self.reply_format = find_format(self.checkpoint, settings)
+        self.encoder = Encoder(self.checkpoint, self.capacity, self.settings, self.reply_format.own_tokens)
+        self._replies = ReplyPlanner(self.reply_format, self.tokenizer, settings)
+        self._guides = GuidePlanner(self.reply_format, self.tokenizer, settings, self.engine.takes_structural_tags)
         self._accepted = _accepted_media(self.checkpoint)
         self._sampling = Sampling(self.checkpoint, self.engine)
         self._replays_prompt = settings.backend_row.replays_prompt
@@ -56,9 +61,14 @@ class Preprocessor:
         prompts = []
         for request, conversation in zip(requests, conversations, strict=True):
             encoded = self.encoder.encode(request, conversation)
+            end = self._replies.prompt_end(conversation, encoded.ids)
+            plan = self._guides.plan(request, _tools_of(conversation), end)
+            if plan.prefill:
+                encoded = self.encoder.with_prefill(request, conversation, encoded, plan.prefill)
             # The engine's input is padded to the largest row.
             check_array_size(len(rows) * len(encoded.media))
-            prompt = self._plan(request, conversation, encoded)
+            prompt = self._plan(request, conversation, encoded, plan.guide)
+            prompt.reply = self._replies.with_format(prompt.reply, request, conversation, end, plan)
             self.engine.apply(request, prompt)
             prompts.append(prompt)
         return prompts
@@ -84,8 +94,8 @@ class Preprocessor:
             return replace(conversation, tools=[])
         return conversation
 
-    def _plan(self, request: Request, conversation: Conversation | None, encoded: Encoded) -> Prompt:
-        """Decides what the engine is told, and how its reply is read."""
+    def _plan(self, request: Request, conversation: Conversation | None, encoded: Encoded, guide: Guide) -> Prompt:
+        """Decides what the engine is told, and where its reply ends."""
         if request.beam_width > self.capacity.max_beam_width:
             refuse("beam_width", request.beam_width, f"at most {self.capacity.max_beam_width}, as the engine was built")
         reply = self._plain_reply(request, conversation, encoded)
@@ -93,7 +103,6 @@ class Preprocessor:
         if self._replays_prompt:
             opening_id = int(encoded.ids[0])
         stops = plan_stops(request, self.checkpoint, self.capacity.vocab_size, reply.skip_special_tokens, opening_id)
-        guide = self.planner.guide(request, conversation)
         reply = replace(reply, stop_ids=stops.ids, stop_strings=stops.strings)
 
         options = self._sampling.engine_options(request) | guide.engine_options()
@@ -101,7 +110,7 @@ class Preprocessor:
         return Prompt(
             ids=encoded.engine_ids,
             options=options,
-            reply=self.planner.with_parsers(reply, request, conversation, encoded.ids, guide),
+            reply=reply,
             vocab_size=self.capacity.vocab_size,
             window=self.capacity.window,
             stream=request.stream,
@@ -144,6 +153,12 @@ class Preprocessor:
         plan_stops(request, self.checkpoint, self.capacity.vocab_size, skips_special_tokens=True)
         words.token_biases(request, self.tokenizer, self.capacity.vocab_size, self.settings)
         self.normalise([replace(request, messages=[{"role": "user", "content": "Hi"}], continue_final_message=None)])
+
+
+def _tools_of(conversation: Conversation | None) -> list[Message]:
+    if conversation is None:
+        return []
+    return conversation.tools
 
 
 def _with_size_limits(settings: Settings, capacity: Capacity) -> Settings:

@@ -2,120 +2,95 @@
 
 from __future__ import annotations
 
-import logging
 from dataclasses import replace
 
-from tritok.checkpoint.model import Checkpoint
+from tritok.checkpoint.reply_format import FoundFormat
+from tritok.checkpoint.tokenizer.base import Tokenizer
 from tritok.checkpoint.tokenizer.fast import Ids
-from tritok.errors import RequestError
-from tritok.formats.calls import CALL_FORMATS, find_call_format
-from tritok.formats.reasoning import REASONING_FORMATS, find_reasoning_format
-from tritok.preprocessing.encode import Chat
-from tritok.preprocessing.forced_calls import forced_call_guide
-from tritok.preprocessing.guides import Guide, argument_types, requested_guide
-from tritok.preprocessing.messages import Conversation, text_of
+from tritok.formats.known import ID_WITH_NAME
+from tritok.formats.schema_types import argument_types
+from tritok.formats.spec import ReplyFormat
+from tritok.preprocessing.guide_plan import GuidePlan
+from tritok.preprocessing.messages import Conversation
+from tritok.preprocessing.prompt_end import PromptEnd, find_prompt_end
 from tritok.preprocessing.request import Request
 from tritok.prompt import ReplyPlan
 from tritok.settings import Settings
 
-log = logging.getLogger(__name__)
-
 # How many of a prompt's last ids can hold a marker of reasoning and the white space after it.
-_PROMPT_TAIL = 16
+_PROMPT_TAIL = 48
 
 
 class ReplyPlanner:
-    def __init__(self, checkpoint: Checkpoint, settings: Settings, chat: Chat | None) -> None:
-        self._settings = settings
-        self._tokenizer = checkpoint.tokenizer
-        with_tools = without_tools = ""
-        if checkpoint.template:
-            with_tools, without_tools = checkpoint.template.text(tools=True), checkpoint.template.text()
-        metadata_calls = chat is not None and chat.metadata_calls
-        # The names of the model's formats; empty where it has none.
-        self.call_format = _chosen(settings.tool_parser, find_call_format(with_tools, metadata_calls))
-        self._reasoning_format = _chosen(settings.reasoning_parser, find_reasoning_format(without_tools))
-        self._warned = settings.tool_parser == "none"
-
-    def guide(self, request: Request, conversation: Conversation | None) -> Guide:
-        """The client's own guide, or one that forces a call."""
-        tools = []
-        if conversation:
-            tools = conversation.tools
-        guide = requested_guide(request, self._settings)
-        if request.tool_choice not in (None, "auto", "none"):
-            if guide:
-                raise RequestError(
-                    "tool_choice forces a call, so it cannot be used with another guide. Choose one.",
-                    fields=["tool_choice"],
-                )
-            return forced_call_guide(request, tools)
-        if guide and tools:
-            raise RequestError(
-                "guided_decoding_guide holds the whole reply, so none of the tools could be called. "
-                "Leave one of the two out, or set tool_choice to none.",
-                fields=["guided_decoding_guide"],
-            )
-        return guide
-
-    def with_parsers(
-        self, reply: ReplyPlan, request: Request, conversation: Conversation | None, ids: Ids, guide: Guide
-    ) -> ReplyPlan:
-        """A guide holds from the first token, so with one there is no reasoning and no markup to look for."""
-        if conversation and (guide.forces_call or not guide):
-            reply = self._with_calls(reply, request, conversation, guide)
+    def __init__(self, found: FoundFormat, tokenizer: Tokenizer, settings: Settings) -> None:
+        self.found = found
+        self._tokenizer = tokenizer
         # A `text_input` may be anything, so its reply is searched for reasoning only where the operator says so.
-        may_reason = conversation is not None or self._settings.reasoning_parser != "auto"
-        if self._reasoning_format and may_reason and not guide:
-            start = self._reasoning_start(conversation, ids)
-            if start:
-                reply = replace(reply, reasoning_parser=self._reasoning_format, reasoning_start=start)
+        self._reads_plain_prompts = settings.reasoning_parser != "auto"
+        written = found.format
+        without_calls = replace(written, calls=(), tokens=())
+        self._with_tools = written.as_json()
+        self._without_tools = self._as_json(without_calls)
+        self._only_reasoning = self._as_json(replace(without_calls, answer_open=(), answer_close=()))
+
+    def prompt_end(self, conversation: Conversation | None, ids: Ids) -> PromptEnd:
+        if conversation is None and not self._reads_plain_prompts:
+            return PromptEnd()
+        tail = ""
+        if self.found.format.reasoning_open or self.found.before_answer:
+            tail = self._tokenizer.decode(ids[-_PROMPT_TAIL:].tolist())
+        return find_prompt_end(self.found, conversation, tail)
+
+    def with_format(
+        self, reply: ReplyPlan, request: Request, conversation: Conversation | None, end: PromptEnd, plan: GuidePlan
+    ) -> ReplyPlan:
+        reply = replace(reply, reasoning_start=end.reasoning_start, opening=plan.opening)
+        if plan.holds_reply:
+            reply.format = self._guided_format(plan)
+            if not plan.waits:
+                reply.reasoning_start = ""
+        elif conversation is None:
+            if end.reasoning_start:
+                reply.format = self._only_reasoning
+        elif conversation.tools:
+            reply.format = self._with_tools
+        else:
+            reply.format = self._without_tools
+        if conversation and conversation.tools:
+            return self._with_tool_facts(reply, request, conversation, plan)
         return reply
 
-    def _with_calls(self, reply: ReplyPlan, request: Request, conversation: Conversation, guide: Guide) -> ReplyPlan:
+    def _guided_format(self, plan: GuidePlan) -> str:
+        """Only the markup that the guide allows, since a guided answer may quote any other."""
+        written = self.found.format
+        guided = ReplyFormat()
+        if plan.waits:
+            guided = ReplyFormat(reasoning_open=written.reasoning_open, reasoning_close=written.reasoning_close)
+        if plan.waits or plan.form:
+            guided = replace(guided, answer_open=tuple(filter(str.strip, written.answer_open)))
+        if plan.form:
+            guided = replace(guided, calls=(replace(plan.form, after_text=False),))
+            if self.found.before_calls.strip():
+                guided = replace(guided, answer_close=written.answer_close)
+        return self._as_json(guided)
+
+    def _with_tool_facts(
+        self, reply: ReplyPlan, request: Request, conversation: Conversation, plan: GuidePlan
+    ) -> ReplyPlan:
         functions = [tool["function"] for tool in conversation.tools]
-        reply = replace(
-            reply,
-            tool_names=[function["name"] for function in functions],
-            parallel_tool_calls=request.parallel_tool_calls,
-            forced_call=guide.forces_call,
-            forced_tool=guide.forced_tool,
-        )
-        known = CALL_FORMATS.get(self.call_format)
-        if known is None:
-            if functions and not guide.forces_call and not self._warned:
-                self._warned = True
-                log.warning("No parser knows this template's tool calls, so they stay text. See --tool-parser.")
-            return reply
-        if functions or (known.name_line and conversation.add_generation_prompt):
-            reply.tool_parser = self.call_format
-        if known.needs_types:
+        reply.tool_names = [function["name"] for function in functions]
+        reply.parallel_tool_calls = request.parallel_tool_calls
+        reply.strict_schemas = plan.strict_schemas
+        forms = self.found.format.calls
+        if any(form.syntax != "json" for form in forms):
+            nested = any(form.nests for form in forms)
             reply.argument_types = {
-                function["name"]: argument_types(function.get("parameters") or {}) for function in functions
+                function["name"]: argument_types(function.get("parameters") or {}, nested) for function in functions
             }
+        if self.found.name_in_id:
+            reply.call_id = ID_WITH_NAME
+            reply.first_call = sum(len(message.get("tool_calls", ())) for message in conversation.messages)
         return reply
 
-    def _reasoning_start(self, conversation: Conversation | None, ids: Ids) -> str:
-        """As `ReplyPlan.reasoning_start`. Empty where the prompt has closed the block."""
-        markers = REASONING_FORMATS[self._reasoning_format]
-        if conversation and conversation.continue_final:
-            _, opened, thought = text_of(conversation.messages[-1]["content"]).rpartition(markers.opener)
-            if opened and markers.closer not in thought:
-                if thought.strip():
-                    return "midway"
-                return "open"
-        tail = self._tokenizer.decode(ids[-_PROMPT_TAIL:].tolist()).rstrip()
-        if tail.endswith(markers.opener):
-            return "open"
-        if tail.endswith(markers.closer):
-            return ""
-        return "possible"
-
-
-def _chosen(flag: str, found: str) -> str:
-    """The format that a parser's flag stands for, given the one that was found in the template."""
-    if flag == "auto":
-        return found
-    if flag == "none":
-        return ""
-    return flag
+    def _as_json(self, written: ReplyFormat) -> str:
+        return written.with_tokens(self._tokenizer.control).as_json()

@@ -1,26 +1,19 @@
-"""Learns what a chat template expects and produces, by rendering small conversations."""
+"""Learns the forms in which a chat template takes messages, by rendering small conversations."""
 
 from __future__ import annotations
 
 import json
-import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 from tritok.checkpoint.template.chat_template import ChatTemplate, Message
-from tritok.checkpoint.tokenizer.base import Tokenizer
 from tritok.errors import RequestError
+from tritok.formats.samples import ANSWER, IDS, NAMES, THOUGHT, TOOLS
 
-_ASKED, _SAID, _NAME, _VALUE = "7304918265", "5861207394", "tool4029183756", "9157360248"
-_OPENS_REPLY = re.compile(r"\W*assistant\W*", re.IGNORECASE)
-_TOOL = {
-    "type": "function",
-    "function": {
-        "name": _NAME,
-        "description": "A tool.",
-        "parameters": {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}},
-    },
-}
+ASKED, RESULT = "7304918265", "5861207394"
+_VALUE = "9157360248"
 
 
 @dataclass(frozen=True)
@@ -29,60 +22,126 @@ class TemplateForms:
 
     string_content: bool
     part_content: bool
-    object_arguments: bool
-    string_arguments: bool
+    object_arguments: bool = True
+    # Arguments in a string come out as the model writes them.
+    string_arguments: bool = False
     # What stands for no content beside tool calls: "" or None.
-    empty_content: str | None
-    # GLM-4's way: tools ride on a message, a call's name is `metadata`, and results are `observation`.
-    metadata_calls: bool
+    empty_content: str | None = ""
+    # GLM-4's way: a call's name is `metadata`, and results are `observation`.
+    metadata_calls: bool = False
+    shows_tools: bool = False
+    # It writes a call's id in place of the tool's name.
+    name_in_id: bool = False
+    # Mistral's templates want ids of nine characters. Some cut a longer one down themselves.
+    refuses_short_ids: bool = False
+    refuses_long_ids: bool = False
+    # Reasoning is a part of the content, and not a key of the message.
+    thinking_parts: bool = False
+    # A message with calls may have either words or reasoning.
+    refuses_words_beside_reasoning: bool = False
 
 
-def _render(template: ChatTemplate, messages: list[Message], tools: bool = False, prompt: bool = True) -> str:
-    try:
-        return template.render(messages, [_TOOL] if tools else None, prompt)
-    except RequestError:
-        return ""
+class Probe:
+    """Renders conversations in a template's forms. The text is empty where the template refuses."""
+
+    def __init__(self, template: ChatTemplate, tools: bool, forms: TemplateForms) -> None:
+        self._template = template
+        self._tools = TOOLS if tools else None
+        self.forms = forms
+
+    def render(self, *messages: Message, prompt: bool = False, variables: Mapping[str, Any] | None = None) -> str:
+        """The user's question comes before `messages`."""
+        try:
+            return self._template.render([self.say("user", ASKED), *messages], self._tools, prompt, variables)
+        except RequestError:
+            return ""
+
+    def say(self, role: str, text: str) -> Message:
+        if self.forms.string_content:
+            return {"role": role, "content": text}
+        return {"role": role, "content": [{"type": "text", "text": text}]}
+
+    def reply(self, answer: str = "", thought: str = "", calls: Any = (), ids: Any = IDS) -> Message:
+        """`calls` has the arguments of each call."""
+        message = self.say("assistant", answer)
+        if not answer and self.forms.empty_content is None:
+            message["content"] = None
+        if thought and self.forms.thinking_parts:
+            message["content"] = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": answer}]
+        elif thought:
+            message.update(reasoning_content=thought, thinking=thought, reasoning=thought, tool_plan=thought)
+        for n, arguments in enumerate(calls):
+            if not self.forms.object_arguments and not isinstance(arguments, str):
+                arguments = json.dumps(arguments, ensure_ascii=False)
+            call = {"id": ids[n], "type": "function", "function": {"name": NAMES[n], "arguments": arguments}}
+            message.setdefault("tool_calls", []).append(call)
+        return message
+
+    def result(self, call_id: str = IDS[0]) -> Message:
+        return self.say("tool", RESULT) | {"tool_call_id": call_id, "name": NAMES[0]}
 
 
-def _say(role: str, text: str, as_string: bool) -> Message:
-    return {"role": role, "content": text if as_string else [{"type": "text", "text": text}]}
-
-
+@lru_cache(maxsize=8)
 def probe_forms(template: ChatTemplate, tools: bool) -> TemplateForms:
-    as_parts = _render(template, [_say("user", _ASKED, False)], tools)
-    parts = _ASKED in as_parts and not any(f"{q}text{q}: {q}{_ASKED}" in as_parts for q in "'\"")
-    strings = not parts or _ASKED in _render(template, [_say("user", _ASKED, True)], tools)
-
-    def call(arguments: Any, content: str | None) -> str:
-        entry = {"id": "a1b2c3d4e", "type": "function", "function": {"name": _NAME, "arguments": arguments}}
-        reply = {"role": "assistant", "content": content, "tool_calls": [entry]}
-        return _render(template, [_say("user", _ASKED, strings), reply], tools, prompt=False)
-
-    arguments = {"key": _VALUE}
-    as_text = json.dumps(arguments, separators=(",", ":"))
-    empty = "" if _VALUE in call(arguments, "") + call(as_text, "") else None
-    from_object, from_string = call(arguments, empty), call(as_text, empty)
-    takes_string = as_text in from_string
-    takes_object = _VALUE in from_object and not (takes_string and repr(arguments) in from_object)
+    as_parts = Probe(template, tools, TemplateForms(string_content=False, part_content=True)).render(prompt=True)
+    parts = ASKED in as_parts and not any(f"{q}text{q}: {q}{ASKED}" in as_parts for q in "'\"")
+    probe = Probe(template, tools, TemplateForms(string_content=True, part_content=parts))
+    if parts and ASKED not in probe.render(prompt=True):
+        probe.forms = replace(probe.forms, string_content=False)
     text = template.text(tools)
-    return TemplateForms(
-        string_content=strings,
-        part_content=parts,
-        object_arguments=takes_object or not takes_string,
-        string_arguments=takes_string,
-        empty_content=empty if takes_object or takes_string else "",
+    probe.forms = replace(
+        probe.forms,
         metadata_calls="[gMASK]" in text and "metadata" in text and "tool_calls" not in text,
+        shows_tools=NAMES[0] in probe.render(prompt=True),
+    )
+    if "tool_calls" in text:
+        _learn_arguments(probe)
+        _learn_calls(probe)
+    if "thinking" in text and THOUGHT not in probe.render(probe.reply(ANSWER, THOUGHT)):
+        with_parts = Probe(template, tools, replace(probe.forms, thinking_parts=True))
+        shown = with_parts.render(with_parts.reply(ANSWER, THOUGHT))
+        if parts and THOUGHT in shown and f"'{THOUGHT}'" not in shown and f'"{THOUGHT}"' not in shown:
+            return with_parts.forms
+    return probe.forms
+
+
+def _learn_arguments(probe: Probe) -> None:
+    arguments = {"haven": f"{_VALUE}ø"}
+    as_text = json.dumps(arguments, ensure_ascii=False)
+    for empty in ("", None):
+        probe.forms = replace(probe.forms, empty_content=empty)
+        from_object = probe.render(probe.reply(calls=[arguments]))
+        from_string = probe.render(probe.reply(calls=[as_text]))
+        if _VALUE in from_object + from_string:
+            break
+    else:
+        probe.forms = replace(probe.forms, empty_content="")
+        return
+    shows_string = as_text in from_string
+    takes_object = _VALUE in from_object and not (shows_string and repr(arguments) in from_object)
+    probe.forms = replace(
+        probe.forms,
+        object_arguments=takes_object or not shows_string,
+        # A template may pass a string through, where from an object it makes its model's own syntax.
+        string_arguments=shows_string and (from_string == from_object or not takes_object),
     )
 
 
-def find_turn_end(template: ChatTemplate, tokenizer: Tokenizer) -> str | None:
-    """The control token that follows an assistant's words: its own closer, or else the next turn's opener."""
-    strings = probe_forms(template, tools=False).string_content
-    turns = [_say("user", _ASKED, strings), _say("assistant", _SAID, strings), _say("user", _ASKED, strings)]
-    for messages in (turns[:2], turns):
-        _, found, after = _render(template, messages, prompt=False).rpartition(_SAID)
-        match = tokenizer.control.match(after.lstrip()) if found else None
-        # Some templates open another assistant turn whether or not they are asked to.
-        if match and not _OPENS_REPLY.fullmatch(match[0]):
-            return match[0]
-    return None
+def _learn_calls(probe: Probe) -> None:
+    calls = [{"haven": _VALUE}]
+
+    def exchange(call_id: str) -> str:
+        return probe.render(probe.reply(calls=calls, ids=[call_id]), probe.result(call_id))
+
+    turn = probe.render(probe.reply(calls=calls)).rpartition(ASKED)[2]
+    if _VALUE not in turn:
+        return
+    takes_nine = bool(exchange(IDS[0]))
+    probe.forms = replace(
+        probe.forms,
+        name_in_id=NAMES[0] not in turn and IDS[0] in turn,
+        refuses_short_ids=takes_nine and not exchange("call_1"),
+        refuses_long_ids=takes_nine and not exchange("call_" + IDS[0]),
+        refuses_words_beside_reasoning=bool(probe.render(probe.reply("", THOUGHT, calls)))
+        and not probe.render(probe.reply(ANSWER, THOUGHT, calls)),
+    )

@@ -54,7 +54,7 @@ def run(options: argparse.Namespace) -> None:
             "--max-sequence-tokens" if settings.max_sequence_tokens else limits,
         ),
         "sampling": ({"do_sample": checkpoint.do_sample, **checkpoint.sampling}, generation),
-        "tool_parser": (preprocessor.planner.call_format or None, ""),
+        "tool_parser": (preprocessor.reply_format.call_format or None, ""),
     }
     if options.json:
         sources = {key: source for key, (_, source) in report.items() if source}

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tritok.engines.hf.structural_tags import JSON_STYLE, as_lark
 from tritok.engines.job import Job
 from tritok.errors import RequestError, one_line
 
@@ -60,12 +61,9 @@ class Guide:
 class Guides:
     """Compiles guides with llguidance."""
 
-    # Free white space lets a small model fill its whole budget with it.
-    _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}  # noqa: RUF012
-
     def __init__(self, folder: Path, vocab_size: int, trust_remote_code: bool) -> None:
         self._folder, self._vocab_size, self._trust = folder, vocab_size, trust_remote_code
-        self._vocabularies: dict[int, Any] = {}
+        self._vocabularies: dict[int, tuple[Any, dict[str, int]]] = {}
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -73,22 +71,33 @@ class Guides:
 
         return AutoTokenizer.from_pretrained(self._folder, trust_remote_code=self._trust)
 
+    def _vocabulary(self, end_id: int) -> tuple[Any, dict[str, int]]:
+        """llguidance's vocabulary, and the tokens that it matches only by id."""
+        from llguidance import hf
+
+        if end_id not in self._vocabularies:
+            vocabulary = hf.from_tokenizer(self._tokenizer, n_vocab=self._vocab_size, eos_token=end_id)
+            added = {text: token for text, token in self._tokenizer.get_added_vocab().items() if token != end_id}
+            special = {text: token for text, token in added.items() if vocabulary.is_special_token(token)}
+            self._vocabularies = {end_id: (vocabulary, special)}
+        return self._vocabularies[end_id]
+
     def matcher(self, job: Job) -> Any:
-        from llguidance import LLMatcher, grammar_from, hf
+        from llguidance import LLMatcher, grammar_from
 
         kind, guide = job.options["guided_decoding_guide_type"], job.options.get("guided_decoding_guide", "")
         if job.beam_width > 1 or job.end_id < 0:
             raise _bad_guide("cannot be followed with beam_width or ignore_eos on the transformers backend.")
         try:
-            if kind in ("json", "json_schema"):
+            vocabulary, special = self._vocabulary(job.end_id)
+            if kind == "structural_tag":
+                grammar = as_lark(guide, special)
+            elif kind in ("json", "json_schema"):
                 schema = guide if kind == "json_schema" else {"type": "object"}
-                grammar = LLMatcher.grammar_from_json_schema(schema, defaults=self._JSON_STYLE)
+                grammar = LLMatcher.grammar_from_json_schema(schema, defaults=JSON_STYLE)
             else:
                 grammar = grammar_from({"regex": "regex", "ebnf_grammar": "gbnf"}[kind], guide)  # type: ignore[arg-type, unused-ignore]
-            if job.end_id not in self._vocabularies:
-                vocabulary = hf.from_tokenizer(self._tokenizer, n_vocab=self._vocab_size, eos_token=job.end_id)
-                self._vocabularies = {job.end_id: vocabulary}
-            matcher = LLMatcher(self._vocabularies[job.end_id], grammar, log_level=0)
+            matcher = LLMatcher(vocabulary, grammar, log_level=0)
         except Exception as error:
             raise _bad_guide(f"cannot be used: {one_line(str(error), 300)}") from None
         if matcher.is_error():

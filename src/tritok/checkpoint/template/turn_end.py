@@ -1,0 +1,74 @@
+"""Finds the tokens with which a chat template ends the assistant's turns."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Collection
+
+from tritok.checkpoint.template.chat_template import ChatTemplate
+from tritok.checkpoint.template.probe import ASKED, RESULT, Probe, probe_forms
+from tritok.checkpoint.tokenizer.base import Tokenizer
+from tritok.formats.samples import ANSWER, SIMPLE, THOUGHT
+
+_OPENS_REPLY = re.compile(r"\W*assistant\W*", re.IGNORECASE)
+
+
+def find_turn_ends(template: ChatTemplate, tokenizer: Tokenizer, declared: Collection[str]) -> list[str]:
+    """The token that ends an answer and, where it is another, the one that ends calls. Empty if there is none.
+
+    `declared` are the tokens at which the checkpoint's configs say to stop.
+    """
+    probe = Probe(template, False, probe_forms(template, tools=False))
+    end = _after_answer(probe, tokenizer, declared)
+    if not end:
+        return []
+    probe = Probe(template, True, probe_forms(template, tools=True))
+    return [end, *_after_calls(probe, tokenizer, end, declared)]
+
+
+def _after_answer(probe: Probe, tokenizer: Tokenizer, declared: Collection[str]) -> str:
+    """The answer's own closer, or else the next turn's opener."""
+    control, answer = tokenizer.control, probe.reply(ANSWER)
+    at_end = probe.render(answer).partition(ANSWER)[2]
+    midway = probe.render(answer, probe.say("user", RESULT)).partition(ANSWER)[2].partition(RESULT)[0]
+    # A token that also stands between reasoning and answer closes a part of the turn, not the turn.
+    thought = probe.render(probe.reply(ANSWER, THOUGHT)).partition(THOUGHT)[2].partition(ANSWER)[0]
+    inside = set(control.findall(thought)).difference(declared)
+    after = at_end
+    if not _closers(at_end, tokenizer):
+        after = midway
+    tokens = _closers(after, tokenizer)
+    for token in tokens:
+        # Where a declared stop closes every turn, the tokens before it close only the answer.
+        if token in declared and token in at_end and token in midway:
+            return token
+    for token in tokens:
+        if token not in inside or not declared:
+            return token
+    return ""
+
+
+def _closers(after: str, tokenizer: Tokenizer) -> list[str]:
+    """The control tokens in what follows an answer, if it starts with one."""
+    tokens: list[str] = []
+    if tokenizer.control.match(after.lstrip()):
+        tokens = tokenizer.control.findall(after)
+    # Some templates open another assistant turn whether or not they are asked to.
+    return list(itertools.takewhile(lambda token: not _OPENS_REPLY.fullmatch(token), tokens))
+
+
+def _after_calls(probe: Probe, tokenizer: Tokenizer, end: str, declared: Collection[str]) -> list[str]:
+    """A special token that comes once after all the calls, where nothing else would stop the model."""
+    if end not in probe.render(probe.reply(ANSWER)).partition(ANSWER)[2]:
+        return []
+    turn = probe.render(probe.reply(calls=[SIMPLE, SIMPLE])).rpartition(ASKED)[2]
+    _, found, after = turn.rpartition(SIMPLE["mooring"])
+    tokens = tokenizer.control.findall(after)
+    if not (found and tokens) or any(token == end or token in declared for token in tokens):
+        return []
+    last = tokens[-1]
+    is_own = turn.count(SIMPLE["mooring"]) == 2 and turn.count(last) == 1 and turn.rstrip().endswith(last)
+    if is_own and tokenizer.added[last].special:
+        return [last]
+    return []

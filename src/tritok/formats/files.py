@@ -1,0 +1,106 @@
+"""Reads a format that someone wrote: the file of --reply-format."""
+
+from __future__ import annotations
+
+import difflib
+import json
+from collections.abc import Collection
+from dataclasses import fields
+from typing import Any
+
+from tritok.errors import TritokError, one_line, show
+from tritok.formats.response_template import from_response_template
+from tritok.formats.spec import ESCAPINGS, SYNTAXES, CallForm, ReplyFormat
+
+_CHOICES = {"syntax": SYNTAXES, "escaping": ESCAPINGS}
+
+
+def read_format(text: str) -> ReplyFormat:
+    """Takes tritok's own shape or transformers' `response_template`, in JSON or YAML. Raises `TritokError`."""
+    try:
+        data = _parsed(text)
+        # The output of `tritok inspect --json`, or a tokenizer_config.json, can be given whole.
+        for key in ("reply_format", "response_template"):
+            if isinstance(data, dict) and key in data:
+                data = data[key]
+        if isinstance(data, dict) and "fields" in data:
+            return from_response_template(data)
+        return _format(data)
+    except ValueError as error:
+        raise TritokError(f"--reply-format cannot be used: {one_line(str(error))}") from None
+
+
+def _parsed(text: str) -> Any:
+    import yaml
+
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        # YAML would read much broken JSON, as something else.
+        if text.lstrip().startswith(("{", "[")):
+            raise ValueError(
+                f"it is not valid JSON ({error.msg}: line {error.lineno}, column {error.colno}). Correct it."
+            ) from None
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise ValueError(f"it is neither JSON nor YAML ({error}). Correct it.") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    data: dict[str, Any] = {}
+    for key, value in pairs:
+        if data.setdefault(key, value) != value:
+            raise ValueError(f"it has the key {key} twice. Keep one.")
+    return data
+
+
+def _format(data: Any) -> ReplyFormat:
+    _check_keys("it", data, [spec.name for spec in fields(ReplyFormat)])
+    values: dict[str, Any] = {}
+    for key, value in data.items():
+        items = value if isinstance(value, list) else [value]
+        if key == "calls":
+            values[key] = tuple(_form(f"calls[{n}]", item) for n, item in enumerate(items))
+        elif all(isinstance(item, str) and (item.strip() or key == "answer_open") for item in items):
+            values[key] = tuple(items)
+        else:
+            raise ValueError(f"{key} is {show(value)}. Give a marker in quotes, or a list of them.")
+    written = ReplyFormat(**values)
+    if bool(written.reasoning_open) != bool(written.reasoning_close):
+        raise ValueError("it has only one of reasoning_open and reasoning_close. Give both.")
+    if not written:
+        raise ValueError("it has no markers. Give calls, or reasoning_open and reasoning_close.")
+    return written
+
+
+def _form(where: str, data: Any) -> CallForm:
+    defaults = vars(CallForm())
+    _check_keys(where, data, defaults)
+    for key, value in data.items():
+        if key in _CHOICES and value not in _CHOICES[key]:
+            raise ValueError(f"{where}.{key} is {show(value)}. Use one of {', '.join(filter(None, _CHOICES[key]))}.")
+        needed = {str: "text in quotes", bool: "true or false", dict: "an object of words"}[type(defaults[key])]
+        words = value.values() if isinstance(value, dict) else ()
+        if type(value) is not type(defaults[key]) or not all(isinstance(word, str) for word in words):
+            raise ValueError(f"{where}.{key} is {show(value)}. Give {needed}.")
+    form = CallForm(**data)
+    if form.syntax != "json" and form.name_in_json:
+        raise ValueError(
+            f"{where}.open has no {{name}}, which the syntax {form.syntax} needs. Put it where the name is."
+        )
+    if form.syntax == "tags" and not ("{key}" in form.argument_open and form.argument_close):
+        raise ValueError(f"{where} has the syntax tags. Give argument_open, with {{key}} in it, and argument_close.")
+    if form.syntax != "tags" and (form.argument_open or form.argument_close):
+        raise ValueError(f'{where} has tags for arguments, but the syntax {form.syntax}. Set "syntax": "tags".')
+    return form
+
+
+def _check_keys(where: str, data: Any, known: Collection[str]) -> None:
+    if not isinstance(data, dict):
+        raise ValueError(f"{where} is {show(data)}. Give an object with some of the keys {', '.join(known)}.")
+    for key in data:
+        if key not in known:
+            likely = difflib.get_close_matches(str(key).strip().lower(), known, n=1)
+            advice = f"Did you mean {likely[0]}?" if likely else f"The keys are {', '.join(known)}."
+            raise ValueError(f"{where} has the unknown key {show(key)}. {advice}")

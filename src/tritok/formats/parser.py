@@ -1,0 +1,247 @@
+"""The state machine that reads a reply in any format, streamed or whole."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from tritok.formats.calls import CallPiece, CallReader, Entry, ToolCall, entries_of
+from tritok.formats.cursor import Cursor, End, NoCallError, Step
+from tritok.formats.marker import Marker, all_but, marker
+from tritok.formats.spec import ReplyFormat, format_from_json
+from tritok.formats.stretches import Stretches
+from tritok.prompt import ReplyPlan
+
+# Text that was tried as a call is read again as text. Bounding the long tries keeps the work linear.
+_LONG_TRY = 256
+_MOST_LONG_TRIES = 32
+
+
+class Parsed(NamedTuple):
+    """What is new in a reply."""
+
+    reasoning: str
+    text: str
+    call_pieces: list[CallPiece]
+
+
+class _Markers:
+    """A format, ready to match."""
+
+    def __init__(self, written: ReplyFormat) -> None:
+        self.format = written
+        self.reasoning_open = _compiled(written.reasoning_open)
+        self.reasoning_close = _compiled(written.reasoning_close)
+        self.answer_open = _compiled(written.answer_open)
+        self.answer_close = _compiled(sorted(written.answer_close, key=len, reverse=True))
+        self.opens_with_space = any(not text.strip() for text in written.answer_open)
+        self.entries = entries_of(written.calls)
+        self.after_text = [entry for entry in self.entries if entry.form.after_text and entry.first]
+        self.in_reasoning = [entry for entry in self.after_text if not entry.form.is_bare]
+        self.answer_firsts = _firsts(self.answer_close, self.after_text)
+        self.reasoning_firsts = _firsts(self.reasoning_close, self.in_reasoning)
+        self.plain_answer = all_but(self.answer_firsts)
+        self.plain_reasoning = all_but(self.reasoning_firsts)
+
+    def has_token(self, text: str) -> bool:
+        return any(token in text for token in self.format.tokens)
+
+
+def _compiled(texts: Sequence[str]) -> list[Marker]:
+    return [marker(text) for text in texts if text.strip()]
+
+
+def _firsts(markers: Sequence[Marker], entries: Sequence[Entry]) -> str:
+    return "".join(each.first for each in markers) + "".join(entry.first for entry in entries)
+
+
+@lru_cache(maxsize=64)
+def _markers_of(text: str) -> _Markers:
+    return _Markers(format_from_json(text))
+
+
+class ReplyParser:
+    """Separates reasoning, answer and calls. Text that only looks like a call stays text, so nothing is lost."""
+
+    def __init__(self, plan: ReplyPlan) -> None:
+        self._plan = plan
+        self._markers = _markers_of(plan.format)
+        self.format = self._markers.format
+        self._cursor = Cursor()
+        self._calls = CallReader(self._cursor, plan)
+        self._reasoning = Stretches(holds_space=True)
+        self._answer = Stretches(holds_space=bool(self.format.calls or self.format.answer_close))
+        self._long_tries = 0
+        self._dropped_call = False
+        self._steps = self._reply()
+        self._cursor.add(plan.opening)
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        """The finished calls. Until `finish`, the last of them may still be withdrawn."""
+        return self._calls.calls
+
+    def feed(self, text: str) -> Parsed:
+        self._cursor.add(text)
+        next(self._steps, None)
+        pieces, self._calls.pieces = self._calls.pieces, []
+        return Parsed(self._reasoning.take(), self._answer.take(), pieces)
+
+    def finish(self, end: End, text: str = "") -> Parsed:
+        """`text` is the last of the reply. A call that was cut short is dropped, markup and all."""
+        self._cursor.end = end
+        return self.feed(text)
+
+    def _reply(self) -> Step[None]:
+        plan, cursor = self._plan, self._cursor
+        if plan.reasoning_start == "open":
+            yield from cursor.space()
+            yield from cursor.take_any(self._markers.reasoning_open)
+        if plan.reasoning_start in ("open", "midway"):
+            yield from self._read_reasoning()
+        if self._markers.opens_with_space and not plan.continues_text:
+            self._answer.interrupt()
+        while (yield from cursor.peek()):
+            yield from self._read_markup()
+            yield from self._read_answer()
+        if not (self.calls or self._dropped_call):
+            self._answer.keep_last_space()
+
+    def _read_markup(self) -> Step[None]:
+        """At the start of the reply, or after a marker: passes all that comes before the answer's next words."""
+        cursor, markers = self._cursor, self._markers
+        reasoning_open = markers.reasoning_open if self._plan.reasoning_start else []
+        while True:
+            self._answer.add((yield from cursor.space()))
+            if not (yield from cursor.peek()):
+                return
+            if (yield from self._read_calls(markers.entries, after_text=False)):
+                continue
+            cursor.ran_out = False
+            if (yield from cursor.take_any(reasoning_open)):
+                self._reasoning.interrupt("\n")
+                yield from self._read_reasoning()
+            elif (yield from cursor.take_any(markers.answer_open)):
+                self._answer.interrupt()
+                return
+            elif (yield from self._read_answer_close()):
+                continue
+            elif reasoning_open and (yield from cursor.take_any(markers.reasoning_close)):
+                # A model that will not reason may close a block that it never opened.
+                self._answer.interrupt()
+            else:
+                self._drop_half_a_marker()
+                return
+
+    def _read_answer(self) -> Step[None]:
+        """Passes the answer's words, and the calls or the marker that end them."""
+        cursor, markers = self._cursor, self._markers
+        while True:
+            self._answer.add(cursor.available(markers.plain_answer))
+            cursor.forget()
+            char = yield from cursor.peek()
+            if not char:
+                return
+            if char not in markers.answer_firsts:
+                continue
+            if (yield from self._read_calls(self._possible(markers.after_text, self._answer), after_text=True)):
+                return
+            cursor.ran_out = False
+            if (yield from self._read_answer_close()):
+                return
+            self._drop_half_a_marker()
+            self._answer.add(cursor.advance())
+
+    def _read_answer_close(self) -> Step[bool]:
+        """A marker that is ordinary text counts only before more markup, or at the end."""
+        cursor, markers = self._cursor, self._markers
+        start = cursor.position
+        found = yield from cursor.take_any(markers.answer_close)
+        if not found:
+            return False
+        if markers.has_token(found.text) or (yield from cursor.sees_end()):
+            self._answer.interrupt("\n")
+            return True
+        yield from cursor.space()
+        if (yield from cursor.sees(markers.answer_open + markers.answer_close)):
+            self._answer.interrupt("\n")
+            return True
+        if (yield from self._read_calls(markers.entries, after_text=False)):
+            return True
+        cursor.rewind(start)
+        return False
+
+    def _read_reasoning(self) -> Step[None]:
+        cursor, markers = self._cursor, self._markers
+        if self._plan.reasoning_start != "midway":
+            yield from cursor.space()
+        self._answer.interrupt()
+        while True:
+            self._reasoning.add(cursor.available(markers.plain_reasoning))
+            cursor.forget()
+            char = yield from cursor.peek()
+            if not char:
+                return
+            if char not in markers.reasoning_firsts:
+                continue
+            cursor.ran_out = False
+            if (yield from cursor.take_any(markers.reasoning_close)):
+                return
+            self._drop_half_a_marker()
+            for entry in self._possible(markers.in_reasoning, self._reasoning):
+                # The model may go on to its calls without closing the block. Anywhere else, a call is a draft.
+                if (yield from self._try(entry, must_end_reply=True)):
+                    return
+            self._reasoning.add(cursor.advance())
+
+    def _read_calls(self, entries: Sequence[Entry], after_text: bool) -> Step[bool]:
+        cursor = self._cursor
+        if not (yield from cursor.peek()):
+            return False
+        ran_out = False
+        for entry in entries:
+            if (yield from self._try(entry, must_end_reply=after_text and entry.form.is_bare)):
+                self._answer.interrupt()
+                return True
+            ran_out = ran_out or cursor.ran_out
+        if ran_out and cursor.end is End.CUT:
+            cursor.rest()
+            self._dropped_call = True
+            return True
+        return False
+
+    def _try(self, entry: Entry, must_end_reply: bool) -> Step[bool]:
+        cursor = self._cursor
+        start, count = cursor.position, len(self.calls)
+        char = yield from cursor.peek()
+        cursor.ran_out = False
+        if self._long_tries >= _MOST_LONG_TRIES or entry.first not in ("", char):
+            return False
+        try:
+            yield from self._calls.run(entry)
+            if not must_end_reply or ((yield from self._ends_reply()) and cursor.end is not End.CUT):
+                return True
+        except NoCallError:
+            pass
+        if cursor.position - start > _LONG_TRY:
+            self._long_tries += 1
+        self._calls.withdraw(count)
+        cursor.rewind(start)
+        return False
+
+    def _ends_reply(self) -> Step[bool]:
+        yield from self._cursor.space()
+        yield from self._cursor.take_any(self._markers.answer_close)
+        return (yield from self._cursor.at_end())
+
+    def _possible(self, entries: Sequence[Entry], before: Stretches) -> Sequence[Entry]:
+        return [entry for entry in entries if before.at_line_start or not entry.is_partial]
+
+    def _drop_half_a_marker(self) -> None:
+        """Where the reply ends inside a marker, a control token shows that the rest is no text."""
+        cursor = self._cursor
+        if cursor.ran_out:
+            start = cursor.position
+            if not self._markers.has_token(cursor.rest()):
+                cursor.rewind(start)

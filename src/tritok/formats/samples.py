@@ -1,0 +1,126 @@
+"""The turns that a template is asked to write, and the test that a format must pass on them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+from tritok.formats.cursor import End
+from tritok.formats.parser import ReplyParser
+from tritok.formats.schema_types import argument_types
+from tritok.formats.spec import ReplyFormat
+from tritok.prompt import ReplyPlan
+
+# No template has these words of its own. Keys are in the order of the alphabet, since some templates sort them.
+ANSWER, THOUGHT = "Slackwater", "Ebbing"
+NAMES = ("find_tide", "find_berth")
+IDS = ("a1b2c3d4e", "f5g6h7i8j")
+SIMPLE = {"haven": "Oslo", "mooring": "Inner"}
+TYPED = {
+    "a_text": 'Tromsø, "north"\n  depth < 3 & rising',
+    "b_digits": "4071",
+    "c_whole": 12,
+    "d_part": -2.5,
+    "e_flag": False,
+    "f_list": ["fuel", "ice, crushed"],
+    "g_object": {"code": "77", "size": 3},
+}
+TYPE_OF_KEY = dict(zip(TYPED, ("string", "string", "integer", "number", "boolean", "array", "object"), strict=True))
+
+
+def _schema(value: Any) -> dict[str, Any]:
+    kinds = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
+    schema: dict[str, Any] = {"type": kinds[type(value)], "description": "A value."}
+    if isinstance(value, list):
+        schema["items"] = {"type": "string"}
+    elif isinstance(value, dict):
+        schema.update(properties={key: _schema(item) for key, item in value.items()}, required=[])
+    return schema
+
+
+_PARAMETERS = _schema(SIMPLE | TYPED)
+TOOLS = [
+    {"type": "function", "function": {"name": name, "description": "A tool.", "parameters": _PARAMETERS}}
+    for name in NAMES
+]
+_TYPES = dict.fromkeys(NAMES, argument_types(_PARAMETERS, nested=True))
+
+
+@dataclass(frozen=True)
+class Said:
+    """What the assistant says in one turn."""
+
+    answer: str = ""
+    thought: str = ""
+    # The arguments of each call.
+    calls: Sequence[Mapping[str, Any]] = ()
+
+
+SAID = {
+    "answer": Said(ANSWER),
+    "thought_answer": Said(ANSWER, THOUGHT),
+    "call": Said(calls=[SIMPLE]),
+    "thought_call": Said(thought=THOUGHT, calls=[SIMPLE]),
+    "answer_call": Said(ANSWER, calls=[SIMPLE]),
+    "two_calls": Said(calls=[SIMPLE, SIMPLE]),
+    "empty_call": Said(calls=[{}]),
+    "typed_call": Said(calls=[TYPED]),
+}
+
+
+@dataclass(frozen=True)
+class Samples:
+    """What a template wrote."""
+
+    # From the end of the user's words to where the turns start.
+    header: str = ""
+    # By the keys of `SAID`, each up to its stop token. A turn that the template refuses, or leaves out, is absent.
+    turns: Mapping[str, str] = field(default_factory=dict)
+
+
+class Fit(IntEnum):
+    WRONG = 0
+    # Some unusual calls stay text, as when the template itself garbles them.
+    PARTLY = 1
+    EXACTLY = 2
+
+
+def read_turn(written: ReplyFormat, samples: Samples, turn: str) -> tuple[str, str, list[tuple[str, Any]]]:
+    """The answer, the reasoning and the calls."""
+    start = "possible"
+    if written.opens_reasoning(samples.header):
+        start = "open"
+    plan = ReplyPlan(format=written.as_json(), reasoning_start=start, tool_names=NAMES, argument_types=_TYPES)
+    parser = ReplyParser(plan)
+    reasoning, answer, _ = parser.finish(End.DONE, samples.turns[turn])
+    return answer.strip(), reasoning.strip(), [(name, json.loads(arguments)) for name, arguments in parser.calls]
+
+
+def reads_answers(written: ReplyFormat, samples: Samples) -> bool:
+    """Whether the turns without calls read back."""
+    for turn in ("answer", "thought_answer"):
+        if turn in samples.turns and read_turn(written, samples, turn) != (ANSWER, SAID[turn].thought, []):
+            return False
+    return True
+
+
+def fit_of_calls(written: ReplyFormat, samples: Samples) -> Fit:
+    fit = Fit.EXACTLY
+    for turn, text in samples.turns.items():
+        said = SAID[turn]
+        if not said.calls:
+            continue
+        answer, reasoning, calls = read_turn(written, samples, turn)
+        # Many templates leave out the words beside a call, and some show them as reasoning.
+        words = [word for word in (THOUGHT, ANSWER) if word in text]
+        wanted = list(zip(NAMES, said.calls, strict=False))
+        same_calls = json.dumps(calls, sort_keys=True) == json.dumps(wanted, sort_keys=True)
+        if same_calls and f"{reasoning} {answer}".split() == words:
+            continue
+        if calls or turn == "call":
+            return Fit.WRONG
+        fit = Fit.PARTLY
+    return fit

@@ -1,0 +1,79 @@
+"""The JSON types of a tool's arguments, for the formats that write strings without quotes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tritok.formats.tags import ITEM
+
+JSON_TYPES = {
+    str: "string",
+    int: "integer",
+    float: "number",
+    bool: "boolean",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+# References may form a loop.
+_MOST_BRANCHES = 32
+_MOST_PATHS = 512
+
+
+def argument_types(parameters: dict[str, Any], nested: bool = False) -> dict[str, list[str]]:
+    """Each argument's types; none where the schema does not say. With `nested`, also those of `outer/inner`.
+
+    The schema is not checked, since the model only reads it.
+    """
+    found = {}
+    waiting = _members(_branches(parameters, parameters))
+    for path, schema in waiting:
+        branches = _branches(schema, parameters)
+        found[path] = _types(branches)
+        if nested and len(waiting) < _MOST_PATHS:
+            waiting += [(f"{path}/{key}", inner) for key, inner in _members(branches)]
+    return found
+
+
+def _branches(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
+    """A schema, its alternatives and what they refer to."""
+    branches = []
+    waiting = [schema]
+    for _ in range(_MOST_BRANCHES):
+        if not waiting:
+            break
+        part = waiting.pop()
+        if not isinstance(part, dict):
+            continue
+        branches.append(part)
+        waiting += [branch for key in ("anyOf", "oneOf", "allOf") for branch in _listed(part, key)]
+        if isinstance(part.get("$ref"), str):
+            target: Any = root
+            for step in part["$ref"].split("/", _MOST_BRANCHES)[1:]:
+                target = target.get(step) if isinstance(target, dict) else None
+            waiting.append(target)
+    return branches
+
+
+def _members(branches: list[dict[str, Any]]) -> list[tuple[str, Any]]:
+    members: dict[str, list[Any]] = {}
+    for part in branches:
+        if isinstance(part.get("properties"), dict):
+            for key, inner in part["properties"].items():
+                members.setdefault(key, []).append(inner)
+        if "items" in part:
+            members.setdefault(ITEM, []).append(part["items"])
+    return [(key, {"anyOf": schemas}) for key, schemas in members.items()]
+
+
+def _types(branches: list[dict[str, Any]]) -> list[str]:
+    found: set[str] = set()
+    for part in branches:
+        found.update(kind for kind in _listed(part, "type") if isinstance(kind, str) and kind in JSON_TYPES.values())
+        found.update(JSON_TYPES[type(value)] for value in _listed(part, "enum") + _listed(part, "const"))
+    return sorted(found)
+
+
+def _listed(schema: dict[str, Any], key: str) -> list[Any]:
+    value = schema.get(key, [])
+    return value[:_MOST_BRANCHES] if isinstance(value, list) else [value]

@@ -1,0 +1,136 @@
+"""A reply's format, as data.
+
+A marker is text as the model writes it, with placeholders: `{name}` for a tool's name, `{key}` for an argument's,
+`{type}` for a word that gives a value's type, `{id}` for any one word, and `{any}` for a few characters on one line.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from functools import lru_cache
+from typing import Any
+
+PLACEHOLDER = re.compile(r"\{(name|key|type|id|any)\}")
+SYNTAXES = ("json", "python", "gemma", "tags", "none")
+ESCAPINGS = ("", "json", "cdata", "xml")
+
+
+@dataclass(frozen=True)
+class CallForm:
+    """One way to write calls: `section_open open ARGUMENTS close separator open ARGUMENTS close section_close`."""
+
+    syntax: str = "json"
+    section_open: str = ""
+    # Without `{name}`, a call is one JSON object that has `name_key` and `arguments_key`.
+    open: str = ""
+    close: str = ""
+    separator: str = ""
+    section_close: str = ""
+    # Whether calls may follow words directly. Otherwise they start the reply, or follow another marker.
+    after_text: bool = True
+    name_key: str = "name"
+    arguments_key: str = "arguments"
+    # For `tags`: what stands around each value. With `{key}` in both, lists and objects may be tags too.
+    argument_open: str = ""
+    argument_close: str = ""
+    escaping: str = ""
+    # JSON type -> what stands for `{type}`.
+    type_words: Mapping[str, str] = field(default_factory=dict, hash=False)
+    # For `gemma`: what stands on both sides of a string.
+    quote: str = ""
+    # What stands for `{id}` in a call that tritok begins for the model.
+    first_id: str = "0"
+
+    @property
+    def name_in_json(self) -> bool:
+        return "{name}" not in self.open
+
+    @property
+    def nests(self) -> bool:
+        return self.syntax == "tags" and "{key}" in self.argument_close
+
+    @property
+    def opening(self) -> str:
+        """The fixed text that starts the first call."""
+        return PLACEHOLDER.split(self.section_open + self.open)[0]
+
+    @property
+    def trigger(self) -> str:
+        """The first tag or word of `opening`."""
+        return re.split(r"(?<=\S)\s|(?<=[>\]])(?=[\[{])", self.opening)[0]
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether its opening could be prose, so that only an offered tool's name shows a call."""
+        return sum(char.isalpha() for char in self.opening) < 3
+
+    def markers(self) -> Iterator[str]:
+        yield from (self.section_open, self.open, self.close, self.separator, self.section_close)
+        yield from (self.argument_open, self.argument_close, self.quote)
+
+
+@dataclass(frozen=True)
+class ReplyFormat:
+    # These two count at the start of a reply, and directly after other markup.
+    reasoning_open: tuple[str, ...] = ()
+    answer_open: tuple[str, ...] = ()
+    reasoning_close: tuple[str, ...] = ()
+    # These end a stretch of the answer, after which any part may come.
+    answer_close: tuple[str, ...] = ()
+    calls: tuple[CallForm, ...] = ()
+    # The vocabulary's control tokens that the markers hold. The decoder must not skip them.
+    tokens: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.reasoning_open or self.answer_open or self.answer_close or self.calls or self.tokens)
+
+    def markers(self) -> Iterator[str]:
+        yield from (*self.reasoning_open, *self.reasoning_close, *self.answer_open, *self.answer_close)
+        for form in self.calls:
+            yield from form.markers()
+
+    def joined(self, other: ReplyFormat) -> ReplyFormat:
+        """A format that reads what either does."""
+        both: dict[str, Any] = {}
+        for name, own in vars(self).items():
+            both[name] = (*own, *(item for item in getattr(other, name) if item not in own))
+        return ReplyFormat(**both)
+
+    def opens_reasoning(self, prompt: str) -> bool:
+        return prompt.rstrip().endswith(tuple(opener.strip() for opener in self.reasoning_open))
+
+    def without_reasoning(self) -> ReplyFormat:
+        return replace(self, reasoning_open=(), reasoning_close=())
+
+    def with_tokens(self, control: re.Pattern[str]) -> ReplyFormat:
+        """`control` finds a vocabulary's control tokens."""
+        found = {token for marker in self.markers() for token in control.findall(marker)}
+        return replace(self, tokens=tuple(sorted(found.union(self.tokens))))
+
+    def as_data(self) -> dict[str, Any]:
+        """What differs from the defaults, in the shape of a --reply-format file."""
+        defaults = asdict(CallForm())
+        calls = [{key: value for key, value in asdict(form).items() if value != defaults[key]} for form in self.calls]
+        data = vars(self) | {"calls": calls}
+        return {key: list(value) for key, value in data.items() if value}
+
+    def as_json(self) -> str:
+        if not self:
+            return ""
+        return json.dumps(self.as_data(), ensure_ascii=False, separators=(",", ":"))
+
+
+@lru_cache(maxsize=64)
+def format_from_json(text: str) -> ReplyFormat:
+    """The inverse of `ReplyFormat.as_json`. A file from a user is read by `files.read_format`."""
+    data = json.loads(text or "{}")
+    data["calls"] = [CallForm(**form) for form in data.get("calls", ())]
+    return ReplyFormat(**{key: tuple(value) for key, value in data.items()})
+
+
+def filled(marker: str, **values: str) -> str:
+    """A marker as it is written. A placeholder without a value is left out."""
+    return PLACEHOLDER.sub(lambda match: values.get(match[1], ""), marker)
