@@ -41,7 +41,9 @@ class FoundFormat:
     source: str = ""
     # What the model writes after its reasoning, if it has any, and before the answer's words.
     before_answer: str = ""
-    # The same, before the first marker of its calls.
+    # What it writes between the answer's words and its stop token.
+    after_answer: str = ""
+    # What it writes after its reasoning, and before the first marker of its calls.
     before_calls: str = ""
     # What it writes to open its reasoning, and what the template writes in place of reasoning where there is none.
     before_reasoning: str = ""
@@ -94,6 +96,9 @@ class _Finder:
         no_reasoning = answer.removesuffix(after_reasoning(answer, written))
         before_answer = self._before_answer(written)
         before_calls = self._before_calls(written)
+        after_answer = answer.partition(ANSWER)[2].rstrip()
+        if after_answer.strip() not in written.answer_close:
+            after_answer = ""
         if settings.reasoning_parser == "none":
             written = written.without_reasoning()
         return FoundFormat(
@@ -102,6 +107,7 @@ class _Finder:
             call_format=name,
             source=source,
             before_answer=before_answer,
+            after_answer=after_answer,
             before_calls=before_calls,
             before_reasoning=self._before_reasoning(written),
             no_reasoning=no_reasoning,

@@ -38,10 +38,32 @@ def derive_calls(frame: ReplyFormat, samples: Samples, compare: Comparer) -> Ite
     deriver = _Deriver(turns, compare)
     for guess in deriver.guesses():
         derived = deriver.outer_markers(guess)
+        [form] = derived.calls
+        derived = replace(
+            derived,
+            answer_open=tuple(text for text in derived.answer_open if not frame.opens_reasoning(text)),
+            calls=(*_with_quotes(form), form, *_after_header(form, samples.header, compare)),
+        )
         yield derived
-        without_arguments = deriver.without_arguments(derived.calls[0])
+        without_arguments = deriver.without_arguments(form)
         if without_arguments:
             yield replace(derived, calls=(*derived.calls, without_arguments))
+
+
+def _with_quotes(form: CallForm) -> Iterator[CallForm]:
+    """Some templates write Python's calls without quotes around strings. Their models use the quotes."""
+    if form.open.endswith("{name}(") and form.argument_open == "{key}=" and form.close.startswith(")"):
+        yield replace(
+            form, syntax="python", open=form.open[:-1], close=form.close[1:], argument_open="", argument_close=""
+        )
+
+
+def _after_header(form: CallForm, header: str, compare: Comparer) -> Iterator[CallForm]:
+    """Where each call is a message of its own, the prompt's header may already have opened the first."""
+    opened = compare.shared_end(header.rstrip(), form.open.partition("{name}")[0])
+    if any(map(compare.is_tag, compare.pieces(opened))) and form.open.startswith(opened):
+        rest = form.open.removeprefix(opened)
+        yield replace(form, section_open="", open=rest, separator=form.separator + opened, after_text=False)
 
 
 class _Deriver:

@@ -133,7 +133,7 @@ class Tags:
         found = yield from cursor.take(self._open)
         if found is not None:
             key = found["key"].strip()
-            ends = bool(self._open.first) and (starts_line or key not in self.keys and self._is_listed(key))
+            ends = bool(self._open.first) and (starts_line or (key not in self.keys and self._is_listed(key)))
         elif (yield from cursor.take_any(self._call_close[:1])):
             ends = yield from self._is_followed_by(self._call_close[1:2])
         cursor.rewind(start)

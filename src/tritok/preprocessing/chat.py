@@ -15,23 +15,30 @@ import numpy as np
 from tritok.checkpoint.modality import Modality
 from tritok.checkpoint.template.chat_template import ChatTemplate, Message
 from tritok.checkpoint.template.probe import TemplateForms, probe_forms
+from tritok.checkpoint.template.seams import Seams
 from tritok.checkpoint.tokenizer.base import Tokenizer
 from tritok.checkpoint.tokenizer.control_mask import ControlMask
 from tritok.checkpoint.tokenizer.fast import Ids
-from tritok.checks import parse_json, refuse
-from tritok.errors import RequestError
+from tritok.checks import refuse
+from tritok.errors import RequestError, show
+from tritok.preprocessing.history import (
+    INSTRUCTING_ROLES,
+    REASONING_KEYS,
+    arguments_object,
+    with_developer_placed,
+    with_reasoning_placed,
+    with_usable_ids,
+)
 from tritok.preprocessing.layouts import with_metadata_calls
 from tritok.preprocessing.messages import Conversation, text_of
 from tritok.settings import Settings
 
 _ROLES = frozenset(("system", "developer", "user", "assistant", "tool"))
-# The operator writes the system message, and the model wrote the assistant's.
-_TRUSTED_ROLES = frozenset(("system", "developer", "assistant"))
-_TRUSTED_KEYS = ("reasoning_content", "thinking", "reasoning")
 _CUT = "40718293650192837465"
 _MARK = "81726354091827"
 _MARKS = re.compile(_MARK + r"(\d{6})")
 _MOST_SHAPES = 512
+_MOST_FRAGMENTS = 16
 
 
 @dataclass(frozen=True)
@@ -61,12 +68,9 @@ class TemplateChat:
         self._forms = {tools: probe_forms(template, tools) for tools in (False, True)}
         quoted = re.findall(r"""role['"]?\]?\s*[!=]=\s*['"](\w+)['"]""", template.text() + template.text(True))
         self._roles = _ROLES.union(quoted, ["observation"] * self._forms[False].metadata_calls)
-        self._knows_developer = "developer" in template.text()
+        controls = [text for text in tokenizer.added if tokenizer.control.fullmatch(text)]
+        self._seams = Seams(controls, template.text() + template.text(True))
         self._whole_shapes: set[int] = set()
-
-    @property
-    def metadata_calls(self) -> bool:
-        return self._forms[False].metadata_calls
 
     def encode(self, conversation: Conversation) -> Ids:
         return self.ids_of(self.render(conversation))
@@ -80,12 +84,49 @@ class TemplateChat:
 
     def render(self, conversation: Conversation, check: bool = True) -> Rendered:
         """Each image or clip becomes one anchor. With `check`, a template that drops something is an error."""
+        rendered = self._render(conversation, check)
+        if rendered.mask.fragments:
+            return self._without_completed_controls(conversation, rendered)
+        return rendered
+
+    def _without_completed_controls(self, conversation: Conversation, whole: Rendered) -> Rendered:
+        """Splits the fragments that the template has completed to control strings, and nothing that it depends on."""
+        length = len(whole.mask.reveal(whole.text))
+
+        def split(fragments: Collection[str]) -> Rendered | None:
+            with contextlib.suppress(RequestError):
+                rendered = self._render(conversation, False, fragments)
+                if len(rendered.mask.reveal(rendered.text)) == length:
+                    return rendered
+            return None
+
+        fragments = whole.mask.fragments
+        safe = split(fragments)
+        if safe is None:
+            # Some are words that the template reads, such as the key `type`.
+            if len(fragments) > _MOST_FRAGMENTS:
+                raise RequestError(
+                    f"{len(fragments)} names or texts in this request could be parts of control tokens, which is too "
+                    f"many to keep as text. One is {show(next(reversed(fragments)))}. Change them.",
+                    "template",
+                )
+            safe = split({fragment for fragment in fragments if split([fragment])})
+        control = self._tokenizer.control
+        if safe is None or control.findall(safe.text) == control.findall(whole.text):
+            return whole
+        return safe
+
+    def _render(self, conversation: Conversation, check: bool, to_split: Collection[str] = ()) -> Rendered:
         mask = self._tokenizer.control_mask()
+        mask.find_seam, mask.to_split = self._seams.find, to_split
         forms = self._forms[bool(conversation.tools)]
-        messages = conversation.messages
+        messages = with_usable_ids(conversation.messages, forms)
         if self._modality:
             messages = self._place_media(messages, forms)
-        messages = [self._adapt(n, message, forms, mask) for n, message in enumerate(messages)]
+        messages = [
+            self._adapt(n, message, forms, mask, conversation.continue_final and n == len(messages) - 1)
+            for n, message in enumerate(messages)
+        ]
         adapted = replace(
             conversation,
             messages=messages,
@@ -108,14 +149,16 @@ class TemplateChat:
         return Rendered(text, mask)
 
     def _run(self, conversation: Conversation, forms: TemplateForms) -> str:
-        messages, tools = conversation.messages, conversation.tools or None
+        messages = with_developer_placed(conversation.messages, forms)
         if forms.metadata_calls:
-            messages = with_metadata_calls(conversation)
+            # Only the older of these templates want the tools on a message.
+            on_message = conversation.tools * (not forms.shows_tools)
+            messages = with_metadata_calls(Conversation(messages, on_message))
         elif forms.empty_content is None:
             messages = [{**m, "content": m["content"] or None} if "tool_calls" in m else m for m in messages]
         return self._template.render(
             messages,
-            tools,
+            conversation.tools or None,
             conversation.add_generation_prompt,
             conversation.variables,
             self._settings.max_template_bytes,
@@ -136,42 +179,45 @@ class TemplateChat:
 
         return [m if isinstance(m["content"], str) else {**m, "content": [*map(place, m["content"])]} for m in messages]
 
-    def _adapt(self, n: int, message: Message, forms: TemplateForms, mask: ControlMask) -> Message:
+    def _adapt(self, n: int, message: Message, forms: TemplateForms, mask: ControlMask, is_continued: bool) -> Message:
         """One message in the form that the template needs, with untrusted control strings masked."""
         role, content = message["role"], message["content"]
         if role not in self._roles:
             refuse(f"messages[{n}].role", role, f"one of {', '.join(sorted(self._roles))}")
-        trusted = role in _TRUSTED_ROLES
+        # The operator writes the system message. An earlier reply may only repeat what a user wrote.
+        trusted = role in INSTRUCTING_ROLES
+        keep: Collection[str] = ()
+        if role == "assistant":
+            trusted, keep = is_continued or self._settings.trust_assistant_turns, self._own_tokens
         if isinstance(content, list) and not forms.part_content and all("text" in part for part in content):
             content = text_of(content)
         if isinstance(content, str):
-            content = content if trusted else mask.hide(content)
+            content = content if trusted else mask.hide(content, keep)
             if not forms.string_content:
                 content = [{"type": "text", "text": content}]
         elif not trusted:
-            texts = iter(mask.hide_pieces([part["text"] for part in content if "text" in part]))
+            texts = iter(mask.hide_pieces([part["text"] for part in content if "text" in part], keep))
             content = [{**part, "text": next(texts)} if "text" in part else part for part in content]
         if isinstance(content, list) and not forms.part_content and forms.string_content:
             content = "".join(part.get("marker") or part["text"] for part in content)
-        adapted = {
-            "role": "system" if role == "developer" and not self._knows_developer else role,
-            "content": content,
-        }
+        adapted = {"role": role, "content": content}
         for key, value in message.items():
             if key in ("role", "content"):
                 continue
             if key == "tool_calls":
                 value = [self._adapt_call(f"messages[{n}].tool_calls[{k}]", c, forms) for k, c in enumerate(value)]
-            if not (trusted and key in _TRUSTED_KEYS):
+            if key not in REASONING_KEYS:
                 value = mask.hide_all(value)
+            elif not trusted:
+                value = mask.hide(value, keep)
             adapted[mask.hide(key)] = value
-        return adapted
+        return with_reasoning_placed(adapted, forms)
 
     def _adapt_call(self, where: str, call: Message, forms: TemplateForms) -> Message:
         arguments = call["function"]["arguments"]
         if isinstance(arguments, str):
             if not forms.string_arguments:
-                arguments = parse_json(f"{where}.function.arguments", arguments, self._settings)
+                arguments = arguments_object(f"{where}.function.arguments", arguments, self._settings)
         elif not forms.object_arguments:
             arguments = json.dumps(arguments, ensure_ascii=False)
         return {**call, "function": {**call["function"], "arguments": arguments}}

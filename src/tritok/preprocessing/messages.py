@@ -8,11 +8,13 @@ from typing import Any
 from tritok.checkpoint.template.chat_template import Message
 from tritok.checks import over_limit, refuse
 from tritok.errors import RequestError, blaming, show
+from tritok.preprocessing.history import REASONING_KEYS
 from tritok.preprocessing.media.parts import KINDS, read_part
 from tritok.preprocessing.request import Request
 from tritok.settings import Settings
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_THINKING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
 _RESERVED_VARIABLES = ("messages", "tools", "chat_template", "tokenize", "raise_exception")
 
 
@@ -21,7 +23,8 @@ class Conversation:
     """Each message has a `role`, and a `content` that is a string or a list of typed parts.
 
     A part has either a `text`, or the `source` of an image or a clip.
-    Keys that were null are gone, and each tool call has an `id`, a `type` and a `function`.
+    Keys that were null are gone, and each tool call has an `id`, a `type` and a `function`. Reasoning is under
+    `reasoning_content` and `thinking`, and `thinking_in_parts` is set if the client had it in the content.
     """
 
     messages: list[Message]
@@ -93,7 +96,9 @@ def _message(where: str, item: Any, accepted: AcceptedMedia) -> Message:
     if calls:
         message["tool_calls"] = [_call(f"{where}.tool_calls[{n}]", call) for n, call in enumerate(calls)]
 
-    for key in ("reasoning_content", "thinking", "reasoning"):
+    if message["role"] == "assistant" and isinstance(message.get("content"), list):
+        _take_thinking_parts(where, message)
+    for key in REASONING_KEYS:
         if key in message:
             if not isinstance(message[key], str):
                 refuse(f"{where}.{key}", message[key], "a string")
@@ -108,6 +113,25 @@ def _message(where: str, item: Any, accepted: AcceptedMedia) -> Message:
         refuse(f"{where}.content", content, "a string or a list of parts")
     message["content"] = content
     return message
+
+
+def _take_thinking_parts(where: str, message: Message) -> None:
+    """Anthropic's and Mistral's clients send reasoning back as a part of the content."""
+    thoughts, others = [], []
+    for n, part in enumerate(message["content"]):
+        if not isinstance(part, dict) or part.get("type") not in _THINKING_PARTS:
+            others.append(part)
+        elif part["type"] != "redacted_thinking":
+            thought = part.get(part["type"]) or part.get("text") or ""
+            if isinstance(thought, list):
+                thought = text_of([_part(f"{where}.content[{n}].{part['type']}", item, _ONLY_TEXT) for item in thought])
+            if not isinstance(thought, str):
+                refuse(f"{where}.content[{n}].{part['type']}", thought, "a string or a list of text parts")
+            thoughts.append(thought)
+    message["content"] = others
+    if any(thoughts):
+        message.setdefault("reasoning_content", "\n".join(thoughts))
+        message["thinking_in_parts"] = True
 
 
 def _part(where: str, part: Any, accepted: AcceptedMedia) -> Message:

@@ -140,11 +140,13 @@ class Collator:
         settings = self._preprocessor.settings
         if isinstance(messages, str):
             messages = check_values({"messages": messages}, settings).get("messages")
+        else:
+            messages = _without_nulls(messages)
         if not isinstance(messages, (list, tuple)) or not messages:
             raise RequestError(
                 f"{show(example)} has no list of messages. With transformers.Trainer, set remove_unused_columns=False."
             )
-        values = check_values({name: example.get(name) for name in _REQUEST_FIELDS}, settings)
+        values = check_values({name: _without_nulls(example.get(name)) for name in _REQUEST_FIELDS}, settings)
         for name, default in self.defaults.items():
             values[name] = _copied(default) | values.get(name, {})
         values.update(messages=_with_columns(messages, example), truncate=self.truncate)
@@ -205,6 +207,15 @@ def _copied(value: Any) -> Any:
         return {key: _copied(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)) and not (value and isinstance(value[0], (int, float))):
         return [_copied(item) for item in value]
+    return value
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every object in a column the keys of all the others, as null. JSON in a string keeps its own."""
+    if isinstance(value, Mapping):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, (list, tuple)) and not (value and isinstance(value[0], (int, float))):
+        return [_without_nulls(item) for item in value]
     return value
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tritok.checkpoint.tokenizer.fast import Ids
+from tritok.checks import refuse
 from tritok.errors import RequestError
 from tritok.media_tensor import Array
 from tritok.preprocessing.media.expand import Expanded
@@ -28,14 +29,21 @@ class Example:
 
 def for_training(preprocessor: Preprocessor, request: Request) -> Example:
     conversation = _closed(_read(preprocessor, request))
+    _check_weights(conversation)
     # One id is kept for an end token that the template may not write.
     conversation, _, items = preprocessor.encoder.fit(request, conversation, preprocessor.capacity.max_input - 1)
     turns = _turns(preprocessor, conversation)
     if not turns.spans:
         raise RequestError("messages has no message from the assistant, so nothing would be labelled. Add the answer.")
     said = np.zeros(len(turns.ids), dtype=bool)
-    for start, end in turns.spans:
-        said[start:end] = True
+    answers = [message for message in conversation.messages if message["role"] == "assistant"]
+    # A model that takes one prompt has a span only for the last answer.
+    for (start, end), answer in zip(reversed(turns.spans), reversed(answers), strict=False):
+        said[start:end] = answer.get("weight", 1) == 1
+    if not said.any():
+        raise RequestError(
+            "Every answer in messages has weight 0, so nothing would be labelled. Leave the example out."
+        )
     ids = turns.ids
     if expanded := preprocessor.encoder.expand(conversation, ids, items):
         ids, said = expanded.ids, np.repeat(said & ~expanded.anchors, expanded.widths)
@@ -65,13 +73,24 @@ def _read(preprocessor: Preprocessor, request: Request) -> Conversation:
     return conversation
 
 
+def _check_weights(conversation: Conversation) -> None:
+    for n, message in enumerate(conversation.messages):
+        if "weight" not in message:
+            continue
+        if message["role"] != "assistant" and message["weight"] != 0:
+            refuse(f"messages[{n}].weight", message["weight"], "0, since only the assistant's messages are labelled")
+        if message["weight"] not in (0, 1):
+            refuse(f"messages[{n}].weight", message["weight"], "0 or 1, since a label has no other weight")
+
+
 def _closed(conversation: Conversation) -> Conversation:
     """The server would carry on a last message from the assistant."""
     return replace(conversation, add_generation_prompt=False, continue_final=False)
 
 
 def _turns(preprocessor: Preprocessor, conversation: Conversation) -> Turns:
-    return find_turns(preprocessor.checkpoint, preprocessor.encoder.require_chat(), conversation)
+    chat = preprocessor.encoder.require_chat()
+    return find_turns(preprocessor.checkpoint, preprocessor.reply_format, chat, conversation)
 
 
 def _checked(preprocessor: Preprocessor, request: Request, example: Example) -> Example:

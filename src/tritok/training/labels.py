@@ -13,16 +13,18 @@ import numpy as np
 
 from tritok.checkpoint.families import COMPANION_STOPS
 from tritok.checkpoint.model import Checkpoint
+from tritok.checkpoint.reply_format import FoundFormat
 from tritok.checkpoint.template.chat_template import Message
 from tritok.checkpoint.tokenizer.fast import Ids
 from tritok.errors import RequestError
 from tritok.preprocessing.chat import TemplateChat, append_text
+from tritok.preprocessing.history import REASONING_KEYS
 from tritok.preprocessing.layouts import LayoutChat
 from tritok.preprocessing.media.plain import PlainChat
 from tritok.preprocessing.messages import Conversation, text_of
 
 _MARK = "60481729503817264950"
-_REASONING = ("reasoning_content", "thinking", "reasoning")
+_CALL_MARK = "39174062858204716395"
 # A token that closes a turn in mid-conversation need not be one that stops a reply, as in gpt-oss.
 _CLOSER = re.compile(r"(?<![a-z])(end|eo[mst])(?![a-z])", re.IGNORECASE)
 
@@ -36,11 +38,11 @@ class Turns:
 
 
 def find_turns(
-    checkpoint: Checkpoint, chat: TemplateChat | LayoutChat | PlainChat, conversation: Conversation
+    checkpoint: Checkpoint, found: FoundFormat, chat: TemplateChat | LayoutChat | PlainChat, conversation: Conversation
 ) -> Turns:
     """`conversation` has no generation prompt, and is not continued."""
     if isinstance(chat, TemplateChat):
-        finder = _InTemplate(checkpoint, chat, conversation)
+        finder = _InTemplate(checkpoint, found, chat, conversation)
         ids, spans = finder.ids, list(finder.spans())
     elif isinstance(chat, LayoutChat):
         ids = chat.encode(conversation).tolist()
@@ -51,7 +53,7 @@ def find_turns(
     last = conversation.messages[-1]
     if last["role"] == "assistant":
         start, end = spans[-1]
-        if end == start or not _closes(checkpoint, ids[end - 1]):
+        if end == start or ids[end - 1] not in checkpoint.stop_ids:
             # The next turn's opener would end this one, or nothing does. The model must still learn to stop.
             ids = [*ids[:end], _end_id(checkpoint, last)]
             spans[-1] = (start, end + 1)
@@ -102,7 +104,10 @@ def _in_layout(
 
 
 class _InTemplate:
-    def __init__(self, checkpoint: Checkpoint, chat: TemplateChat, conversation: Conversation) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, found: FoundFormat, chat: TemplateChat, conversation: Conversation
+    ) -> None:
+        self._found = found
         self._checkpoint, self._chat, self._conversation = checkpoint, chat, conversation
         self._rendered = chat.render(conversation)
         self._text = self._rendered.text
@@ -115,7 +120,7 @@ class _InTemplate:
             first = self._token_at(start)
             plain = "tool_calls" not in self._conversation.messages[n]
             if plain and after is not None and self._text.endswith(after):
-                end = max(start, len(self._text) - len(after))
+                end = self._past_answer_close(max(start, len(self._text) - len(after)))
                 yield first, self._with_closer(self._token_at(end, round_up=True))
             else:
                 yield first, self._end_of_calls(n, first)
@@ -131,14 +136,13 @@ class _InTemplate:
     def _around(self, n: int) -> tuple[str, str | None]:
         """The text before and after a mark that stands for all that message `n` says. None if it does not show."""
         messages = self._conversation.messages
-        marked: Message = {key: value for key, value in messages[n].items() if key not in _REASONING}
+        marked: Message = {key: value for key, value in messages[n].items() if key not in REASONING_KEYS}
         marked["content"] = _MARK
+        if "tool_calls" in marked:
+            marked["tool_calls"] = [_marked_call(call) for call in marked["tool_calls"]]
         text = self._render([*messages[:n], marked, *messages[n + 1 :]])
-        if _MARK not in text and "tool_calls" in marked:
-            calls = [{**call, "function": {**call["function"], "name": _MARK}} for call in marked["tool_calls"]]
-            text = self._render([*messages[:n], {**messages[n], "tool_calls": calls}, *messages[n + 1 :]])
-            if _MARK in text:
-                return text.partition(_MARK)[0], None
+        if _CALL_MARK in text.partition(_MARK)[0]:
+            return text.partition(_CALL_MARK)[0], None
         if _MARK not in text:
             raise RequestError(f"The chat template does not show messages[{n}], so it cannot be labelled.", "template")
         before, _, after = text.partition(_MARK)
@@ -150,9 +154,17 @@ class _InTemplate:
         limit = _shared(before, text)
         header = min(self._header_end(n) or limit, limit)
         content = text_of(messages[n]["content"]).strip()
-        # What a template puts before any content, such as Qwen3's empty reasoning, is not the assistant's.
-        inserted = is_content and limit == len(before) and text[header:limit].strip()
-        return limit if inserted and not (content and text.startswith(content, header)) else header
+        is_inserted = is_content and limit == len(before) and text[header:limit].strip()
+        if not is_inserted or (content and text.startswith(content, header)):
+            return header
+        # Qwen3's empty reasoning is the template's own. A marker that opens the answer is the model's to write.
+        return header + len(text[header:limit].removesuffix(self._found.before_answer))
+
+    def _past_answer_close(self, end: int) -> int:
+        """Takes in the marker that closes an answer, where the turn goes on after that."""
+        if self._text.startswith(self._found.after_answer, end):
+            return end + len(self._found.after_answer)
+        return end
 
     def _header_end(self, n: int) -> int | None:
         """Where the generation prompt before message `n` ends, or as much of it as the template kept."""
@@ -191,13 +203,29 @@ class _InTemplate:
         return end
 
     def _end_of_calls(self, n: int, first: int) -> int:
-        """The first stop id before the next message's words, or else the end of what this message adds."""
+        """The first stop id between the calls and the next message's words, or else the end of this message."""
         messages, limit = self._conversation.messages, len(self.ids)
         if n + 1 < len(messages):
             changed = self._render([*messages[: n + 1], {**messages[n + 1], "content": _MARK}, *messages[n + 2 :]])
             limit = self._token_at(_shared(changed, self._text)) if changed else limit
-        stops = self._checkpoint.stop_ids
-        if end := next((place + 1 for place in range(first, limit) if self.ids[place] in stops), None):
+        stops, last_call = self._checkpoint.stop_ids, max(first, self._last_call(n))
+        if end := next((place + 1 for place in range(last_call, limit) if self.ids[place] in stops), None):
             return end
         own = _shared(self._render(messages[: n + 1]).rstrip(), self._text)
         return max(first, self._token_at(own, round_up=True))
+
+    def _last_call(self, n: int) -> int:
+        """The index of a token in the last call of message `n`; 0 without one. A stop id may come before the calls."""
+        messages = self._conversation.messages
+        calls = messages[n].get("tool_calls")
+        if not calls:
+            return 0
+        marked = messages[n] | {"tool_calls": [*calls[:-1], _marked_call(calls[-1])]}
+        before, found, _ = self._render([*messages[:n], marked, *messages[n + 1 :]]).partition(_CALL_MARK)
+        if not (found and self._text.startswith(before)):
+            return 0
+        return self._token_at(len(before))
+
+
+def _marked_call(call: Message) -> Message:
+    return {**call, "function": {**call["function"], "name": _CALL_MARK}}

@@ -39,6 +39,10 @@ class TemplateForms:
     thinking_parts: bool = False
     # A message with calls may have either words or reasoning.
     refuses_words_beside_reasoning: bool = False
+    # The role of a developer's message; whether it may follow a system message; and whether it may come later.
+    developer_role: str = "system"
+    takes_two_instructions: bool = True
+    takes_late_instructions: bool = True
 
 
 class Probe:
@@ -51,8 +55,13 @@ class Probe:
 
     def render(self, *messages: Message, prompt: bool = False, variables: Mapping[str, Any] | None = None) -> str:
         """The user's question comes before `messages`."""
+        return self.render_all([self.say("user", ASKED), *messages], prompt, variables)
+
+    def render_all(
+        self, messages: list[Message], prompt: bool = True, variables: Mapping[str, Any] | None = None
+    ) -> str:
         try:
-            return self._template.render([self.say("user", ASKED), *messages], self._tools, prompt, variables)
+            return self._template.render(messages, self._tools, prompt, variables)
         except RequestError:
             return ""
 
@@ -94,6 +103,7 @@ def probe_forms(template: ChatTemplate, tools: bool) -> TemplateForms:
         metadata_calls="[gMASK]" in text and "metadata" in text and "tool_calls" not in text,
         shows_tools=NAMES[0] in probe.render(prompt=True),
     )
+    _learn_instructions(probe, "developer" in text)
     if "tool_calls" in text:
         _learn_arguments(probe)
         _learn_calls(probe)
@@ -103,6 +113,22 @@ def probe_forms(template: ChatTemplate, tools: bool) -> TemplateForms:
         if parts and THOUGHT in shown and f"'{THOUGHT}'" not in shown and f'"{THOUGHT}"' not in shown:
             return with_parts.forms
     return probe.forms
+
+
+def _learn_instructions(probe: Probe, names_developer: bool) -> None:
+    question, first = probe.say("user", ASKED), probe.say("system", RESULT)
+    role = "system"
+    if names_developer and _VALUE in probe.render_all([probe.say("developer", _VALUE), question]):
+        role = "developer"
+    second = probe.say(role, _VALUE)
+    beside = probe.render_all([first, second, question])
+    late = probe.render_all([first, question, probe.reply(ANSWER), second, question])
+    probe.forms = replace(
+        probe.forms,
+        developer_role=role,
+        takes_two_instructions=RESULT in beside and _VALUE in beside,
+        takes_late_instructions=RESULT in late and _VALUE in late,
+    )
 
 
 def _learn_arguments(probe: Probe) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -14,6 +15,7 @@ from tritok.formats.spec import filled
 
 # Some templates write reasoning only when it is switched on, under one of these names.
 _THINKING_ON = {"enable_thinking": True, "thinking": True, "reasoning": True, "thinking_mode": "thinking"}
+_MOST_HEADER_PIECES = 32
 
 
 def write_samples(template: ChatTemplate, tools: bool, stops: Collection[str], compare: Comparer) -> Samples:
@@ -45,7 +47,18 @@ def write_samples(template: ChatTemplate, tools: bool, stops: Collection[str], c
 
     prompt = probe.render(prompt=True, variables=variables).rpartition(ASKED)[2]
     header = _header(prompt, list(texts.values()), compare)
-    return Samples(header, {kind: _up_to_stop(text[len(header) :], stops) for kind, text in texts.items()})
+    turns = {kind: text[len(header) :] for kind, text in texts.items()}
+    # A template may space the header of an earlier turn otherwise than that of the prompt.
+    rest, pattern = "", ""
+    for piece in compare.pieces(prompt.removeprefix(header))[:_MOST_HEADER_PIECES]:
+        longer = pattern + r"\s*" + re.escape(piece.strip())
+        if not all(re.match(longer, turn) for turn in turns.values()):
+            break
+        rest, pattern = rest + piece, longer
+    if rest.strip():
+        header += rest
+        turns = {kind: re.sub(pattern + r"\s*", "", turn, count=1) for kind, turn in turns.items()}
+    return Samples(header, {kind: _up_to_stop(turn, stops) for kind, turn in turns.items()})
 
 
 def before_user_turn(template: ChatTemplate) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 _Trie = dict[str, "_Trie"]
@@ -46,14 +46,26 @@ class ControlMask:
         self._disguised = disguised
         self._masks: dict[str, str] = {}
         self._suspect = False
+        # Finds where a text could be completed to a control string. Each text that could is noted in `fragments`.
+        self.find_seam: Callable[[str], int | None] | None = None
+        self.fragments: dict[str, None] = {}
+        # The fragments to split at their seam, with a stand-in for nothing.
+        self.to_split: Collection[str] = ()
 
     def __bool__(self) -> bool:
         return self._suspect
 
-    def hide(self, text: str) -> str:
+    def hide(self, text: str, keep: Collection[str] = ()) -> str:
+        """The control strings in `keep` stay tokens."""
         if self._disguised and self._disguised(text):
             return self._mask(text)
-        return self._control.sub(lambda match: self._mask(match[0]), text)
+        hidden = self._control.sub(lambda match: match[0] if match[0] in keep else self._mask(match[0]), text)
+        if self.find_seam is None or (seam := self.find_seam(hidden)) is None:
+            return hidden
+        self.fragments[text] = None
+        if text not in self.to_split:
+            return hidden
+        return hidden[:seam] + self._stand_in("") + hidden[seam:]
 
     def hide_all(self, value: Any) -> Any:
         """`hide` on every string of a JSON value, keys included."""
@@ -65,10 +77,10 @@ class ControlMask:
             return {self.hide_all(key): self.hide_all(item) for key, item in value.items()}
         return value
 
-    def hide_pieces(self, texts: list[str]) -> list[str]:
+    def hide_pieces(self, texts: list[str], keep: Collection[str] = ()) -> list[str]:
         """`hide` on texts that a template may trim and join, where a control string could span two."""
-        hidden = [self.hide(text) for text in texts]
-        if len(texts) > 1 and self._control.search("".join(text.strip() for text in hidden)):
+        hidden = [self.hide(text, keep) for text in texts]
+        if len(texts) > 1 and set(self._control.findall("".join(text.strip() for text in hidden))).difference(keep):
             return [self._mask(text) for text in texts]
         return hidden
 
@@ -77,7 +89,11 @@ class ControlMask:
         return _MASK.sub(lambda match: hidden[int(match[1])], text) if hidden else text
 
     def _mask(self, text: str) -> str:
-        self._suspect = True
         core = text.strip()
-        stand_in = self._masks.setdefault(core, f"{_NONCE}{len(self._masks):06}")
-        return text.replace(core, stand_in, 1) if core else text
+        if not core:
+            return text
+        return text.replace(core, self._stand_in(core), 1)
+
+    def _stand_in(self, text: str) -> str:
+        self._suspect = True
+        return self._masks.setdefault(text, f"{_NONCE}{len(self._masks):06}")

@@ -36,7 +36,7 @@ def check_keywords(schema: Schema, handled: Collection[str]) -> None:
 
 
 def alternatives(schema: Any, root: Schema, depth: int = 0) -> list[Schema]:
-    """Schemas of one type each, which between them allow what `schema` does. One that has `const` has no other limit."""
+    """Schemas of one type each, which between them allow what `schema` does. An `enum` gives a `const` each."""
     if schema is True:
         schema = {}
     if schema is False or depth > _MOST_DEPTH:
