@@ -28,6 +28,8 @@ class Backend:
     takes_media: bool = True
     # It runs the media processor itself, so it gets decoded files beside one placeholder for each.
     processes_media: bool = False
+    # Its guides may be structural tags, and may choose special tokens.
+    has_full_guides: bool = False
     # Its reply is the prompt, so a reply may begin with a stop id that only opens a turn.
     replays_prompt: bool = False
     # The families of models, by `model_type`, that it is known not to load.
@@ -49,7 +51,12 @@ LLMAPI = Backend(
     lacks_models=("emu3", "ernie4_5_vl_moe", "fuyu", "idefics3", "paligemma", "qwen2_audio", "smolvlm"),
 )
 TRANSFORMERS = Backend(
-    "transformers", "hf.backend", needs_weights=True, needs_packages=("torch", "transformers"), extra="local"
+    "transformers",
+    "hf.backend",
+    needs_weights=True,
+    needs_packages=("torch", "transformers"),
+    extra="local",
+    has_full_guides=True,
 )
 ECHO = Backend("echo", "echo", replays_prompt=True)
 BACKENDS = {backend.name: backend for backend in (TENSORRTLLM, LLMAPI, TRANSFORMERS, ECHO)}
