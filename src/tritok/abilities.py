@@ -66,10 +66,16 @@ ROWS = (
          (0, 14), (1, 0), (1, 0), (1, 0), ALWAYS),
     _row("`beam_width`", "beam_width",
          OLDEST, (1, 0), (1, 2), NEVER, ALWAYS),
-    _row("`return_log_probs`, greedy", "return_log_probs",
+    _row("`cache_salt`", "cache_salt",
+         NEVER, (1, 2), (1, 2), (1, 2), ALWAYS),
+    _row("`logprobs`, `return_log_probs`: greedy", "return_log_probs",
          OLDEST, (1, 0), (1, 0), NEVER, ALWAYS),
-    _row("`return_log_probs`, sampled", "sampled_log_probs",
+    _row("`logprobs`, `return_log_probs`: sampled", "sampled_log_probs",
          OLDEST, (1, 0), (1, 3), NEVER, ALWAYS),
+    _row("`top_logprobs`", "num_top_log_probs",
+         OLDEST, NEVER, (1, 2), NEVER, ALWAYS),
+    _row("`logprobs` for the prompt", "return_prompt_log_probs",
+         OLDEST, NEVER, NEVER, NEVER, ALWAYS),
     _row("`return_context_logits`, `return_generation_logits`", "return_context_logits return_generation_logits",
          OLDEST, NEVER, NEVER, NEVER, ALWAYS),
     _row("`return_perf_metrics`", "return_perf_metrics",
@@ -112,6 +118,8 @@ class Abilities:
                 return "serve on LLM's C++ sampler, with no sampler and no speculative_config in --llm-args"
             if self.stage < ONE_SAMPLER and row.first(TORCH_SAMPLER) != NEVER:
                 return f"serve on TensorRT-LLM 1.2, or on {in_words(ONE_SAMPLER)} or later"
+        if self.column == CPP_SAMPLER and row.first(CPP_SAMPLER) == NEVER and self.stage >= row.first(TORCH_SAMPLER):
+            return "serve with `sampler_type: TorchSampler` in --llm-args"
         if row.first(self.column) != NEVER:
             return f"serve on TensorRT-LLM {in_words(row.first(self.column))} or later"
         columns = {"tensorrtllm": ENGINE, "llmapi": CPP_SAMPLER, "transformers": TRANSFORMERS}

@@ -79,9 +79,14 @@ OLD_NAMES = {row.engine_name: row.alias for row in fields.OPTIONS if row.alias}
 EXTRA_OPTIONS = tuple(row for row in fields.OPTIONS if row.engine_name not in {t.name for t in ENGINE_INPUTS})
 # tritok's own backends take every name above, and media.
 MEDIA = _ragged("multimodal_data", "UINT8", MANY)
+# How many of the likeliest tokens to give for each place, and whether to score the prompt's tokens too.
+TOP_COUNT = Tensor("num_top_log_probs", "INT32", scalar=True)
+SCORE_PROMPT = Tensor("return_prompt_log_probs", "BOOL", scalar=True)
 PYTHON_ENGINE_INPUTS = (
     *ENGINE_INPUTS,
     MEDIA,
+    TOP_COUNT,
+    SCORE_PROMPT,
     *(Tensor(row.engine_name, row.type, scalar=True) for row in EXTRA_OPTIONS),
 )
 
@@ -109,7 +114,14 @@ ENGINE_OUTPUTS = (
 )
 # tritok's own backends also say, for each beam, if the engine ran out of room before `request_output_len`.
 CUT_SHORT = Tensor("cut_short", "BOOL", MANY)
-PYTHON_ENGINE_OUTPUTS = (*ENGINE_OUTPUTS, CUT_SHORT)
+CACHED_TOKENS = Tensor("cached_tokens", "INT32")
+# A row for each new token, and for each of the prompt's but its first. An id of -1 is padding.
+SCORE_OUTPUTS = (
+    *_each("INT32", "top_log_prob_ids prompt_top_log_prob_ids", MATRIX),
+    *_each("FP32", "top_log_probs prompt_top_log_probs", MATRIX),
+    Tensor("prompt_log_probs", "FP32", MANY),
+)
+PYTHON_ENGINE_OUTPUTS = (*ENGINE_OUTPUTS, CUT_SHORT, CACHED_TOKENS, *SCORE_OUTPUTS)
 
 # The whole of NVIDIA's C++ backend: the above, and what only its direct clients and NVIDIA's own models send.
 NATIVE_INPUTS = (
@@ -167,6 +179,11 @@ ENSEMBLE_INPUT_NAMES = frozenset(tensor.name for tensor in ENSEMBLE_INPUTS)
 # format takes them. With the first, an error comes back as `errors.to_wire` writes it. With the second, `ensemble`
 # answers with an `Identity` in place of a reply.
 WIRE_ERRORS, IDENTIFY = "tritok_wire_errors", "tritok_identify"
+# With this one, `ensemble` sends in `tool_calls` all of an event that it has no tensor for.
+DETAILS = "tritok_details"
+# This one holds a gateway's own refusals, for `preprocessing` to count.
+REFUSALS = "tritok_refusals"
+OWN_PARAMETERS = (WIRE_ERRORS, IDENTIFY, DETAILS, REFUSALS)
 
 # Reply tensor -> its name on `postprocessing`. Each has one value a sequence, and is flat, as NVIDIA's is.
 REPLY_NAMES = {
@@ -178,7 +195,8 @@ REPLY_NAMES = {
     "num_output_tokens": "NUM_OUTPUT_TOKENS",
 }
 REPLY_OUTPUTS = tuple(Tensor(name, "INT32" if name.startswith("num_") else "STRING", MANY) for name in REPLY_NAMES)
-ENSEMBLE_OUTPUTS = (*REPLY_OUTPUTS, *RELAYED_OUTPUTS, *INDEX_OUTPUTS)
+LOGPROBS = Tensor("logprobs", "STRING", MANY)
+ENSEMBLE_OUTPUTS = (*REPLY_OUTPUTS, LOGPROBS, *RELAYED_OUTPUTS, *INDEX_OUTPUTS)
 
 # --- preprocessing
 

@@ -26,6 +26,13 @@ class ReplyPlan:
     # Outputs that the request turned off.
     omit: Sequence[str] = ()
 
+    # Whether to list the tokens with their log-probabilities, and with how many of the likeliest in each place.
+    logprobs: bool = False
+    top_logprobs: int = 0
+    scores_prompt: bool = False
+    # Each token of the reply is the likeliest one, so the engine need not name that.
+    chooses_likeliest: bool = False
+
     # The markup to look for: a `ReplyFormat` as JSON, or empty for none.
     format: str = ""
     # Where the reply starts: "possible" (it may open a block of reasoning), "open" (the prompt opened one), "midway"
@@ -64,6 +71,8 @@ class Prompt:
     decoder_ids: Sequence[int] = ()
     # Images and audio for the engine's `multimodal_data` input, which pads it with zeros.
     media: bytes = b""
+    # Those of `options` that are there only for `logprobs`. The client does not get their outputs.
+    scoring_options: Sequence[str] = ()
 
     @property
     def sequences(self) -> int:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tritok import contract
 from tritok.backends import ECHO
 from tritok.checkpoint.model import Checkpoint
 from tritok.engines.job import SAMPLING_OPTIONS, Chunk, Job, Sink
@@ -33,7 +34,8 @@ class EchoBackend:
     # Each next token is certain, so sampling has nothing to change. A checkpoint's defaults must not be refused.
     honours = SAMPLING_OPTIONS.union(
         [row.engine_name for row in OPTIONS if row.role is Role.SAMPLING],
-        ["return_log_probs", "multimodal_data", "lora_name"],
+        ["return_log_probs", "multimodal_data", "lora_name", "cache_salt"],
+        [contract.TOP_COUNT.name, contract.SCORE_PROMPT.name],
     )
 
     def __init__(self, vocab_size: int, step_seconds: float = 0.0, openers: Collection[int] = ()) -> None:
@@ -102,4 +104,12 @@ def _chunk(job: Job, ids: list[int], sequence: int) -> Chunk:
     if "return_log_probs" in job.options:
         chunk.extras["output_log_probs"] = np.zeros((beams, len(ids)), dtype=np.float32)
         chunk.extras["cum_log_probs"] = np.zeros(beams, dtype=np.float32)
+    scored = {"": ids}
+    if contract.SCORE_PROMPT.name in job.options:
+        scored["prompt_"] = job.ids[1:].tolist()
+        chunk.extras["prompt_log_probs"] = np.zeros(len(job.ids) - 1, dtype=np.float32)
+    if contract.TOP_COUNT.name in job.options:
+        for prefix, tokens in scored.items():
+            chunk.extras[f"{prefix}top_log_prob_ids"] = np.array(tokens, dtype=np.int32).reshape(-1, 1)
+            chunk.extras[f"{prefix}top_log_probs"] = np.zeros((len(tokens), 1), dtype=np.float32)
     return chunk

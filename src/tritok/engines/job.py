@@ -12,7 +12,7 @@ import numpy.typing as npt
 from tritok import contract
 from tritok.checkpoint.adapters import unknown_adapter
 from tritok.errors import RequestError
-from tritok.fields import OPTIONS, field_for_input
+from tritok.fields import FIELDS, OPTIONS, field_for_input
 from tritok.settings import Settings
 
 Array = npt.NDArray[Any]
@@ -25,6 +25,8 @@ _ARRAYS = frozenset(
     )
 )
 _OPTION_CHECKS = {row.engine_name: row.check for row in OPTIONS}
+_OPTION_CHECKS[contract.TOP_COUNT.name] = FIELDS["top_logprobs"].check
+_ASK_FOR_NOTHING = (("lora_name", ""), ("cache_salt", ""), (contract.TOP_COUNT.name, 0))
 _LIMITS = Settings()
 # The options of NVIDIA's engine that shape the choice of each token. Every backend acts on these.
 SAMPLING_OPTIONS = frozenset(
@@ -199,7 +201,7 @@ def _options(tensors: Mapping[str, Array], row: int) -> dict[str, Any]:
             value = value.decode()
         if name in _OPTION_CHECKS:
             _OPTION_CHECKS[name](name, value, _LIMITS)
-        if value is not False and (name, value) != ("lora_name", ""):
+        if value is not False and (name, value) not in _ASK_FOR_NOTHING:
             options[name] = value
     return options
 

@@ -74,6 +74,8 @@ class ReplyParser:
         self._answer = Stretches(holds_space=bool(self.format.calls or self.format.answer_close))
         self._long_tries = 0
         self._dropped_call = False
+        # While a run of calls counts only if it ends the reply: how many calls came before it.
+        self._unsure_from: int | None = None
         self._steps = self._reply()
         self._cursor.add(plan.opening)
 
@@ -81,6 +83,15 @@ class ReplyParser:
     def calls(self) -> list[ToolCall]:
         """The finished calls. Until `finish`, the last of them may still be withdrawn."""
         return self._calls.calls
+
+    @property
+    def is_sure(self) -> bool:
+        """False while it reads calls that are only a draft or a quotation, unless the reply ends with them."""
+        return self._unsure_from is None
+
+    @property
+    def sure_calls(self) -> list[ToolCall]:
+        return self.calls[: self._unsure_from]
 
     def feed(self, text: str) -> Parsed:
         self._cursor.add(text)
@@ -218,12 +229,16 @@ class ReplyParser:
         cursor.ran_out = False
         if self._long_tries >= _MOST_LONG_TRIES or entry.first not in ("", char):
             return False
+        if must_end_reply:
+            self._unsure_from = count
         try:
             yield from self._calls.run(entry)
             if not must_end_reply or ((yield from self._ends_reply()) and cursor.end is not End.CUT):
                 return True
         except NoCallError:
             pass
+        finally:
+            self._unsure_from = None
         if cursor.position - start > _LONG_TRY:
             self._long_tries += 1
         self._calls.withdraw(count)

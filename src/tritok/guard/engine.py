@@ -39,6 +39,8 @@ class Engine:
     # The modules that an adapter may change; none where it was built without LoRA.
     lora_modules: tuple[str, ...] = ()
     max_lora_rank: int = 0
+    gathers_context_logits: bool = False
+    gathers_generation_logits: bool = False
 
     @property
     def ranks(self) -> int:
@@ -114,6 +116,8 @@ def read_engine(path: Path) -> Engine:
         max_encoder_input_len=_number(build, "max_encoder_input_len") * (model.get("architecture") == "DecoderModel"),
         lora_modules=_lora_modules(_part(build, "lora_config"), plugins),
         max_lora_rank=_number(_part(build, "lora_config"), "max_lora_rank"),
+        gathers_context_logits=bool(build.get("gather_context_logits")),
+        gathers_generation_logits=bool(build.get("gather_generation_logits")),
     )
     for name in ("vocab_size", "max_batch_size", "max_seq_len"):
         if not getattr(engine, name):

@@ -13,6 +13,7 @@ from tritok.errors import TritokError
 from tritok.guard import pbtxt
 from tritok.guard.findings import Finding, warning
 from tritok.guard.releases import Version
+from tritok.model_sets import USUAL, set_of
 from tritok.parsing import as_path, parse_boolean, parse_strings
 
 _RENAMED = contract.OLD_NAMES | {old: new for new, old in contract.OLD_NAMES.items()}
@@ -43,7 +44,15 @@ class ModelFolder:
 
     @property
     def is_slot(self) -> bool:
-        return self.is_native or self.name == contract.ENGINE
+        if self.is_native or self.name.endswith(contract.ENGINE):
+            return True
+        return self.is_ours and "input_ids" in self.input_names()
+
+    @property
+    def is_our_ensemble(self) -> bool:
+        """A true one has no parameters, but only ours passes a plan on."""
+        keys = [entry.text("key") for step in self.steps() for entry in step.messages("input_map")]
+        return contract.REPLY_PLAN.name in keys or (self.is_ours and "text_input" in self.input_names())
 
     @property
     def runs_tensorrt_llm(self) -> bool:
@@ -261,7 +270,8 @@ def stages_with(repository: Path, checkpoint: str, engine: str) -> list[ModelFol
 
 def pipelines(models: dict[str, ModelFolder]) -> list[list[ModelFolder]]:
     """The models that work on one request, and so must share a tokenizer and an engine."""
-    groups = [list(contract.MODELS)]
+    sets = [USUAL, *(set_of(name, models) for name, m in models.items() if m.is_our_ensemble and not m.steps())]
+    groups = [list(names.by_role.values()) for names in dict.fromkeys(sets)]
     groups += [names for m in models.values() if (names := [step.text("model_name") for step in m.steps()])]
     grouped = {name for names in groups for name in names}
     groups += [[name] for name, model in models.items() if model.is_native and name not in grouped]

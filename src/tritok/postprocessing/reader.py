@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import secrets
-import string
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
 from tritok.checkpoint.tokenizer.token_bytes import Detokenizer
-from tritok.formats.calls import ToolCall
 from tritok.formats.cursor import End
 from tritok.formats.parser import ReplyParser
-from tritok.formats.spec import filled
 from tritok.plugins import Plugin, ReplyFilter
+from tritok.postprocessing.call_stream import CallPart, CallStream
 from tritok.postprocessing.decoder import make_decoder
 from tritok.postprocessing.holdback import Scanner
+from tritok.postprocessing.scored_tokens import Score, ScoredToken, ScoredTokens
 from tritok.prompt import ReplyPlan
-
-# Mistral's templates insist on ids of nine letters and digits.
-_CALL_ID_LENGTH = 9
 
 
 @dataclass(slots=True)
@@ -35,10 +30,24 @@ class Delta:
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     num_input_tokens: int = 0
     num_output_tokens: int = 0
+    # These three are for tritok's own servers.
+    call_parts: Sequence[CallPart] = field(default=(), compare=False, repr=False)
+    logprobs: Sequence[ScoredToken] = field(default=(), compare=False, repr=False)
+    stop_string: str = field(default="", compare=False, repr=False)
 
     def followed_by(self, later: Delta) -> Delta:
         """One delta that says what both do."""
-        return replace(later, text=self.text + later.text, reasoning=self.reasoning + later.reasoning)
+        return joined([self, later])
+
+
+def joined(deltas: Sequence[Delta]) -> Delta:
+    return replace(
+        deltas[-1],
+        text="".join(delta.text for delta in deltas),
+        reasoning="".join(delta.reasoning for delta in deltas),
+        call_parts=[part for delta in deltas for part in delta.call_parts],
+        logprobs=[token for delta in deltas for token in delta.logprobs],
+    )
 
 
 class _Ending(Enum):
@@ -63,6 +72,8 @@ class Reader:
             self._parser = ReplyParser(plan)
             markers = self._parser.format.tokens
         self._decoder = make_decoder(vocabulary, plan.skip_special_tokens, plan.continues_text, markers)
+        self._calls = CallStream(plan)
+        self._scored = ScoredTokens(vocabulary)
         self._preamble = plan.preamble
         self._count = 0
         self._ending: _Ending | None = None
@@ -77,11 +88,20 @@ class Reader:
         return self._ending is not None
 
     @property
+    def count(self) -> int:
+        """The reply's tokens so far."""
+        return self._count
+
+    @property
     def reply(self) -> Delta:
         """All the deltas so far as one. After `finish`, that is the whole reply."""
         return replace(self._last, text="".join(self._texts), reasoning="".join(self._thoughts))
 
-    def feed(self, ids: Iterable[int]) -> Delta:
+    def score_prompt(self, ids: Sequence[int], scores: Sequence[Score]) -> None:
+        """Call it before the first `feed`."""
+        self._scored.add_prompt(ids, scores, self._plan.skip_special_tokens)
+
+    def feed(self, ids: Iterable[int], scores: Sequence[Score] = ()) -> Delta:
         """Takes the next ids, as a list or as one row of an array, and gives the text that is now certain.
 
         A stop id, and whatever follows a stop, is not counted. Negative ids are padding.
@@ -89,22 +109,31 @@ class Reader:
         if hasattr(ids, "reshape"):
             ids = _row_of(ids)
         pieces = []
-        for token in ids:
+        for place, token in enumerate(ids):
             if self._ending:
                 break
             if token in self._plan.stop_ids:
                 self._ending = _Ending.STOP_ID
+                if scores and self._plan.scores_prompt:
+                    self._scored.add(token, "", scores[place])
             elif token >= 0:
                 self._count += 1
-                pieces.append(self._up_to_stop_string(self._decoder.feed(token)))
+                decoded = self._decoder.feed(token)
+                pieces.append(self._up_to_stop_string(decoded))
+                if scores:
+                    self._scored.add(token, decoded, scores[place])
+                    self._scored.release(pieces[-1])
                 if self._count >= self._plan.max_tokens and not self._ending:
                     self._ending = _Ending.LENGTH
         if not pieces:
             return Delta()
-        thought, text = "", "".join(pieces)
+        delta, text = Delta(), "".join(pieces)
         if self._parser:
-            thought, text, _ = self._parser.feed(text)
-        return self._recorded(Delta(self._filter.feed(text), thought))
+            delta.reasoning, text, call_pieces = self._parser.feed(text)
+            if self._plan.tool_names:
+                delta.call_parts = self._calls.feed(call_pieces, self._parser.sure_calls, self._parser.is_sure)
+        delta.text = self._filter.feed(text)
+        return self._recorded(delta)
 
     def finish(self, *, cut: bool | None = None) -> Delta:
         """Gives what was held back, the finish reason and the calls. Call it at the end, however the reply ended.
@@ -119,13 +148,16 @@ class Reader:
         delta = Delta(finish_reason="stop", num_input_tokens=self._plan.num_input_tokens, num_output_tokens=self._count)
         text = ""
         if self._ending is not _Ending.STOP_STRING:
-            text = self._up_to_stop_string(self._decoder.finish()) + self._stop_strings.finish()
+            tail = self._decoder.finish()
+            text = self._up_to_stop_string(tail) + self._stop_strings.finish()
+            self._scored.add_tail(tail)
+            self._scored.release(text)
+        self._scored.finish(at_stop_string=self._ending is _Ending.STOP_STRING)
+        delta.stop_string = self._stop_string
         if self._parser:
-            delta.reasoning, text, _ = self._parser.finish(self._end(self._parser, cut), text)
-            calls = self._parser.calls
-            if not self._plan.parallel_tool_calls:
-                calls = calls[:1]
-            delta.tool_calls = [self._in_openais_shape(n, call) for n, call in enumerate(calls)]
+            delta.reasoning, text, call_pieces = self._parser.finish(self._end(self._parser, cut), text)
+            delta.call_parts = self._calls.feed(call_pieces, self._parser.calls, may_draft=False)
+            delta.tool_calls = self._calls.whole_calls
         delta.text = self._filter.finish(text)
 
         if self._ending is _Ending.LENGTH:
@@ -146,13 +178,6 @@ class Reader:
             return End.DONE
         return End.UNKNOWN
 
-    def _in_openais_shape(self, number: int, call: ToolCall) -> dict[str, Any]:
-        if self._plan.call_id:
-            call_id = filled(self._plan.call_id, name=call.name, id=str(self._plan.first_call + number))
-        else:
-            call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_CALL_ID_LENGTH))
-        return {"id": call_id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-
     def _up_to_stop_string(self, text: str) -> str:
         text, stop, _ = self._stop_strings.feed(text)
         if stop:
@@ -165,6 +190,8 @@ class Reader:
         """Adds a delta to the reply. The first also gets the plan's preamble."""
         delta.text = self._preamble + delta.text
         self._preamble = ""
+        if self._plan.logprobs:
+            delta.logprobs = self._scored.take()
         self._texts.append(delta.text)
         self._thoughts.append(delta.reasoning)
         return delta

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from tritok import abilities, contract
@@ -10,13 +12,15 @@ from tritok.abilities import Abilities
 from tritok.backends import LLMAPI, TRANSFORMERS
 from tritok.checkpoint.adapters import adapter_names, unknown_adapter
 from tritok.checks import refuse
-from tritok.errors import RequestError
+from tritok.errors import RequestError, TritokError
 from tritok.fields import OPTIONS
+from tritok.guard.engine import read_engine
 from tritok.guard.llm_args import fixed_beam_width, llm_abilities, wrong_beam_width
-from tritok.guard.repository import ModelFolder
+from tritok.guard.repository import ModelFolder, engine_folder
 from tritok.parsing import parse_boolean
 from tritok.preprocessing.engine_limits import find_slot
 from tritok.preprocessing.request import Request
+from tritok.preprocessing.scoring import Scorer, plan_scores
 from tritok.preprocessing.xgrammar_check.client import GuideChecker
 from tritok.prompt import Prompt
 from tritok.settings import Settings
@@ -40,6 +44,7 @@ class EngineRules:
         self._normalises_log_probs = False
         if self._is_native and slot:
             self._normalises_log_probs = parse_boolean(slot.config.parameter("normalize_log_probs")) is None
+        self._scorer = self._find_scorer(settings, slot)
         self._window_file = ""
         self.follow_server(os.environ.get(quirks.FAULT_VARIABLE, ""))
 
@@ -58,15 +63,16 @@ class EngineRules:
         adapter = prompt.options.get("lora_name")
         if adapter and adapter not in self._adapters:
             raise unknown_adapter(adapter, self._adapters)
+        if self._window_file and os.path.exists(self._window_file):
+            _fit_window(request, prompt, int(Path(self._window_file).read_text()))
+        plan_scores(request, prompt, self._scorer)
         if self._llm:
             self._check_for_llm(self._llm, request, prompt)
         if self._normalises_log_probs and "return_log_probs" in prompt.options and prompt.options.get("runtime_top_k"):
             raise _unsupported(
-                "return_log_probs",
+                _log_probs_field(request),
                 "set normalize_log_probs to false in tensorrt_llm/config.pbtxt, as `tritok init` does today",
             )
-        if self._window_file and os.path.exists(self._window_file):
-            _fit_window(request, prompt, int(Path(self._window_file).read_text()))
         if self._guides and "guided_decoding_guide_type" in prompt.options:
             self._check_guide(self._guides, request, prompt)
 
@@ -86,6 +92,29 @@ class EngineRules:
                 missing[row.name] = "write the repository again with `tritok init`"
         return missing
 
+    def _find_scorer(self, settings: Settings, slot: ModelFolder | None) -> Scorer:
+        if self._llm:
+            top, prompt = contract.TOP_COUNT.name, contract.SCORE_PROMPT.name
+            if self._llm.has(top):
+                return Scorer(lacks_prompt=self._llm.remedy(prompt))
+            return Scorer(self._llm.remedy(top), self._llm.remedy(prompt))
+        if not self._is_native:
+            return Scorer()
+        scorer = Scorer(
+            "build the engine with --gather_generation_logits", "build the engine with --gather_context_logits", True
+        )
+        folder = settings.engine
+        if slot:
+            folder = engine_folder([slot]) or folder
+        # The guard reports an engine that cannot be read.
+        with contextlib.suppress(TritokError):
+            engine = read_engine(Path(folder))
+            if engine.gathers_generation_logits:
+                scorer = replace(scorer, lacks_top="")
+            if engine.gathers_context_logits:
+                scorer = replace(scorer, lacks_prompt="")
+        return scorer
+
     def _check_for_llm(self, can: Abilities, request: Request, prompt: Prompt) -> None:
         if request.beam_width != self._beam_width:
             raise wrong_beam_width(request.beam_width, self._beam_width)
@@ -94,8 +123,14 @@ class EngineRules:
                 if getattr(request, name):
                     raise _unsupported(name, can.remedy("embedding_bias"))
         samples = prompt.options.get("runtime_top_k") != 1
-        if "return_log_probs" in prompt.options and samples and not can.has("sampled_log_probs"):
-            raise _unsupported("return_log_probs", f"set temperature to 0, or {can.remedy('sampled_log_probs')}")
+        if "return_log_probs" in prompt.options:
+            name = _log_probs_field(request)
+            if not can.has("return_log_probs"):
+                raise _unsupported(name, can.remedy("return_log_probs"))
+            if samples and not can.has("sampled_log_probs"):
+                raise _unsupported(name, f"set temperature to 0, or {can.remedy('sampled_log_probs')}")
+        if any(len(word) > 1 for word in prompt.bad_words) and not can.has("long_bad_words"):
+            raise _unsupported("bad_words", "give words that are one token, both with and without a leading space")
 
     def _check_guide(self, checker: GuideChecker, request: Request, prompt: Prompt) -> None:
         """An error in a guide ends every request that is running beside it, or the engine itself."""
@@ -117,6 +152,12 @@ class EngineRules:
         kind, text = prompt.options["guided_decoding_guide_type"], prompt.options.get("guided_decoding_guide", "")
         if problem := checker.problem_with(kind, text):
             raise RequestError(f"{field} cannot be used on TensorRT-LLM: {problem}", "unsupported", fields=[field])
+
+
+def _log_probs_field(request: Request) -> str:
+    if request.logprobs:
+        return "logprobs"
+    return "return_log_probs"
 
 
 def _unsupported(name: str, remedy: str) -> RequestError:

@@ -28,6 +28,7 @@ from tritok.preprocessing.reply_plan import ReplyPlanner
 from tritok.preprocessing.request import Request, check_options_together
 from tritok.preprocessing.sampling import Sampling
 from tritok.preprocessing.stops import plan_stops
+from tritok.preprocessing.template_options import TemplateOptions
 from tritok.preprocessing.validate import Validator
 from tritok.prompt import Prompt, ReplyPlan
 from tritok.settings import MIB, Settings
@@ -46,6 +47,8 @@ class Preprocessor:
         self.encoder = Encoder(self.checkpoint, self.capacity, self.settings, self.reply_format.own_tokens)
         self._replies = ReplyPlanner(self.reply_format, self.tokenizer, settings)
         self._guides = GuidePlanner(self.reply_format, self.tokenizer, settings, self.engine.takes_structural_tags)
+        reasons = bool(self.reply_format.format.reasoning_open)
+        self._template_options = TemplateOptions(self.checkpoint.template, reasons)
         self._accepted = _accepted_media(self.checkpoint)
         self._sampling = Sampling(self.checkpoint, self.engine)
         self._replays_prompt = settings.backend_row.replays_prompt
@@ -90,6 +93,7 @@ class Preprocessor:
                     raise RequestError(f"mm_processor_kwargs is for media, but {self._accepted.otherwise}. Remove it.")
                 check_options(request.mm_processor_kwargs, self.checkpoint.modality, self.settings)
         conversation = read_conversation(request, self.settings, self._accepted)
+        conversation = self._template_options.apply(request, conversation)
         if request.tool_choice == "none":
             # A model that is not shown the tools writes no call.
             return replace(conversation, tools=[])

@@ -25,6 +25,8 @@ class Request:
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
+    documents: list[Any] | None = None
+    reasoning_effort: str | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     add_special_tokens: bool | None = None
@@ -47,6 +49,8 @@ class Request:
     exclude_input_in_output: bool = True
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool = False
+    logprobs: bool = False
+    top_logprobs: int = 0
     return_num_input_tokens: bool = True
     return_num_output_tokens: bool = True
 
@@ -113,6 +117,8 @@ def check_options_together(request: Request, settings: Settings) -> None:
     if request.max_tokens and request.min_tokens > request.max_tokens:
         needed = f"at most max_tokens, {request.max_tokens}"
         refuse("min_tokens", request.min_tokens, needed, "min_tokens", "max_tokens")
+    if request.top_logprobs and not request.logprobs:
+        raise RequestError("top_logprobs needs logprobs. Set that to true.", fields=["top_logprobs", "logprobs"])
     words, weights = request.embedding_bias_words, request.embedding_bias_weights
     if len(words) != len(weights) and (any(words) or any(weights)):
         raise RequestError(

@@ -8,6 +8,7 @@ from typing import Any
 from tritok.errors import RequestError, blaming, show
 from tritok.fields import BY_SPELLING, Row
 from tritok.plugins import Plugin, PluginError
+from tritok.preprocessing.allowed_tools import with_allowed_tools
 from tritok.preprocessing.defaults import read_defaults, with_defaults
 from tritok.preprocessing.messages import AcceptedMedia, read_conversation
 from tritok.preprocessing.request import Request, check_together, check_values
@@ -21,6 +22,7 @@ class Validator:
         self._accepted = accepted
         self.defaults = read_defaults(settings)
         self.editors = [plugin for plugin in plugins if plugin.defines("edit_request")]
+        self._filters_replies = any(plugin.defines("reply_filter") for plugin in plugins)
 
     def validate(self, rows: Sequence[Row]) -> list[Request]:
         with blaming("messages"):
@@ -43,7 +45,13 @@ class Validator:
         # The client chose its route, so no plugin decides whether the reply is a stream.
         request = Request.from_values(values | {"stream": stream})
         check_together(request, self._settings)
-        return request
+        if request.logprobs and self._filters_replies:
+            raise RequestError(
+                "logprobs would show the tokens that this server's reply filter changes. Leave it out.",
+                "unsupported",
+                fields=["logprobs"],
+            )
+        return with_allowed_tools(request)
 
     def _request(self, row: Row) -> Request:
         try:

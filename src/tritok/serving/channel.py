@@ -144,11 +144,13 @@ class Channel(asyncio.Protocol):
         """Whether the server allows one more call on this connection."""
         return self.usable and len(self.calls) < self._http.remote_settings.max_concurrent_streams
 
-    def open(self, path: str) -> Call:
+    def open(self, path: str, traceparent: str = "") -> Call:
         stream_id = self._http.get_next_available_stream_id()
         if stream_id > _LAST_STREAM_ID:
             self.usable = False
         headers = [(":method", "POST"), (":scheme", "http"), (":path", path), (":authority", "localhost")]
+        if traceparent:
+            headers.append(("traceparent", traceparent))
         self._http.send_headers(stream_id, [*headers, ("content-type", "application/grpc"), ("te", "trailers")])
         self.calls[stream_id] = Call(self, stream_id)
         return self.calls[stream_id]

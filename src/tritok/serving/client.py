@@ -16,6 +16,7 @@ from tritonclient.grpc import model_config_pb2, service_pb2
 
 from tritok import contract
 from tritok.errors import FAILURE_PREFIX, EngineError, NotReadyError, RequestError, TritokError, from_wire, one_line
+from tritok.serving import origin
 from tritok.serving.channel import INVALID_ARGUMENT, NOT_FOUND, UNAVAILABLE, UNKNOWN, Call, CallError, Channel
 from tritok.triton import quirks
 
@@ -37,6 +38,8 @@ class ModelInfo:
     parameters: dict[str, str]
     # Empty for a true ensemble.
     backend: str
+    # The models that a true ensemble calls.
+    steps: tuple[str, ...] = ()
 
 
 def _error_of(text: str, status: int = UNKNOWN) -> TritokError:
@@ -66,6 +69,8 @@ class Stream:
         # A request has been sent, and its last response has not come.
         self.busy = False
         self.idle_since = 0.0
+        # Triton reads the trace from a stream's headers, so a stream with one can carry no other request.
+        self.is_traced = bool(origin.current.get().traceparent)
 
     def send(self, request: Any) -> None:
         self.busy = True
@@ -117,7 +122,16 @@ class TritonClient:
             decoupled=config.model_transaction_policy.decoupled,
             parameters={key: value.string_value for key, value in config.parameters.items()},
             backend=config.backend,
+            steps=tuple(step.model_name for step in config.ensemble_scheduling.step),
         )
+
+    async def list_models(self) -> dict[str, bool]:
+        """Each model of the repository, and whether it is ready."""
+        reply = await self._ask("RepositoryIndex", service_pb2.RepositoryIndexRequest())
+        models: dict[str, bool] = {}
+        for entry in service_pb2.RepositoryIndexResponse.FromString(reply).models:
+            models[entry.name] = models.get(entry.name, False) or entry.state == "READY"
+        return models
 
     async def check_ready(self, model: str) -> None:
         reply = await self._ask("ModelReady", service_pb2.ModelReadyRequest(name=model))
@@ -126,7 +140,7 @@ class TritonClient:
 
     async def borrow_stream(self) -> Stream:
         """A stream that goes back through `return_stream`, and is never cancelled."""
-        while self._idle:
+        while self._idle and not origin.current.get().traceparent:
             stream = self._idle.pop()
             if not stream.call.error:
                 return stream
@@ -134,7 +148,7 @@ class TritonClient:
 
     def return_stream(self, stream: Stream) -> None:
         """A request that is still running on it is left to finish unheard."""
-        if stream.busy or stream.call.error:
+        if stream.busy or stream.call.error or stream.is_traced:
             stream.call.hang_up()
             return
         stream.idle_since = time.monotonic()
@@ -203,7 +217,7 @@ class TritonClient:
             channel = next((channel for channel in self._channels if channel.has_room), None)
             if channel is None:
                 channel = await self._connect()
-            return channel.open(_SERVICE + method)
+            return channel.open(_SERVICE + method, origin.current.get().traceparent)
 
     async def _connect(self) -> Channel:
         self._channels = [channel for channel in self._channels if channel.usable or channel.calls]

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
-from tritok.postprocessing.reader import Delta
+from tritok.postprocessing.call_stream import CallPart
+from tritok.postprocessing.reader import Delta, joined
 from tritok.serving.tensors import Array
 
 
@@ -22,6 +25,33 @@ class Event:
     omit: Sequence[str] = ()
     # The engine's outputs that go to the client as they are.
     extras: dict[str, Array] = field(default_factory=dict)
+    # The prompt's tokens, and the sequence's so far.
+    input_tokens: int = 0
+    output_tokens: int = 0
+    # Of the prompt's tokens, those that the engine found in its cache. None where it does not say.
+    cached_tokens: int | None = None
+
+    @property
+    def fills_a_tensor(self) -> bool:
+        """False for one that says only that the request is accepted, or that has only parts of calls."""
+        delta = self.delta
+        return bool(delta.text or delta.reasoning or delta.finish_reason or delta.logprobs or self.extras)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.fills_a_tensor and not self.delta.call_parts
+
+    def details(self) -> str:
+        """What `ensemble` has no tensor for, and the calls. See `contract.DETAILS`."""
+        delta = self.delta
+        counts = (self.input_tokens, self.output_tokens, self.cached_tokens)
+        values = {"calls": delta.tool_calls, "parts": delta.call_parts, "stop": delta.stop_string, "counts": counts}
+        return json.dumps(values)
+
+    def take_details(self, details: dict[str, Any]) -> None:
+        self.delta.tool_calls, self.delta.stop_string = details["calls"], details["stop"]
+        self.delta.call_parts = [CallPart(*part) for part in details["parts"]]
+        self.input_tokens, self.output_tokens, self.cached_tokens = details["counts"]
 
 
 Emit = Callable[[Event], None]
@@ -29,7 +59,26 @@ Emit = Callable[[Event], None]
 
 def merge(events: Sequence[Event]) -> Event:
     """One sequence's events as one. Of the extras, the latest stay."""
-    text = "".join(event.delta.text for event in events)
-    reasoning = "".join(event.delta.reasoning for event in events)
     extras = next((event.extras for event in reversed(events) if event.extras), {})
-    return replace(events[-1], delta=replace(events[-1].delta, text=text, reasoning=reasoning), extras=extras)
+    return replace(events[-1], delta=joined([event.delta for event in events]), extras=extras)
+
+
+class Tally:
+    """A request's tokens so far. Each prompt counts once, however many sequences it has."""
+
+    def __init__(self) -> None:
+        self.input_tokens = self.output_tokens = 0
+        self.cached_tokens: int | None = None
+        self._rows: set[int] = set()
+        self._cached_rows: set[int] = set()
+        self._counts: dict[tuple[int, int], int] = {}
+
+    def add(self, event: Event) -> None:
+        if event.row not in self._rows:
+            self._rows.add(event.row)
+            self.input_tokens += event.input_tokens
+        if event.cached_tokens is not None and event.row not in self._cached_rows:
+            self._cached_rows.add(event.row)
+            self.cached_tokens = (self.cached_tokens or 0) + event.cached_tokens
+        self.output_tokens += event.output_tokens - self._counts.get((event.row, event.sequence), 0)
+        self._counts[event.row, event.sequence] = event.output_tokens

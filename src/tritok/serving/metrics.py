@@ -29,6 +29,8 @@ DESCRIPTIONS = {
     "preprocessing_seconds": "Time to turn a request into ids",
     "time_to_first_token_seconds": "Time from a request's arrival to its first text",
 }
+# Those for which the gateway itself may refuse a request.
+GATEWAY_CAUSES = ("invalid", "limit", "too_long", "template", "unsupported", "unauthorized", "not_found")
 GAUGES = ("engine_requests", "engine_kv_cache_use")
 # How often a host passes on what has been counted.
 FLUSH_SECONDS = 0.1
@@ -68,7 +70,10 @@ class Metrics:
         self.add({Series("engine_calls_total", label="event", label_value=event): 1})
 
     def refused(self, error: RequestError) -> None:
-        self.add({Series("refusals_total", label="cause", label_value=error.cause): 1})
+        self.count_refusals(error.cause, 1)
+
+    def count_refusals(self, cause: str, count: int) -> None:
+        self.add({Series("refusals_total", label="cause", label_value=cause): count})
 
     @contextlib.contextmanager
     def counting_errors(self) -> Iterator[None]:

@@ -13,11 +13,11 @@ from typing import Any
 from tritok import contract
 from tritok.errors import EngineError
 from tritok.fields import Row
-from tritok.postprocessing.reader import Postprocessor
+from tritok.postprocessing.reader import Delta, Postprocessor
 from tritok.preprocessing.pipeline import Preprocessor
 from tritok.preprocessing.size import check_row_count
 from tritok.prompt import Prompt
-from tritok.serving import cost, tensors
+from tritok.serving import cost, origin, tensors
 from tritok.serving.admission import Admission
 from tritok.serving.client import TritonClient
 from tritok.serving.events import Emit, Event, merge
@@ -56,11 +56,14 @@ class Service:
             self._fast_encoder = preprocessor.tokenizer.fast_encoder
             self._fast_encoder.restarts_by_itself = False
 
-    async def serve(self, rows: Sequence[Row], emit: Emit, passed: Mapping[str, Array] | None = None) -> list[Event]:
+    async def serve(
+        self, rows: Sequence[Row], emit: Emit, passed: Mapping[str, Array] | None = None, announce: bool = False
+    ) -> list[Event]:
         """Answers one request, which has a row of fields for each prompt, and `passed` tensors for the engine.
 
         A stream's events go to `emit` as they come, but for the very last, which is returned. Otherwise one whole
         event is returned for each sequence, in order. However this ends, cancellation included, the engine is stopped.
+        With `announce`, a stream starts with an empty event for each prompt, once all are accepted.
         """
         arrived = time.monotonic()
         with self.metrics.counting_errors():
@@ -72,6 +75,9 @@ class Service:
                 for row, prompt in enumerate(prompts):
                     own = {name: array[row : row + 1] for name, array in (passed or {}).items()}
                     generations.append(await self._slot.generation(prompt, own))
+                if announce and prompts[0].stream:
+                    for row, prompt in enumerate(prompts):
+                        emit(Event(Delta(), row, 0, prompt.sequences, input_tokens=prompt.reply.num_input_tokens))
                 delivery = _Delivery(prompts, emit, self.metrics, arrived)
                 await _run_all([self._read(row, one, delivery.add) for row, one in enumerate(generations)])
                 return delivery.closing_events()
@@ -90,7 +96,8 @@ class Service:
         if self._preprocessor and cost.fits_between_tokens(rows, self._preprocessor):
             prompts = self._preprocessor.prepare(rows)
         else:
-            prompts = await _finish_even_if_cancelled(call_preprocessing(self._slot.client, rows, self._settings))
+            call = call_preprocessing(self._slot.client, rows, self._settings, self._slot.names.preprocessing)
+            prompts = await _finish_even_if_cancelled(call)
         self.metrics.prepared(prompts, time.monotonic() - started)
         return prompts
 
@@ -106,14 +113,18 @@ class Service:
                 for sequence, reader in list(readers.items()):
                     if sequence not in step.ids and not step.last:
                         continue
-                    delta = reader.feed(step.ids.get(sequence, ()))
+                    if step.prompt_scores and sequence in step.ids:
+                        reader.score_prompt(generation.prompt.ids.tolist(), step.prompt_scores)
+                    delta = reader.feed(step.ids.get(sequence, ()), step.scores)
                     if reader.ended or step.last:
                         delta = delta.followed_by(readers.pop(sequence).finish(cut=sequence in step.cut_short))
                     event = Event(delta, row, sequence, sequences, plan.omit)
+                    event.input_tokens, event.output_tokens = plan.num_input_tokens, reader.count
+                    event.cached_tokens = generation.cached_tokens
                     if sequence in step.ids:
                         # They cover all beams, so they go with the first.
                         event.extras, extras = extras, {}
-                    if delta.text or delta.reasoning or delta.finish_reason or event.extras:
+                    if not event.is_empty:
                         deliver(event)
         finally:
             self.metrics.engine_call("closed")
@@ -151,17 +162,18 @@ class _Delivery:
             self._metrics.first_text(time.monotonic() - self._arrived)
 
 
-async def call_preprocessing(client: TritonClient, rows: Sequence[Row], settings: Settings) -> list[Prompt]:
+async def call_preprocessing(client: TritonClient, rows: Sequence[Row], settings: Settings, model: str) -> list[Prompt]:
     """Has the model `preprocessing` prepare a request."""
     inputs = {contract.FIELD_NAMES[name]: array for name, array in tensors.arrays_of(rows).items()}
     if not inputs:
         # Triton takes no request without inputs, and the refusal is to be preprocessing's own.
         inputs = {contract.FIELD_NAMES["stream"]: tensors.arrays_of([{"stream": False}])["stream"]}
-    request = infer_request(contract.PREPROCESSING, inputs, [contract.PACKED_PROMPTS.name])
+    request = infer_request(model, inputs, [contract.PACKED_PROMPTS.name])
+    request.id = origin.current.get().request_id
     seconds = PREPARE_SECONDS + settings.max_media_items * settings.max_fetch_seconds
     packed = raw_outputs(await client.infer(request, seconds)).get(contract.PACKED_PROMPTS.name)
     if packed is None:
-        raise EngineError("The model preprocessing is not tritok's. Write the repository again with `tritok init`.")
+        raise EngineError(f"The model {model} is not tritok's. Write the repository again with `tritok init`.")
     return tensors.unpack_prompts(packed)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import secrets
+import asyncio
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,15 +12,23 @@ from tritok import contract
 from tritok.backends import TENSORRTLLM
 from tritok.errors import EngineError, RequestError, TritokError
 from tritok.guard.diagnose import explain
+from tritok.model_sets import USUAL, ModelSet
 from tritok.parsing import parse_boolean
+from tritok.postprocessing.scored_tokens import Score
 from tritok.prompt import Prompt
-from tritok.serving import tensors
+from tritok.serving import origin, scores, tensors
 from tritok.serving.client import ModelInfo, Stream, TritonClient
 from tritok.serving.lora import EngineAdapters, is_not_cached
 from tritok.serving.messages import add_scalar, as_type, infer_request, outputs_of, raw_outputs
 from tritok.serving.tensors import Array
 
 _RELAYED_TYPES = {tensor.name: tensors.DTYPES[tensor.type] for tensor in contract.RELAYED_OUTPUTS}
+# An option that `logprobs` may need -> the outputs that it brings.
+_SCORING_OUTPUTS = {
+    "return_log_probs": ("output_log_probs", "cum_log_probs"),
+    "return_context_logits": ("context_logits",),
+    "return_generation_logits": ("generation_logits",),
+}
 
 
 @dataclass(slots=True)
@@ -34,12 +42,18 @@ class Step:
     extras: dict[str, Array] = field(default_factory=dict)
     # The sequences that the engine says it ended for want of room.
     cut_short: Sequence[int] = ()
+    # For `logprobs`, where a step has one sequence. The prompt's come with the sequence's first step.
+    scores: Sequence[Score] = ()
+    prompt_scores: Sequence[Score] = ()
 
 
 class Slot:
-    def __init__(self, client: TritonClient, runs_our_engine: bool, lora: Sequence[str] = ()) -> None:
+    def __init__(
+        self, client: TritonClient, runs_our_engine: bool, lora: Sequence[str] = (), names: ModelSet = USUAL
+    ) -> None:
         """`lora` is the setting of that name."""
         self.client = client
+        self.names = names
         self.adapters = EngineAdapters(lora)
         self._runs_our_engine = runs_our_engine
         self._engine: ModelInfo | None = None
@@ -47,7 +61,7 @@ class Slot:
     async def generation(self, prompt: Prompt, passed: Mapping[str, Array]) -> Generation:
         """Builds a request, and sends nothing yet. `passed` are the client's own tensors for the engine."""
         if self._engine is None:
-            self._engine = await self.client.describe(contract.ENGINE)
+            self._engine = await self.client.describe(self.names.engine)
         engine = self._engine
         return Generation(self, engine, await self._takes_stop(engine), prompt, passed)
 
@@ -75,10 +89,15 @@ class Generation:
         self._slot, self._client = slot, slot.client
         self._engine, self._takes_stop = engine, takes_stop
         self._stream: Stream | None = None
-        self._relays = any(name.startswith("return_") for name in prompt.options)
+        self.cached_tokens: int | None = None
+        self._relays = any(name.startswith("return_") and name not in prompt.scoring_options for name in prompt.options)
+        self._hidden = {output for name in prompt.scoring_options for output in _SCORING_OUTPUTS.get(name, ())}
         # Unstreamed, only a stop string needs the tokens early. A beam's earlier tokens can still change.
         wants_steps = prompt.stream or (bool(prompt.reply.stop_strings) and not self._relays)
         streaming = wants_steps and engine.decoupled and "beam_width" not in prompt.options
+        if not self._hidden.isdisjoint(("context_logits", "generation_logits")):
+            # The layout of streamed logits differs by release.
+            streaming = False
 
         scalars = {**prompt.options, "input_lengths": len(prompt.ids)}
         # How many ids of the prompt the engine puts before the reply.
@@ -99,6 +118,8 @@ class Generation:
         self._streaming = streaming
         # How many ids of each sequence have come.
         self._counts: dict[int, int] = defaultdict(int)
+        # The sequences whose prompt has been scored.
+        self._scored: set[int] = set()
         self._request = self._build_request(scalars, passed)
 
     async def next_step(self) -> Step:
@@ -133,17 +154,17 @@ class Generation:
             self._stream.call.hang_up()
             self._stream = None
         weights = await self._slot.adapters.tensors(adapter, self._engine.inputs["lora_weights"])
-        self._request.MergeFrom(infer_request(contract.ENGINE, weights))
-        self._request.id = _new_id()
+        self._request.MergeFrom(infer_request(self._slot.names.engine, weights))
+        self._request.id = origin.current.get().call_id()
         return await self._receive()
 
     async def _receive(self) -> Step:
         if not self._engine.decoupled:
-            return self._read(await self._client.infer(self._request), last=True)
+            return await self._read(await self._client.infer(self._request), last=True)
         if self._stream is None:
             self._stream = await self._start()
         response = await self._stream.receive()
-        return self._read(response, last=not self._stream.busy)
+        return await self._read(response, last=not self._stream.busy)
 
     async def _start(self) -> Stream:
         if self._takes_stop:
@@ -160,11 +181,11 @@ class Generation:
                 arrays[self._spelling(name)] = tensors.engine_input(name, [self.prompt])
         for name, array in passed.items():
             arrays[name] = as_type(array, self._engine.inputs[self._spelling(name)])
-        request = infer_request(contract.ENGINE, arrays)
+        request = infer_request(self._slot.names.engine, arrays)
         for name, value in scalars.items():
             spelling = self._spelling(name)
             add_scalar(request, spelling, self._engine.inputs[spelling], value)
-        request.id = _new_id()
+        request.id = origin.current.get().call_id()
         return request
 
     def _spelling(self, name: str) -> str:
@@ -176,13 +197,13 @@ class Generation:
 
     def _stop_request(self) -> Any:
         """Triton demands the required inputs even here."""
-        request = infer_request(contract.ENGINE, {"input_ids": self.prompt.ids[None, :1]})
+        request = infer_request(self._slot.names.engine, {"input_ids": self.prompt.ids[None, :1]})
         request.id = self._request.id
         for name in ("input_lengths", "request_output_len", "stop"):
             add_scalar(request, name, self._engine.inputs[name], 1)
         return request
 
-    def _read(self, response: Any, last: bool) -> Step:
+    async def _read(self, response: Any, last: bool) -> Step:
         # This runs for every token, where numpy would cost more than decoding does.
         raw = raw_outputs(response)
         step = Step({}, last)
@@ -195,22 +216,27 @@ class Generation:
             step.ids[first_sequence + beam] = ids[start + self._echoed : start + length]
         if contract.CUT_SHORT.name in raw:
             step.cut_short = [first_sequence + beam for beam, cut in enumerate(raw[contract.CUT_SHORT.name]) if cut]
-        if self._relays:
-            for name, array in outputs_of(response).items():
-                if name in _RELAYED_TYPES:
-                    step.extras[name] = array.astype(_RELAYED_TYPES[name], copy=False)
-            if self._streaming and "output_log_probs" in step.extras:
-                self._keep_new_log_probs(step, first_sequence)
+        if contract.CACHED_TOKENS.name in raw:
+            self.cached_tokens = int.from_bytes(raw[contract.CACHED_TOKENS.name], "little")
+        if self._relays or self.prompt.reply.logprobs:
+            await self._read_arrays(step, outputs_of(response), first_sequence)
         return step
 
-    def _keep_new_log_probs(self, step: Step, sequence: int) -> None:
-        """In each response, NVIDIA's backend repeats those of all earlier tokens."""
-        values, new, earlier = step.extras["output_log_probs"], len(step.ids[sequence]), self._counts[sequence]
-        if values.shape[-1] >= earlier + new:
-            step.extras["output_log_probs"] = values[..., earlier : earlier + new]
-        self._counts[sequence] += new
-
-
-def _new_id() -> str:
-    """`stop` finds a request by its id, which must be unique among all the engine's clients."""
-    return secrets.token_hex(12)
+    async def _read_arrays(self, step: Step, outputs: dict[str, Array], sequence: int) -> None:
+        if self._streaming and "output_log_probs" in outputs:
+            # In each response, NVIDIA's backend repeats those of all earlier tokens.
+            values, new, earlier = outputs["output_log_probs"], len(step.ids[sequence]), self._counts[sequence]
+            if values.shape[-1] >= earlier + new:
+                outputs["output_log_probs"] = values[..., earlier : earlier + new]
+            self._counts[sequence] += new
+        for name, array in outputs.items():
+            if self._relays and name in _RELAYED_TYPES and name not in self._hidden:
+                step.extras[name] = array.astype(_RELAYED_TYPES[name], copy=False)
+        plan = self.prompt.reply
+        if plan.scores_prompt and sequence not in self._scored:
+            self._scored.add(sequence)
+            step.prompt_scores = await asyncio.to_thread(scores.prompt_scores, self.prompt, outputs)
+        if plan.logprobs and "generation_logits" in outputs:
+            step.scores = await asyncio.to_thread(scores.reply_scores, step.ids[sequence], outputs, plan)
+        elif plan.logprobs:
+            step.scores = scores.reply_scores(step.ids[sequence], outputs, plan)

@@ -217,6 +217,8 @@ def reply_tensors(deltas: Sequence[Delta], omit: Sequence[str] = ()) -> dict[str
     tensors = {"text_output": strings(delta.text for delta in deltas)}
     if any(delta.reasoning for delta in deltas):
         tensors["reasoning_output"] = strings(delta.reasoning for delta in deltas)
+    if any(delta.logprobs for delta in deltas):
+        tensors[contract.LOGPROBS.name] = strings(json.dumps(delta.logprobs, ensure_ascii=False) for delta in deltas)
     if deltas and deltas[0].finish_reason:
         tensors["finish_reason"] = strings(delta.finish_reason for delta in deltas)
         if any(delta.tool_calls for delta in deltas):

@@ -29,6 +29,12 @@ def is_for_serving(wanted: Collection[str]) -> bool:
 def prepared_outputs(prompts: Sequence[Prompt], wanted: Collection[str], settings: Settings) -> dict[str, Array]:
     if is_for_serving(wanted):
         return {_PACKED: tensors.pack_prompts(prompts)}
+    if any(prompt.reply.logprobs for prompt in prompts):
+        raise RequestError(
+            "logprobs needs the streaming ensemble. Use return_log_probs, or serve without --no-streaming.",
+            "unsupported",
+            fields=["logprobs"],
+        )
     needed = {name for prompt in prompts for name in tensors.needed_inputs(prompt)}
     if _PLAN in wanted and _PACKED not in wanted:
         _check_true_ensemble(prompts, needed, wanted, settings)

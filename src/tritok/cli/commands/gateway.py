@@ -8,6 +8,7 @@ import signal
 import sys
 from importlib.util import find_spec
 
+from tritok import access_log
 from tritok.cli.options import Subcommands, add_command, positive
 from tritok.errors import TritokError
 from tritok.settings import MIB
@@ -19,7 +20,7 @@ _KEEP_ALIVE_SECONDS = 75
 
 
 def register(subcommands: Subcommands) -> None:
-    parser = add_command(subcommands, "gateway", "serve OpenAI's API in front of a running Triton", run)
+    parser = add_command(subcommands, "gateway", "serve OpenAI's and Anthropic's APIs in front of a running Triton", run)
     parser.add_argument(
         "--url",
         metavar="HOST:PORT",
@@ -35,12 +36,7 @@ def register(subcommands: Subcommands) -> None:
         default=os.environ.get("TRITOK_API_KEY", ""),
         help="the key that clients must send (or set TRITOK_API_KEY)",
     )
-    parser.add_argument(
-        "--served-model-name",
-        metavar="NAME",
-        default=os.environ.get("TRITOK_SERVED_MODEL_NAME", ""),
-        help="the model's name in replies, if not the checkpoint's (or set TRITOK_SERVED_MODEL_NAME)",
-    )
+    add_shared_options(parser)
     parser.add_argument(
         "--max-body-bytes",
         metavar="N",
@@ -48,6 +44,53 @@ def register(subcommands: Subcommands) -> None:
         default=os.environ.get("TRITOK_MAX_BODY_BYTES") or 48 * MIB,
         help="the largest request (default: 48 MiB; or set TRITOK_MAX_BODY_BYTES)",
     )
+
+
+def add_shared_options(parser: argparse.ArgumentParser) -> None:
+    """Those that `serve` has too."""
+    parser.add_argument(
+        "--served-model-name",
+        metavar="NAME",
+        default=os.environ.get("TRITOK_SERVED_MODEL_NAME", ""),
+        help="the model's name on the gateway, if not the checkpoint's (or set TRITOK_SERVED_MODEL_NAME)",
+    )
+    parser.add_argument(
+        "--allowed-origins",
+        metavar="ORIGINS",
+        type=_origins,
+        default=os.environ.get("TRITOK_ALLOWED_ORIGINS", ""),
+        help="comma-separated origins whose web pages may call the gateway, or * (or set TRITOK_ALLOWED_ORIGINS)",
+    )
+    parser.add_argument(
+        "--access-log",
+        metavar="{" + ",".join(access_log.FORMS) + "}",
+        type=_log_form,
+        default=os.environ.get(access_log.VARIABLE) or "text",
+        help=f"the form of the line for each request, on standard error (default: text; or set {access_log.VARIABLE})",
+    )
+
+
+def shared_options(options: argparse.Namespace) -> list[str]:
+    return [
+        f"--served-model-name={options.served_model_name}",
+        f"--allowed-origins={','.join(options.allowed_origins)}",
+        f"--access-log={options.access_log}",
+    ]
+
+
+def _log_form(text: str) -> str:
+    """argparse would not check a default against `choices`."""
+    if text not in access_log.FORMS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(access_log.FORMS)}")
+    return text
+
+
+def _origins(text: str) -> list[str]:
+    origins = [origin.rstrip("/").lower() for origin in text.replace(",", " ").split()]
+    for origin in origins:
+        if not re.fullmatch(r"\*|[a-z][a-z+.-]*://[^/\"'*]+", origin):
+            raise argparse.ArgumentTypeError(f"{origin!r} is no origin, such as https://example.org:8443")
+    return origins
 
 
 def _address(text: str) -> str:
@@ -66,12 +109,14 @@ def run(options: argparse.Namespace) -> None:
     import uvicorn
 
     from tritok.gateway.app import make_app
+    from tritok.gateway.layers import with_outer_layers
     from tritok.triton.server.launcher import Endpoints, check_ports
 
     # Triton's models have said all that there is to say about the checkpoint.
     logging.getLogger("tritok.checkpoint").setLevel(logging.ERROR)
     check_ports(options.host, {"--port": options.port})
     app = make_app(options.url, options.api_key.strip(), options.served_model_name, options.max_body_bytes)
+    app = with_outer_layers(app, options.allowed_origins, access_log.AccessLog(options.access_log))
     log.info(
         "The gateway is at http://%s/v1, for Triton at %s.", Endpoints(options.host).address(options.port), options.url
     )

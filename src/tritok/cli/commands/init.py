@@ -17,6 +17,7 @@ def register(subcommands: Subcommands) -> None:
     parser = add_command(subcommands, "init", "write a Triton model repository", run)
     parser.add_argument("model", metavar="MODEL", nargs="?", help=MODEL_HELP)
     parser.add_argument("-o", "--output", metavar="DIR", type=Path, required=True, help="where to write it")
+    parser.add_argument("--name", default="", help="write NAME_ensemble and so on, beside the repository's others")
     parser.add_argument("--force", action="store_true", help="replace models that are already there")
     parser.add_argument("--image", metavar="TAG", help=IMAGE_HELP)
     add_settings(parser)
@@ -25,12 +26,14 @@ def register(subcommands: Subcommands) -> None:
 def run(options: argparse.Namespace) -> None:
     from tritok.guard.runtime import find_runtime
     from tritok.guard.verdict import Guard
+    from tritok.model_sets import named_set
     from tritok.triton.repository.deployment import deployment_files, resolve
     from tritok.triton.repository.writer import write_repository
 
     apply_image(options)
+    names = named_set(options.name)
     settings = resolve(settings_of(options), serving=False)
-    write_repository(options.output, deployment_files(settings, options.output), options.force)
+    write_repository(options.output, deployment_files(settings, options.output, names), options.force, names)
     guard = Guard(find_runtime(settings.runtime_version))
     guard.check_repository(options.output)
     for finding in guard.findings:

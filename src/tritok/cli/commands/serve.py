@@ -8,11 +8,15 @@ import shlex
 import signal
 import sys
 import tempfile
+from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tritok import access_log
 from tritok.cli.commands.check import IMAGE_HELP, apply_image
+from tritok.cli.commands.gateway import add_shared_options, shared_options
 from tritok.cli.options import (
     MODEL_HELP,
     Subcommands,
@@ -45,6 +49,7 @@ def register(subcommands: Subcommands) -> None:
         parser.add_argument(f"--{name}-port", metavar="PORT", type=port, default=default, help="default: %(default)s")
     parser.add_argument("--openai-port", metavar="PORT", type=port, help="also run the OpenAI gateway")
     parser.add_argument("--api-key", help="the key that the gateway demands (or set TRITOK_API_KEY)")
+    add_shared_options(parser)
     parser.add_argument(
         "--drain-seconds",
         metavar="N",
@@ -88,12 +93,14 @@ def run(options: argparse.Namespace) -> None:
         command = server.command(repository, options.triton_arg, _guard(options, repository))
         with server:
             log.info("Starting Triton and loading the models.")
-            server.start(command)
             models, _ = read_models(repository)
+            server.engine_log.sets_window = sum(model.runs_tensorrt_llm for model in models.values()) == 1
+            os.environ[access_log.VARIABLE] = options.access_log
+            server.start(command)
             if not server.wait_until_ready(endpoints.http_port, "/v2/health/ready"):
                 return
             if _prove(server, endpoints, models, options) and _gateway(server, endpoints, options):
-                print(_welcome(endpoints, repository, options.openai_port), flush=True)
+                print(_welcome(endpoints, models, options.openai_port), flush=True)
                 _supervise(server, endpoints, models, options)
 
 
@@ -119,6 +126,7 @@ def _guard(options: argparse.Namespace, repository: Path) -> dict[str, int]:
     from tritok import contract
     from tritok.guard import verdict
     from tritok.guard.runtime import find_runtime
+    from tritok.model_sets import role_of, set_of
 
     runtime = find_runtime(options.runtime_version or "")
     if not runtime.installed and runtime.version and (here := find_runtime().version):
@@ -128,8 +136,10 @@ def _guard(options: argparse.Namespace, repository: Path) -> dict[str, int]:
     if options.skip_version_check:
         os.environ[verdict.SKIP_VARIABLE] = "1"
     chosen = {argument.removeprefix("--load-model=") for argument in options.triton_arg} - {*options.triton_arg}
-    if contract.ENSEMBLE in chosen:
-        chosen.update(contract.MODELS)
+    existing = [path.name for path in repository.iterdir()]
+    for name in list(chosen):
+        if role_of(name) == contract.ENSEMBLE:
+            chosen.update(set_of(name, existing).by_role.values())
     checks = verdict.Guard(runtime)
     checks.check_repository(repository, () if "*" in chosen else chosen)
     checks.enforce(bool(options.skip_version_check))
@@ -137,35 +147,41 @@ def _guard(options: argparse.Namespace, repository: Path) -> dict[str, int]:
 
 
 def _prove(server: Server, endpoints: Endpoints, models: dict[str, ModelFolder], options: argparse.Namespace) -> bool:
-    """Raises if the first generation fails, unless that is overridden. False if a signal came first."""
+    """Raises if a first generation fails, unless that is overridden. False if a signal came first."""
+    from tritok.guard.siblings import served_sets
     from tritok.guard.verdict import skipped_by_environment
     from tritok.triton.server import proof
 
     http = endpoints.port(endpoints.http_port)
-    failure = server.while_watching(lambda: proof.first_failure(http, models, options.stall_seconds))
+    is_waived = skipped_by_environment() or any(model.is_on("skip_version_check") for model in models.values())
     for warning in server.engine_log.warnings():
         log.warning("warning: %s", warning)
-    if failure:
-        is_waived = skipped_by_environment() or any(model.is_on("skip_version_check") for model in models.values())
-        if proof.is_ours(models) and not is_waived:
+    for names in served_sets(models):
+        failure = server.while_watching(partial(proof.first_failure, http, models, names, options.stall_seconds))
+        if failure is None:
+            return False
+        if failure and proof.is_ours(models, names) and not is_waived:
             raise TritokError(f"{failure}\n  To go on regardless, pass --skip-version-check.")
-        log.warning("WARNING: %s Other requests are likely to fail too.", failure)
-    return failure is not None
+        if failure:
+            log.warning("WARNING: %s Other requests are likely to fail too.", failure)
+    return True
 
 
 def _supervise(
     server: Server, endpoints: Endpoints, models: dict[str, ModelFolder], options: argparse.Namespace
 ) -> None:
+    from tritok.model_sets import set_of
     from tritok.triton.server import proof
     from tritok.triton.server.engine_watch import EngineWatch
 
     http, metrics = endpoints.port(endpoints.http_port), endpoints.port(endpoints.metrics_port)
-    watch = EngineWatch(http, metrics, proof.beam_width(models))
-    # On a CPU, one step of another backend can take any time.
-    if any(model.runs_tensorrt_llm for model in models.values()):
-        server.supervise(watch, options.stall_seconds)
-    else:
-        server.supervise(watch)
+    watches = []
+    for model in models.values():
+        # On a CPU, one step of another backend can take any time.
+        if model.runs_tensorrt_llm:
+            names = replace(set_of(model.name, models), engine=model.name)
+            watches.append(EngineWatch(http, metrics, names, proof.beam_width(models, names)))
+    server.supervise(watches, options.stall_seconds)
 
 
 def _gateway(server: Server, endpoints: Endpoints, options: argparse.Namespace) -> bool:
@@ -175,23 +191,26 @@ def _gateway(server: Server, endpoints: Endpoints, options: argparse.Namespace) 
     if options.api_key:
         os.environ["TRITOK_API_KEY"] = options.api_key
     command = [sys.executable, "-m", "tritok", "gateway", "--url", endpoints.address(endpoints.grpc_port)]
+    command += shared_options(options)
     server.start_companion([*command, "--host", endpoints.host, "--port", str(options.openai_port)])
     return server.wait_until_ready(options.openai_port, "/health")
 
 
-def _welcome(endpoints: Endpoints, repository: Path, openai_port: int | None) -> str:
-    from tritok.guard.repository import read_models
+def _welcome(endpoints: Endpoints, models: dict[str, ModelFolder], openai_port: int | None) -> str:
+    from tritok.guard.siblings import served_sets
+    from tritok.model_sets import USUAL
 
+    names = next(iter(served_sets(models)), USUAL)
     body: dict[str, object] = {"text_input": "The capital of France is", "max_tokens": 20}
-    models, _ = read_models(repository, ["preprocessing"])
-    if any(model.is_ours and _has_chat(model.stored()) for model in models.values()):
+    first = models.get(names.preprocessing)
+    if first and first.is_ours and _has_chat(first.stored()):
         question = [{"role": "user", "content": "What is the capital of France?"}]
         body = {"messages": json.dumps(question), "max_tokens": 50}
     http, grpc, metrics = map(endpoints.address, (endpoints.http_port, endpoints.grpc_port, endpoints.metrics_port))
     openai = f", OpenAI http://{endpoints.address(openai_port)}/v1" if openai_port else ""
     return (
         f"Ready: HTTP {http}, gRPC {grpc}, metrics {metrics}{openai}. Try:\n"
-        f"  curl {http}/v2/models/ensemble/generate -d {shlex.quote(json.dumps(body))}"
+        f"  curl {http}/v2/models/{names.ensemble}/generate -d {shlex.quote(json.dumps(body))}"
     )
 
 

@@ -10,12 +10,14 @@ import numpy as np
 import torch
 import transformers
 
+from tritok import contract
 from tritok.backends import TRANSFORMERS
 from tritok.checkpoint.files import Folder
 from tritok.checkpoint.modality import find_modality
 from tritok.engines.hf.adapters import Adapters
 from tritok.engines.hf.logits import Bias, Guide, Guides, Penalties
 from tritok.engines.hf.round_robin import RoundRobin
+from tritok.engines.hf.scores import Scores
 from tritok.engines.job import SAMPLING_OPTIONS, Array, Chunk, Job, Sink, adapter_of
 from tritok.engines.media import model_inputs
 from tritok.errors import CheckpointError, RequestError, one_line
@@ -25,6 +27,8 @@ from tritok.settings import MIB, Settings
 # Sequences that advance together. Each holds a KV cache; further ones wait.
 _MOST_RUNNING = 32
 _MOST_LOGITS_BYTES = 512 * MIB
+# These never leave the process.
+_MOST_SCORED_LOGITS_BYTES = 4096 * MIB
 # Options that `generate` takes as they are when it samples: the engine's name, and that of `generate`.
 _SAMPLING_ARGUMENTS = {
     "runtime_top_k": "top_k",
@@ -76,11 +80,12 @@ class TransformersBackend:
         if self.encoder_decoder:
             self.honours |= {"decoder_input_ids"}
         else:
-            self.honours |= {"return_context_logits"}
+            self.honours |= {"return_context_logits", contract.SCORE_PROMPT.name}
         if find_modality(Folder(folder)):
             self.honours |= {"multimodal_data"}
         self.adapters = Adapters(model, settings.lora)
-        self.honours |= {"lora_name"}
+        # No request reuses the cache of another, so a salt has nothing to keep apart.
+        self.honours |= {"lora_name", "cache_salt", contract.TOP_COUNT.name}
         self.round_robin = RoundRobin(model)
         self.guides = Guides(folder, self.vocab_size, settings.trust_remote_code)
         # The latest step's logits, before any processor. Whoever has the turn owns them.
@@ -98,8 +103,12 @@ class TransformersBackend:
         ):
             if name in job.options and (size := 4 * tokens * job.sequences * self.vocab_size) > _MOST_LOGITS_BYTES:
                 raise RequestError(f"{name} would return {size} bytes, over the limit of {_MOST_LOGITS_BYTES}.")
-        if job.beam_width > 1 and "return_generation_logits" in job.options:
-            raise RequestError("The transformers backend cannot honour return_generation_logits with beam_width.")
+        most = _MOST_SCORED_LOGITS_BYTES // (4 * self.vocab_size)
+        if contract.SCORE_PROMPT.name in job.options and len(job.ids) > most:
+            raise RequestError(f"The prompt has {len(job.ids)} tokens, and logprobs can be given for {most}.", "limit")
+        for name in ("return_generation_logits", contract.TOP_COUNT.name):
+            if job.beam_width > 1 and name in job.options:
+                raise RequestError(f"The transformers backend cannot honour {name} with beam_width.")
         for sequence in range(job.separate_sequences):
             self._pool.submit(_Generation(self, job, sink, sequence).run)
 
@@ -115,7 +124,8 @@ class _Generation:
         self._start = len(job.options.get("decoder_input_ids", [0])) if backend.encoder_decoder else len(job.ids)
         self._adapter = adapter_of(job, backend.adapters.names)
         self._output: list[int] = []
-        self._log_probs: list[float] = []
+        self._top_count = job.options.get(contract.TOP_COUNT.name, 0)
+        self._scores = Scores(self._top_count)
         self._logits: list[Array] = []
         self._sent = 0
         self._ended = False
@@ -138,6 +148,11 @@ class _Generation:
         inputs = self._inputs()
         if "return_context_logits" in job.options:
             self._extras["context_logits"] = model(**inputs).logits[0].float().cpu().numpy()
+        if contract.SCORE_PROMPT.name in job.options:
+            scores = Scores(self._top_count)
+            scores.add(model(**inputs).logits[0, :-1], job.ids[1:].tolist())
+            self._extras["prompt_log_probs"], top = scores.take("prompt_")
+            self._extras |= top
         result = model.generate(
             **inputs,
             **self._arguments(),
@@ -218,7 +233,7 @@ class _Generation:
             return True
         self._output.append(token)
         if "return_log_probs" in job.options:
-            self._log_probs.append(float(self._backend.logits[0].float().log_softmax(-1)[token]))
+            self._scores.add(self._backend.logits, [token])
         if "return_generation_logits" in job.options:
             self._logits.append(self._backend.logits[0].float().cpu().numpy())
         if len(self._output) >= job.max_tokens or job.hits_stop_word(self._output):
@@ -230,8 +245,9 @@ class _Generation:
     def _unsent(self) -> Chunk:
         chunk = Chunk([self._output[self._sent :]], self._sequence, self._extras)
         if "return_log_probs" in self._job.options:
-            chunk.extras["output_log_probs"] = np.array([self._log_probs[self._sent :]], dtype=np.float32)
-            chunk.extras["cum_log_probs"] = np.array([sum(self._log_probs)], dtype=np.float32)
+            values, top = self._scores.take()
+            total = np.array([self._scores.total], dtype=np.float32)
+            chunk.extras.update(top, output_log_probs=values[None], cum_log_probs=total)
         if "return_generation_logits" in self._job.options:
             logits = np.array(self._logits, dtype=np.float32)
             chunk.extras["generation_logits"] = logits.reshape(1, len(self._logits), self._backend.vocab_size)

@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from tritok import contract
 from tritok.backends import LLMAPI
 from tritok.checkpoint.adapters import read_adapters
 from tritok.checkpoint.model import Checkpoint
@@ -70,6 +71,8 @@ class LlmApiBackend:
         keywords = {}
         if adapter := adapter_of(job, self._adapters):
             keywords["lora_request"] = self._adapters[adapter]
+        if "cache_salt" in job.options:
+            keywords["cache_salt"] = job.options["cache_salt"]
         inputs = request.prompt_inputs(job, self._as_text)
         # Each sequence is its own request: LLM refuses several greedy ones, and cannot abort one of several.
         sampling = [self._sampling(job, number, "prompt" in inputs) for number in range(job.separate_sequences)]
@@ -90,7 +93,8 @@ class LlmApiBackend:
         self._llm.shutdown()
 
     def _honoured(self, arguments: dict[str, Any]) -> frozenset[str]:
-        names = SAMPLING_OPTIONS.union(request.PLAIN_FIELDS, ["return_log_probs", "lora_name"])
+        names = SAMPLING_OPTIONS.union(request.PLAIN_FIELDS, ["return_log_probs", "lora_name", "cache_salt"])
+        names |= {contract.TOP_COUNT.name}
         if arguments.get("guided_decoding_backend"):
             names |= {"guided_decoding_guide_type", "guided_decoding_guide"}
         # LLM runs the media processor again, which takes its tokenizer.

@@ -25,6 +25,10 @@ class Sequence:
             count = job.sequences
         self._beams: list[list[int]] = [[] for _ in range(count)]
         self._log_probs: list[list[float]] = [[] for _ in range(count)]
+        self._top_count = job.options.get(contract.TOP_COUNT.name, 0)
+        # The likeliest ids in each place of the first beam, with their log-probabilities.
+        self._top: list[list[tuple[int, float]]] = []
+        self._cached_tokens: int | None = None
         self._cut_short = [False] * count
         self._sent = 0
 
@@ -32,18 +36,21 @@ class Sequence:
         if not self.incremental:
             await result.aresult()
             on_progress()
-            self._take(result.outputs)
+            self._take(result)
         else:
             async for step in result:
                 on_progress()
-                if self._take(step.outputs) or self.sink.cancelled():
+                if self._take(step) or self.sink.cancelled():
                     return
                 if self._job.streaming and len(self._beams[0]) > self._sent:
                     self.send(last=False)
         self.engine_done = True
 
-    def _take(self, outputs: list[Any]) -> bool:
+    def _take(self, result: Any) -> bool:
         """Appends the new tokens. True when the sequence has ended."""
+        outputs = result.outputs
+        if not self._sent:
+            self._cached_tokens = getattr(result, "cached_tokens", None)
         self.engine_done = all(output.finish_reason for output in outputs)
         stopped = False
         for beam, output in enumerate(outputs[: len(self._beams)]):
@@ -62,6 +69,8 @@ class Sequence:
                 return True
             if "return_log_probs" in self._job.options:
                 self._log_probs[beam].append(_log_prob(output, len(ids), token))
+            if self._top_count and beam == 0:
+                self._top.append(_likeliest(output.logprobs[len(ids)], self._top_count))
             ids.append(token)
             if self._job.hits_stop_word(ids):
                 return True
@@ -75,9 +84,21 @@ class Sequence:
             padded = [values[start:] + [0.0] * (width - len(values)) for values in self._log_probs]
             chunk.extras["output_log_probs"] = np.array(padded, dtype=np.float32)
             chunk.extras["cum_log_probs"] = np.array([sum(values) for values in self._log_probs], dtype=np.float32)
+        if self._top_count:
+            top = np.array(self._top[start:], dtype=np.float64).reshape(-1, self._top_count, 2)
+            chunk.extras["top_log_prob_ids"] = top[..., 0].astype(np.int32)
+            chunk.extras["top_log_probs"] = top[..., 1].astype(np.float32)
+        if self._cached_tokens is not None and not start:
+            chunk.extras[contract.CACHED_TOKENS.name] = np.array([self._cached_tokens], dtype=np.int32)
         if any(self._cut_short):
             chunk.extras[contract.CUT_SHORT.name] = np.array(self._cut_short)
         self.sink.send(chunk, last)
+
+
+def _likeliest(entry: dict[int, Any], count: int) -> list[tuple[int, float]]:
+    """An entry may also hold the token that was chosen, however unlikely."""
+    pairs = sorted(((token, float(value.logprob)) for token, value in entry.items()), key=lambda pair: -pair[1])
+    return (pairs + [(-1, 0.0)] * count)[:count]
 
 
 def _log_prob(output: Any, position: int, token: int) -> float:

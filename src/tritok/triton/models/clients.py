@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tritok.access_log import Entry
 from tritok.errors import RequestError
 from tritok.serving import tensors
-from tritok.serving.events import Event, merge
+from tritok.serving.events import Event, Tally, merge
+from tritok.serving.origin import Origin
 from tritok.serving.tensors import Array
 from tritok.triton.models.responses import Responder
 
@@ -26,11 +28,33 @@ class Client:
     """One request to `ensemble`."""
 
     responder: Responder
+    entry: Entry
+    origin: Origin = field(default_factory=Origin)
+    # Whether it is another of tritok's processes, and whether that has asked for `contract.DETAILS`.
+    is_ours: bool = False
+    wants_details: bool = False
     prompts: int = 1
     task: asyncio.Task[None] | None = None
     # A stream's events that have not been sent yet.
     pending: list[Event] = field(default_factory=list)
     polled_at: float = field(default_factory=time.monotonic)
+    tally: Tally = field(default_factory=Tally)
+
+    def note(self, events: Sequence[Event]) -> None:
+        for event in events:
+            self.tally.add(event)
+        self.entry.note_token()
+        self.entry.input_tokens, self.entry.output_tokens = self.tally.input_tokens, self.tally.output_tokens
+
+    def note_reply(self, closing: Sequence[Event]) -> None:
+        self.note(closing)
+        self.entry.status, self.entry.cause = 200, closing[-1].delta.finish_reason
+
+    def fail(self, error: BaseException) -> None:
+        self.entry.status, self.entry.cause = 500, "error"
+        if isinstance(error, RequestError):
+            self.entry.status, self.entry.cause = 400, error.cause
+        self.responder.fail(error)
 
 
 class Clients:
@@ -44,6 +68,9 @@ class Clients:
         self._with_pending: list[Client] = []
 
     def emit(self, client: Client, event: Event) -> None:
+        client.note([event])
+        if not event.fills_a_tensor and not client.wants_details:
+            return
         if not self._with_pending:
             asyncio.get_running_loop().call_soon(self._flush)
         if not client.pending:
@@ -51,18 +78,20 @@ class Clients:
         client.pending.append(event)
 
     def finish_stream(self, client: Client, closing: Sequence[Event]) -> None:
+        client.note_reply(closing)
         *earlier, last = _merged([*client.pending, *closing])
         client.pending = earlier
         self._send_pending(client)
         client.responder.finish(_streamed_outputs(client, last))
 
     def finish_whole(self, client: Client, events: Sequence[Event]) -> None:
+        client.note_reply(events)
         client.responder.finish(_whole_outputs(client, events))
 
     def fail(self, client: Client, error: BaseException) -> None:
         """The text so far goes first."""
         self._send_pending(client)
-        client.responder.fail(error)
+        client.fail(error)
 
     def poll_quiet_clients(self) -> None:
         for client in list(self.open):
@@ -80,7 +109,7 @@ class Clients:
             for event in _merged(events):
                 client.responder.send(_streamed_outputs(client, event))
         except Exception as error:
-            client.responder.fail(error)
+            client.fail(error)
 
     def _drop_if_gone(self, client: Client, interval: float) -> None:
         """Ends the work for a client that has left, or that could not be sent a response."""
@@ -105,6 +134,8 @@ def _merged(events: Sequence[Event]) -> list[Event]:
 
 def _streamed_outputs(client: Client, event: Event) -> dict[str, Array]:
     outputs = tensors.reply_tensors([event.delta], event.omit) | event.extras
+    if client.wants_details:
+        outputs["tool_calls"] = tensors.strings([event.details()])
     if client.prompts > 1:
         outputs["batch_index"] = np.array([[event.row]], dtype=np.int32)
     if event.sequences > 1:
@@ -114,6 +145,8 @@ def _streamed_outputs(client: Client, event: Event) -> dict[str, Array]:
 
 def _whole_outputs(client: Client, events: Sequence[Event]) -> dict[str, Array]:
     outputs = tensors.reply_tensors([event.delta for event in events], events[0].omit)
+    if client.wants_details:
+        outputs["tool_calls"] = tensors.strings(event.details() for event in events)
     extras: list[list[dict[str, Array]]] = [[] for _ in range(client.prompts)]
     for event in events:
         if event.extras:

@@ -19,10 +19,13 @@ from tritok.checkpoint.model import Checkpoint
 from tritok.errors import LOG_PREFIX, RequestError, TritokError
 from tritok.fields import HINTS
 from tritok.guard.repository import ModelFolder, read_models
+from tritok.guard.siblings import check_siblings
 from tritok.memory import settle_after_loading
+from tritok.model_sets import ModelSet, set_of
 from tritok.plugins import load_plugins
 from tritok.postprocessing.reader import Postprocessor
 from tritok.processor import Processor
+from tritok.serving.origin import Origin
 from tritok.serving.tensors import Array, check_undeclared
 from tritok.settings import Settings
 from tritok.triton.repository.deployment import check_at_load
@@ -49,15 +52,28 @@ class Model:
     decoupled: bool
 
     @cached_property
+    def names(self) -> ModelSet:
+        return set_of(self.name, {path.parent.name for path in self.repository.glob("*/config.pbtxt")})
+
+    @cached_property
     def siblings(self) -> dict[str, ModelFolder]:
-        """The repository's models that have tritok's names."""
-        models, _ = read_models(self.repository, contract.MODELS)
+        """The models of its set, itself included, by their own names."""
+        models, _ = read_models(self.repository, [self.name, *self.names.by_role.values()])
         return models
 
     def is_edited(self, sibling: str) -> bool:
         """Whether a model of this repository may do something else than tritok's code would with our parameters."""
         folder = self.siblings.get(sibling)
         return folder is None or not folder.runs_our_adapter_unchanged() or folder.stored() != self.parameters
+
+    def refuse_strangers(self) -> None:
+        """No flag overrides this, since the replies would be another model's."""
+        for name in {self.name, self.names.ensemble} & self.siblings.keys():
+            ensemble = self.siblings[name]
+            # A true ensemble has no code of its own that could refuse.
+            if name == self.name or (ensemble.steps() and self.names.label and self.name == self.names.preprocessing):
+                for finding in check_siblings(ensemble, self.siblings):
+                    raise TritokError(str(finding))
 
     def load_processor(self) -> Processor:
         processor = Processor(self.settings, self.repository)
@@ -87,7 +103,9 @@ def loading(args: Mapping[str, str]) -> Iterator[Model]:
     decoupled = bool(config.get("model_transaction_policy", {}).get("decoupled"))
     try:
         settings = Settings.from_parameters(parameters)
-        yield Model(args["model_name"], Path(args["model_repository"]).parent, settings, parameters, decoupled)
+        model = Model(args["model_name"], Path(args["model_repository"]).parent, settings, parameters, decoupled)
+        model.refuse_strangers()
+        yield model
     except TritokError as error:
         raise pb_utils.TritonModelException(str(error)) from None
     settle_after_loading()
@@ -95,6 +113,12 @@ def loading(args: Mapping[str, str]) -> Iterator[Model]:
 
 def inputs_of(request: Any) -> dict[str, Array]:
     return {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+
+
+def origin_of(request: Any) -> Origin:
+    """Triton has a context for the request only while it traces with OpenTelemetry."""
+    context = json.loads(request.trace().get_context() or "{}")
+    return Origin.from_client(request.request_id(), context.get("traceparent", ""))
 
 
 def parameters_of(request: Any) -> dict[str, Any]:
@@ -113,6 +137,6 @@ def check_parameters(parameters: Mapping[str, Any]) -> None:
     for key, value in parameters.items():
         if key in contract.ENSEMBLE_INPUT_NAMES:
             check_undeclared(key, value)
-        elif not key.startswith("triton_") and key not in (contract.WIRE_ERRORS, contract.IDENTIFY):
+        elif not key.startswith("triton_") and key not in contract.OWN_PARAMETERS:
             unknown.append(key)
     check_unknown_keys(unknown, contract.ENSEMBLE_INPUT_NAMES, HINTS)

@@ -11,10 +11,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tritok import contract
+from tritok import access_log, contract
 from tritok.errors import EngineError, RequestError
 from tritok.processor import Processor
-from tritok.serving import tensors
+from tritok.serving import origin, tensors
 from tritok.serving.admission import Admission
 from tritok.serving.metrics import FLUSH_SECONDS
 from tritok.serving.service import Service, repeat
@@ -41,7 +41,10 @@ class TritonPythonModel:
             self._server = OwnServer(model)
             self._shared: SharedFolder | None = None
             self._service = self._load_service(model)
+            self._name = model.name
             self._clients = Clients()
+            # `serve` sets this variable. A Triton that is started by hand logs no request unless it is set too.
+            self._access_log = access_log.AccessLog(os.environ.get(access_log.VARIABLE) or "off", access_log.MARK)
             self._publisher = Publisher(model.name, self._service.metrics.take)
             self._service.metrics.on_add = self._publisher.publish_if_quiet
             self._loop = asyncio.new_event_loop()
@@ -51,19 +54,21 @@ class TritonPythonModel:
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            responder = Responder(request)
+            client = Client(Responder(request), access_log.Entry("", "generate", self._name))
             try:
-                self._take(request, responder)
+                self._take(request, client)
             except Exception as error:
                 if isinstance(error, RequestError):
                     self._service.metrics.refused(error)
-                responder.fail(error)
+                client.fail(error)
+                self._log(client)
 
     def finalize(self) -> None:
         asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._publisher.close()
+        self._access_log.close()
         self._service.admission.close()
         if self._shared:
             self._shared.remove()
@@ -71,12 +76,12 @@ class TritonPythonModel:
     def _load_service(self, model: common.Model) -> Service:
         # An edited `preprocessing` must see every request. `ensemble_unary` saves a tokenizer's memory.
         processor, preprocessor = None, None
-        if model.decoupled and not model.is_edited(contract.PREPROCESSING):
+        if model.decoupled and not model.is_edited(model.names.preprocessing):
             processor = model.load_processor()
             preprocessor, postprocessor = processor.preprocessor, processor.postprocessor
         else:
             postprocessor = model.postprocessor_for(model.load_checkpoint())
-        engine = model.siblings.get(contract.ENGINE)
+        engine = model.siblings.get(model.names.engine)
         runs_our_engine = engine is not None and engine.imports_our_adapter()
         admission = Admission(model.settings.max_requests)
         if model.decoupled:
@@ -85,14 +90,14 @@ class TritonPythonModel:
                 admission = Admission(model.settings.max_requests, self._shared.in_flight)
             except OSError as error:
                 log.info("A gateway will go through ensemble, which has no temporary folder to share (%s).", error)
-        slot = Slot(self._server.client, runs_our_engine, model.settings.lora)
+        slot = Slot(self._server.client, runs_our_engine, model.settings.lora, model.names)
         return Service(model.settings, slot, admission, postprocessor, preprocessor)
 
     def _share(self, model: common.Model, processor: Processor | None, runs_our_engine: bool) -> SharedFolder:
         facts = Facts(
             repository=str(model.repository.absolute()),
             parameters=model.parameters,
-            edited=[name for name in (contract.PREPROCESSING, model.name) if model.is_edited(name)],
+            edited=[name for name in (model.names.preprocessing, model.name) if model.is_edited(name)],
             fingerprint=fingerprint(processor) if processor else "",
             runs_our_engine=runs_our_engine,
             fault_file=self._fault_file,
@@ -102,12 +107,15 @@ class TritonPythonModel:
             return SharedFolder.create(facts, Path(self._fault_file).parent)
         return SharedFolder.create(facts)
 
-    def _take(self, request: Any, responder: Responder) -> None:
+    def _take(self, request: Any, client: Client) -> None:
         """Reads a request on Triton's thread, and hands it to the loop."""
+        client.origin = common.origin_of(request)
         parameters = common.parameters_of(request)
+        client.is_ours = contract.WIRE_ERRORS in parameters
+        client.wants_details = contract.DETAILS in parameters
         if contract.IDENTIFY in parameters:
             identity = Identity(self._server.name, str(self._shared.path) if self._shared else "")
-            responder.finish({"text_output": tensors.strings([identity.to_json()])})
+            client.responder.finish({"text_output": tensors.strings([identity.to_json()])})
             return
         common.check_parameters(parameters)
         inputs = common.inputs_of(request)
@@ -115,17 +123,29 @@ class TritonPythonModel:
         rows = tensors.rows_of(inputs)
         if not self._decoupled and any(row.get("stream") for row in rows):
             raise RequestError("ensemble_unary cannot stream. Send stream to the model ensemble.", "unsupported")
-        self._loop.call_soon_threadsafe(self._start, Client(responder, len(rows)), rows, passed)
+        client.prompts = len(rows)
+        self._loop.call_soon_threadsafe(self._start, client, rows, passed)
 
     def _start(self, client: Client, rows: list[dict[str, Any]], passed: dict[str, Array]) -> None:
         self._clients.open.add(client)
         client.task = self._loop.create_task(self._serve(client, rows, passed))
-        client.task.add_done_callback(lambda _: self._clients.open.discard(client))
+        client.task.add_done_callback(lambda _: self._end(client))
+
+    def _end(self, client: Client) -> None:
+        self._clients.open.discard(client)
+        self._log(client)
+
+    def _log(self, client: Client) -> None:
+        # A gateway logs its own requests.
+        if not client.is_ours:
+            client.entry.id = client.origin.request_id
+            self._access_log.add(client.entry)
 
     async def _serve(self, client: Client, rows: list[dict[str, Any]], passed: dict[str, Array]) -> None:
         try:
             await self._server.confirm()
-            closing = await self._service.serve(rows, partial(self._clients.emit, client), passed)
+            origin.current.set(client.origin)
+            closing = await self._service.serve(rows, partial(self._clients.emit, client), passed, client.wants_details)
             if rows[0].get("stream"):
                 self._clients.finish_stream(client, closing)
             else:

@@ -52,7 +52,7 @@ class TritonPythonModel:
         if checkpoint.ids.pad.value in self._vocabulary.special:
             self._filler.add(checkpoint.ids.pad.value)
 
-        engine, ensemble = model.siblings.get(contract.ENGINE), model.siblings.get(contract.ENSEMBLE)
+        engine, ensemble = model.siblings.get(model.names.engine), model.siblings.get(model.names.ensemble)
         self._engine_echoes = engine is not None and not engine.is_on("exclude_input_in_output")
         self._may_see_chunks = bool(ensemble and ensemble.steps() and engine and engine.is_decoupled)
         if self._may_see_chunks and self._filters:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import time
 from collections.abc import Collection, Mapping, Sequence
@@ -14,7 +15,7 @@ from tritok.backends import MEDIA_ADVICE
 from tritok.errors import RequestError
 from tritok.fields import Row
 from tritok.serving import cost, tensors
-from tritok.serving.metrics import Metrics
+from tritok.serving.metrics import GATEWAY_CAUSES, Metrics
 from tritok.serving.tensors import Array
 from tritok.triton.models import common
 from tritok.triton.models.metrics import Publisher
@@ -59,6 +60,11 @@ class TritonPythonModel:
         """The response, or None for a slow request: that is answered from a thread, and holds up no other."""
         wanted = request.requested_output_names()
         try:
+            parameters = common.parameters_of(request)
+            if contract.REFUSALS in parameters:
+                self._count_for_gateway(json.loads(parameters[contract.REFUSALS]))
+                return make_last_response({})
+            common.check_parameters(parameters)
             work = _read(request, wanted)
             lane = self._lane(work.rows)
             if lane is None:
@@ -100,13 +106,17 @@ class TritonPythonModel:
             self._metrics.prepared(prompts, time.monotonic() - started)
         return outputs
 
+    def _count_for_gateway(self, counts: Mapping[str, int]) -> None:
+        for cause in GATEWAY_CAUSES:
+            if counts.get(cause, 0) > 0:
+                self._metrics.count_refusals(cause, counts[cause])
+
     def _count(self, error: Exception, wanted: Collection[str]) -> None:
         if isinstance(error, RequestError) and not is_for_serving(wanted):
             self._metrics.refused(error)
 
 
 def _read(request: Any, wanted: Collection[str]) -> _Work:
-    common.check_parameters(common.parameters_of(request))
     inputs = common.inputs_of(request)
     table = inputs.pop(contract.PROMPT_TABLE_IN.name, None)
     if retired := inputs.keys() - _FIELDS.keys():

@@ -21,6 +21,7 @@ from tritok.guard.releases import NEWEST_IMAGE
 from tritok.guard.repository import stages_with
 from tritok.guard.runtime import find_runtime
 from tritok.guard.verdict import VERSION_VARIABLE, Guard
+from tritok.model_sets import USUAL, ModelSet
 from tritok.plugins import load_plugins
 from tritok.preprocessing.engine_limits import engine_capacity
 from tritok.preprocessing.length import Capacity
@@ -124,8 +125,8 @@ def _check_backend(settings: Settings, serving: bool) -> None:
         raise TritokError(f"The {backend.name} backend needs {needed}. Install tritok's `{backend.extra}` extra.")
 
 
-def deployment_files(settings: Settings, target: Path) -> dict[str, str]:
+def deployment_files(settings: Settings, target: Path, names: ModelSet = USUAL) -> dict[str, str]:
     """The repository for resolved settings, to be written to `target`."""
     if settings.backend_row.is_native:
-        return native_files(settings, target)
-    return repository_files(settings)
+        return native_files(settings, target, names)
+    return repository_files(settings, names=names)

@@ -23,12 +23,12 @@ from tritok.guard.parameters import read_engine_parameters, unknown_parameters
 from tritok.guard.releases import Version
 from tritok.guard.runtime import Runtime, find_runtime
 from tritok.guard.verdict import skipped_by_environment
+from tritok.model_sets import USUAL, ModelSet
 from tritok.settings import Settings
 from tritok.triton.repository.writer import TOKENIZER_INFO, Slot, repository_files
 
 log = logging.getLogger(__name__)
 
-_TOKENIZER_INFO = f"{contract.ENGINE}/{TOKENIZER_INFO}"
 _TYPES = {"float32": "FP32", "float16": "FP16", "bfloat16": "BF16"}
 
 
@@ -44,7 +44,7 @@ def version_to_write_for(settings: Settings, engine: Engine) -> Version:
     return version
 
 
-def native_files(settings: Settings, target: Path) -> dict[str, str]:
+def native_files(settings: Settings, target: Path, names: ModelSet = USUAL) -> dict[str, str]:
     engine = read_engine(Path(settings.engine))
     release = version_to_write_for(settings, engine).release
     parameters = _parameters(engine) | _operators_parameters(settings, release)
@@ -60,15 +60,15 @@ def native_files(settings: Settings, target: Path) -> dict[str, str]:
             "xgrammar_tokenizer_info_path": "",
         }
         if info := _tokenizer_info(Checkpoint.load(settings), engine):
-            files[_TOKENIZER_INFO] = info
+            path = f"{names.engine}/{TOKENIZER_INFO}"
+            files[path] = info
             parameters["guided_decoding_backend"] = "xgrammar"
-            parameters["xgrammar_tokenizer_info_path"] = str(target.absolute() / _TOKENIZER_INFO)
+            parameters["xgrammar_tokenizer_info_path"] = str(target.absolute() / path)
         else:
             inputs = [tensor for tensor in inputs if not tensor.name.startswith("guided_")]
     outputs = _tensors(contract.NATIVE_OUTPUTS, engine, release)
-    return (
-        repository_files(settings, Slot(inputs, outputs, parameters, TENSORRTLLM.name, engine.max_batch_size)) | files
-    )
+    slot = Slot(inputs, outputs, parameters, TENSORRTLLM.name, engine.max_batch_size)
+    return repository_files(settings, slot, names) | files
 
 
 def _parameters(engine: Engine) -> dict[str, str]:

@@ -16,6 +16,7 @@ from tritonclient.grpc import model_config_pb2 as pb
 from tritok import contract
 from tritok.contract import ENGINE, ENSEMBLE, ENSEMBLE_UNARY, MODELS, POSTPROCESSING, PREPROCESSING, Tensor
 from tritok.errors import TritokError
+from tritok.model_sets import USUAL, ModelSet
 from tritok.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -123,14 +124,17 @@ def model_configs(settings: Settings, slot: Slot | None = None) -> list[Any]:
     return configs
 
 
-def repository_files(settings: Settings, slot: Slot | None = None) -> dict[str, str]:
+def repository_files(settings: Settings, slot: Slot | None = None, names: ModelSet = USUAL) -> dict[str, str]:
     """Each file's path in the repository, and its text."""
     files = {}
     for config in model_configs(settings, slot):
+        role, config.name = config.name, names.by_role[config.name]
+        for step in config.ensemble_scheduling.step:
+            step.model_name = names.by_role[step.model_name]
         body = _text(config)
         files[f"{config.name}/config.pbtxt"] = _HEADER + _checksum_line(body) + body
         if config.backend == "python":
-            files[f"{config.name}/1/model.py"] = _MODEL_PY.format(_ADAPTERS.get(config.name, config.name))
+            files[f"{config.name}/1/model.py"] = _MODEL_PY.format(_ADAPTERS.get(role, role))
         else:
             # Triton needs the version folder, and Git and Docker drop an empty one.
             files[f"{config.name}/1/.keep"] = ""
@@ -159,15 +163,18 @@ def _checksum_line(body: str) -> str:
     return f"{_CHECKSUM}{hashlib.sha256(body.encode()).hexdigest()[:16]}\n"
 
 
-def write_repository(target: Path, files: Mapping[str, str], force: bool = False) -> None:
+def write_repository(target: Path, files: Mapping[str, str], force: bool = False, names: ModelSet = USUAL) -> None:
     """Refuses to replace a model that differs, unless forced. Other models in `target` are left alone."""
     try:
-        existing = [target / name for name in MODELS if (target / name).exists() or (target / name).is_symlink()]
+        folders = [target / name for name in names.by_role.values()]
+        existing = [folder for folder in folders if folder.exists() or folder.is_symlink()]
         changing = [path for folder in existing for path in _files_in(folder) if _would_change(path, target, files)]
         edited = [path for path in changing if _may_be_edited(path)]
         if changing and not force:
-            names = ", ".join(map(str, edited or changing))
-            raise TritokError(f"These files exist and would be lost: {names}. Choose another folder, or pass --force.")
+            raise TritokError(
+                f"These files exist and would be lost: {', '.join(map(str, edited or changing))}. "
+                "Choose another folder or another --name, or pass --force."
+            )
         if edited:
             log.warning(
                 "warning: --force overwrites files that are not as this tritok writes them, and any edits in them: %s. "

@@ -6,6 +6,7 @@ import contextlib
 import http.client
 import json
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,6 +61,10 @@ class Port:
 class Metrics:
     # Each series by its name and labels, as Prometheus writes them.
     values: dict[str, float]
+
+    def of_models(self, names: Collection[str]) -> Metrics:
+        labels = [f'model="{name}"' for name in names]
+        return Metrics({series: n for series, n in self.values.items() if any(label in series for label in labels)})
 
     def matching(self, family: str, label: str = "") -> list[float]:
         return [value for series, value in self.values.items() if series.startswith(f"{family}{{") and label in series]

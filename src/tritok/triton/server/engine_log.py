@@ -18,6 +18,8 @@ class EngineLog:
     def __init__(self, window_file: Path) -> None:
         """Preprocessing keeps to the window in that file."""
         self._window_file = window_file
+        # False where several engines write to the log, which does not say whose window it means.
+        self.sets_window = True
         self._capped = self._lowered = 0
         self._turned_off: dict[str, None] = {}
 
@@ -55,7 +57,7 @@ class EngineLog:
 
     def _write_window(self) -> None:
         window = self._lowered or self._capped
-        if not window:
+        if not window or not self.sets_window:
             self._window_file.unlink(missing_ok=True)
             return
         # It appears whole, so that no reader finds it empty.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from tritok import contract
+from tritok.model_sets import ModelSet
 from tritok.triton.server.ask import SHORTEST_REQUEST, Metrics, Port
 
 _MOST_PAUSE_SECONDS = 5.0
@@ -13,7 +13,8 @@ _NVIDIAS_OPEN = ("nv_trt_llm_request_metrics", 'request_type="active"')
 
 
 class EngineWatch:
-    def __init__(self, http: Port, metrics: Port, beam_width: int = 1) -> None:
+    def __init__(self, http: Port, metrics: Port, names: ModelSet, beam_width: int = 1) -> None:
+        self._names = names
         self._http, self._metrics = http, metrics
         self._beam_width = beam_width
         self._progress: list[float] = []
@@ -25,7 +26,7 @@ class EngineWatch:
         if now - self._looked_at < min(seconds / 10, _MOST_PAUSE_SECONDS):
             return False
         self._looked_at = now
-        metrics = self._metrics.read_metrics()
+        metrics = self._read_metrics()
         if metrics is None or not _has_open_requests(metrics) or _progress(metrics) != self._progress:
             self._moved_at = now
         if metrics:
@@ -36,14 +37,20 @@ class EngineWatch:
         self._moved_at = now
         request = SHORTEST_REQUEST | {"beam_width": self._beam_width}
         try:
-            self._http.generate(contract.ENGINE, request, min(seconds, _CONFIRM_SECONDS))
+            self._http.generate(self._names.engine, request, min(seconds, _CONFIRM_SECONDS))
         except TimeoutError:
             return True
         return False
 
     def nvidias_backend_is_idle(self) -> bool:
-        metrics = self._metrics.read_metrics()
+        metrics = self._read_metrics()
         return metrics is not None and metrics.matching(*_NVIDIAS_OPEN) == [0]
+
+    def _read_metrics(self) -> Metrics | None:
+        metrics = self._metrics.read_metrics()
+        if metrics is None:
+            return None
+        return metrics.of_models(self._names.by_role.values())
 
 
 def _has_open_requests(metrics: Metrics) -> bool:

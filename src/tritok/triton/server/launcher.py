@@ -22,7 +22,7 @@ from typing import Any
 
 import psutil
 
-from tritok import contract
+from tritok import access_log, contract
 from tritok.errors import LOG_PREFIX, TritokError
 from tritok.guard.diagnose import explain
 from tritok.triton import quirks
@@ -90,6 +90,7 @@ class Server:
         self._stubs: dict[psutil.Process, str] = {}
         self._workers: set[psutil.Process] = set()
         self.engine_log = EngineLog(scratch / quirks.WINDOW_FILE)
+        self._access_log = access_log.AccessLog("text")
         self._errors: deque[str] = deque(maxlen=8)
         self._said: set[str] = set()
         self._reader: threading.Thread | None = None
@@ -194,6 +195,9 @@ class Server:
         assert stream
         for raw in stream:
             line = raw.decode(errors="replace").rstrip()
+            if line.startswith(access_log.MARK):
+                self._access_log.add_line(line.removeprefix(access_log.MARK))
+                continue
             if not self._ready:
                 self.engine_log.read(line)
             if self._verbose:
@@ -253,11 +257,11 @@ class Server:
                 return outcome.result()
         return None
 
-    def supervise(self, watch: EngineWatch, stall_seconds: float = 0) -> None:
+    def supervise(self, watches: Sequence[EngineWatch], stall_seconds: float) -> None:
         """Returns after a signal, when running streams have finished. Raises if a process dies or the engine hangs."""
         while not self._signals:
             self._check_processes()
-            if stall_seconds and watch.hangs(stall_seconds):
+            if any(watch.hangs(stall_seconds) for watch in watches):
                 self._give_up(f"The engine has open requests, and has made no step in {stall_seconds:g} s.")
             time.sleep(0.2)
         # Companions go first, since their streams need Triton. A second signal ends the wait.
@@ -265,7 +269,7 @@ class Server:
         for process in reversed(self._processes):
             self._ask_to_end(process)
             while process.poll() is None and self._signals < 2 and time.monotonic() < deadline:
-                if process is self._processes[0] and self._only_an_idle_engine_is_left(watch):
+                if process is self._processes[0] and self._only_an_idle_engine_is_left(watches):
                     return
                 time.sleep(0.05)
 
@@ -289,10 +293,12 @@ class Server:
         time.sleep(1)
         raise TritokError(f"{message} Stopping, so that a supervisor can start the server again.")
 
-    def _only_an_idle_engine_is_left(self, watch: EngineWatch) -> bool:
+    def _only_an_idle_engine_is_left(self, watches: Sequence[EngineWatch]) -> bool:
         """Once NVIDIA's backend has stopped or refused a request, it never unloads, and Triton waits out its time."""
         others = [stub for stub, model in self._stubs.items() if model != contract.ENGINE]
-        return bool(others) and not any(map(processes.is_alive, others)) and watch.nvidias_backend_is_idle()
+        if not watches or not others or any(map(processes.is_alive, others)):
+            return False
+        return all(watch.nvidias_backend_is_idle() for watch in watches)
 
     def _ask_to_end(self, process: subprocess.Popen[bytes]) -> None:
         """mpirun would kill its ranks a second after a signal. The first rank drains, then ends the others."""

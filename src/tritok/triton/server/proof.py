@@ -11,6 +11,7 @@ from tritok.errors import from_wire, one_line
 from tritok.guard.diagnose import explain
 from tritok.guard.llm_args import fixed_beam_width
 from tritok.guard.repository import ModelFolder
+from tritok.model_sets import ModelSet
 from tritok.parsing import parse_strings
 from tritok.triton import quirks
 from tritok.triton.server.ask import SHORTEST_REQUEST, Port
@@ -18,43 +19,41 @@ from tritok.triton.server.ask import SHORTEST_REQUEST, Port
 _ADVICE = "Run `tritok check` on it, and serve with --verbose for the engine's own log."
 
 
-def is_ours(models: Mapping[str, ModelFolder]) -> bool:
-    """Whether `tritok init` wrote the ensemble. A true one has no parameters, but only ours passes a plan on."""
-    ensemble = models.get(contract.ENSEMBLE)
-    if ensemble is None:
-        return False
-    keys = [entry.text("key") for step in ensemble.steps() for entry in step.messages("input_map")]
-    return ensemble.is_ours or contract.REPLY_PLAN.name in keys
+def is_ours(models: Mapping[str, ModelFolder], names: ModelSet) -> bool:
+    """Whether `tritok init` wrote the ensemble."""
+    return models[names.ensemble].is_our_ensemble
 
 
-def beam_width(models: Mapping[str, ModelFolder]) -> int:
+def beam_width(models: Mapping[str, ModelFolder], names: ModelSet) -> int:
     """The width that every request must have."""
-    engine = models.get(contract.ENGINE)
+    engine = models.get(names.engine)
     if engine is None:
         return 1
     return fixed_beam_width(engine.stored().get("llm_args", ""))
 
 
-def first_failure(http: Port, models: Mapping[str, ModelFolder], seconds: float) -> str:
-    """The cause and the fix; empty if the base model and each adapter answer, or if there is no `ensemble`."""
-    if http.get(f"/v2/models/{contract.ENSEMBLE}/ready") is None:
+def first_failure(http: Port, models: Mapping[str, ModelFolder], names: ModelSet, seconds: float) -> str:
+    """The cause and the fix; empty if the base model and each adapter answer, or if the ensemble is not loaded."""
+    if http.get(f"/v2/models/{names.ensemble}/ready") is None:
         return ""
     stored = {}
-    if contract.PREPROCESSING in models:
-        stored = models[contract.PREPROCESSING].stored()
+    if names.preprocessing in models:
+        stored = models[names.preprocessing].stored()
     request: dict[str, Any] = {"text_input": "a", "max_tokens": 2}
-    if beam_width(models) > 1:
-        request["beam_width"] = beam_width(models)
-    if is_ours(models):
+    if beam_width(models, names) > 1:
+        request["beam_width"] = beam_width(models, names)
+    if is_ours(models, names):
         # Whatever --request-defaults says, this is a plain and short request.
         request |= {"min_tokens": 0, "stream": False, contract.WIRE_ERRORS: True}
     for adapter in ["", *adapter_names(parse_strings(stored.get("lora", "")) or ())]:
         what = "The first generation"
+        if names.label:
+            what += f" of {names.ensemble}"
         if adapter:
             request["lora_name"] = adapter
             what += f" with the adapter {adapter}"
         try:
-            error = _error_of(http, request, seconds, has_plugins="plugin" in stored)
+            error = _error_of(http, names, request, seconds, has_plugins="plugin" in stored)
         except TimeoutError:
             return f"{what} did not end in {seconds:g} s. If the engine is only slow, raise --stall-seconds. {_ADVICE}"
         if error:
@@ -63,11 +62,11 @@ def first_failure(http: Port, models: Mapping[str, ModelFolder], seconds: float)
     return ""
 
 
-def _error_of(http: Port, request: dict[str, Any], seconds: float, has_plugins: bool) -> str:
-    text = http.generate(contract.ENSEMBLE, request, seconds)
+def _error_of(http: Port, names: ModelSet, request: dict[str, Any], seconds: float, has_plugins: bool) -> str:
+    text = http.generate(names.ensemble, request, seconds)
     error = from_wire(text)
     if error and has_plugins:
         # A plugin may turn down, or trip over, a request that is unlike its users'. The engine can still be tried.
         direct = SHORTEST_REQUEST | {"beam_width": request.get("beam_width", 1)}
-        return quirks.bare_error(http.generate(contract.ENGINE, direct, seconds))
+        return quirks.bare_error(http.generate(names.engine, direct, seconds))
     return str(error or quirks.bare_error(text))

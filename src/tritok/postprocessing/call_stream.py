@@ -1,0 +1,119 @@
+"""Gives out tool calls while the model writes them: the name, and then pieces of the arguments."""
+
+from __future__ import annotations
+
+import secrets
+import string
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tritok.formats.calls import CallPiece, ToolCall
+from tritok.formats.spec import filled
+from tritok.prompt import ReplyPlan
+
+# Mistral's templates insist on ids of nine letters and digits.
+_CALL_ID_LENGTH = 9
+_CLOSING = "} \t\r\n"
+
+
+class CallPart(NamedTuple):
+    """What is new in a call. The first part of each has its id and name."""
+
+    # Counts the calls that have begun.
+    number: int
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+    # The call is whole. One that turns out to be none never has such a part.
+    is_last: bool = False
+
+
+@dataclass
+class _Draft:
+    """The call that the parser is reading."""
+
+    name: str
+    unsent: str = ""
+    sent_length: int = 0
+    # Its first part, once that has been given out.
+    opening: CallPart | None = None
+
+
+class CallStream:
+    """What has been given out cannot be taken back. So a call's closing brace waits until the call is known to be
+    whole, and one that is cut off or malformed never has arguments that a client could parse and run.
+    """
+
+    def __init__(self, plan: ReplyPlan) -> None:
+        self._plan = plan
+        # By the place that each would have among the whole calls.
+        self._drafts: dict[int, _Draft] = {}
+        self._begun = 0
+        # In OpenAI's shape.
+        self.whole_calls: list[dict[str, Any]] = []
+
+    def feed(self, pieces: Sequence[CallPiece], calls: Sequence[ToolCall], may_draft: bool) -> list[CallPart]:
+        """`pieces` are the parser's new ones, and `calls` all those that it is sure of.
+
+        Without `may_draft`, nothing is given out of a call that is not whole.
+        """
+        for piece in pieces:
+            if piece.withdrawn:
+                self._drafts = {place: draft for place, draft in self._drafts.items() if place < piece.number}
+            elif piece.name:
+                self._drafts[piece.number] = _Draft(piece.name)
+            elif piece.number in self._drafts:
+                self._drafts[piece.number].unsent += piece.arguments
+        parts = []
+        for call in calls[len(self.whole_calls) :]:
+            if self._has_room():
+                parts += self._complete(call)
+        draft = self._drafts.get(len(self.whole_calls))
+        if draft and may_draft and self._has_room() and draft.name in self._plan.tool_names:
+            parts += self._advance(draft)
+        return parts
+
+    def _has_room(self) -> bool:
+        return self._plan.parallel_tool_calls or not self.whole_calls
+
+    def _advance(self, draft: _Draft) -> list[CallPart]:
+        parts = []
+        if draft.opening is None:
+            draft.opening = self._open(draft.name)
+            parts.append(draft.opening)
+        if text := draft.unsent.rstrip(_CLOSING):
+            draft.unsent = draft.unsent[len(text) :]
+            draft.sent_length += len(text)
+            parts.append(CallPart(draft.opening.number, arguments=text))
+        return parts
+
+    def _complete(self, call: ToolCall) -> list[CallPart]:
+        draft = self._drafts.pop(len(self.whole_calls), _Draft(call.name))
+        parts = []
+        opening = draft.opening
+        if opening is None:
+            opening = self._open(call.name)
+            parts.append(opening)
+        parts.append(CallPart(opening.number, arguments=call.arguments[draft.sent_length :], is_last=True))
+        function = {"name": call.name, "arguments": call.arguments}
+        self.whole_calls.append({"id": opening.id, "type": "function", "function": function})
+        return parts
+
+    def _open(self, name: str) -> CallPart:
+        number = self._begun
+        self._begun += 1
+        if self._plan.call_id:
+            call_id = filled(self._plan.call_id, name=name, id=str(self._plan.first_call + number))
+        else:
+            call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_CALL_ID_LENGTH))
+        return CallPart(number, call_id, name)
+
+
+def parts_of(whole_calls: Sequence[dict[str, Any]]) -> list[CallPart]:
+    """For calls that were not streamed."""
+    parts = []
+    for number, call in enumerate(whole_calls):
+        parts.append(CallPart(number, call["id"], call["function"]["name"]))
+        parts.append(CallPart(number, arguments=call["function"]["arguments"], is_last=True))
+    return parts

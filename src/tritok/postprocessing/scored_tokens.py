@@ -1,0 +1,127 @@
+"""Lists a reply's tokens with their log-probabilities, so that their texts and bytes add up to its text."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tritok.checkpoint.tokenizer.token_bytes import Detokenizer, TokenBytes
+from tritok.postprocessing.decoder import make_decoder
+
+# It has `id`, `token`, `bytes`, `offset`, `logprob` and `top_logprobs`.
+ScoredToken = dict[str, Any]
+# JSON has no infinity. OpenAI writes this in its place.
+_LEAST = -9999.0
+
+
+class Score(NamedTuple):
+    # None for a prompt's first token, which nothing predicts.
+    logprob: float | None
+    # The likeliest ids in its place, each with its own.
+    top: Sequence[tuple[int, float]] = ()
+
+
+class _Token(NamedTuple):
+    id: int
+    # The characters that it completes.
+    text: str
+    data: bytes
+    score: Score
+
+
+class ScoredTokens:
+    """A token is listed once all its text is sure to be in the reply, which a stop string may yet cut."""
+
+    def __init__(self, vocabulary: Detokenizer) -> None:
+        self._vocabulary = vocabulary
+        self._waiting: list[_Token] = []
+        # The start of the waiting tokens' text that is sure.
+        self._released = ""
+        self._offset = 0
+        self._listed: list[ScoredToken] = []
+
+    def add_prompt(self, ids: Sequence[int], scores: Sequence[Score], skip_special: bool) -> None:
+        decoder = make_decoder(self._vocabulary, skip_special, continues_text=False)
+        for token, score in zip(ids, scores, strict=True):
+            self._waiting.append(self._token(token, decoder.feed(token), score))
+        self.add_tail(decoder.finish())
+        self._list(len(self._waiting))
+
+    def add(self, token: int, text: str, score: Score) -> None:
+        self._waiting.append(self._token(token, text, score))
+
+    def add_tail(self, text: str) -> None:
+        """What the decoder made of the last bytes, which form no character."""
+        if self._waiting:
+            self._waiting[-1] = self._waiting[-1]._replace(text=self._waiting[-1].text + text)
+
+    def release(self, text: str) -> None:
+        self._released += text
+        texts, data = "", b""
+        count = length = 0
+        for number, token in enumerate(self._waiting, 1):
+            texts, data = texts + token.text, data + token.data
+            if len(texts) > len(self._released):
+                break
+            # A token that ends inside a character waits for the rest of it.
+            if token.text and data.decode(errors="replace") == texts:
+                count, length = number, len(texts)
+        self._list(count)
+        self._released = self._released[length:]
+
+    def finish(self, at_stop_string: bool) -> None:
+        if at_stop_string:
+            self._cut_to_released()
+        self._list(len(self._waiting))
+
+    def take(self) -> list[ScoredToken]:
+        listed, self._listed = self._listed, []
+        return listed
+
+    def _cut_to_released(self) -> None:
+        characters, size = len(self._released), len(self._released.encode())
+        kept = []
+        for token in self._waiting:
+            if characters <= 0:
+                break
+            kept.append(token._replace(text=token.text[:characters], data=token.data[:size]))
+            characters, size = characters - len(token.text), size - len(token.data)
+        self._waiting = kept
+
+    def _token(self, token: int, text: str, score: Score) -> _Token:
+        if not isinstance(self._vocabulary, TokenBytes):
+            return _Token(token, text, text.encode(), score)
+        data = self._vocabulary[token]
+        if token in self._vocabulary.special and not text:
+            data = b""
+        elif data.count(b" ") > text.count(" "):
+            # The space that SentencePiece puts before a text is no part of it.
+            data = data.removeprefix(b" ")
+        return _Token(token, text, data, score)
+
+    def _list(self, count: int) -> None:
+        for token in self._waiting[:count]:
+            top = []
+            for other, logprob in token.score.top:
+                if other == token.id:
+                    top.append(_described(other, token.text, token.data, logprob))
+                else:
+                    data = self._bytes_of(other)
+                    top.append(_described(other, data.decode(errors="backslashreplace"), data, logprob))
+            entry = _described(token.id, token.text, token.data, token.score.logprob)
+            self._listed.append(entry | {"offset": self._offset, "top_logprobs": top})
+            self._offset += len(token.text)
+        del self._waiting[:count]
+
+    def _bytes_of(self, token: int) -> bytes:
+        if isinstance(self._vocabulary, TokenBytes):
+            return self._vocabulary[token]
+        if token >= self._vocabulary.size:
+            return b""
+        return self._vocabulary.decode([token]).encode()
+
+
+def _described(token: int, text: str, data: bytes, logprob: float | None) -> ScoredToken:
+    if logprob is not None:
+        logprob = max(_LEAST, logprob)
+    return {"id": token, "token": text, "bytes": list(data), "logprob": logprob}

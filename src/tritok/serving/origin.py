@@ -1,0 +1,38 @@
+"""Which request a task works for, so that Triton's trace and the engine can name it."""
+
+from __future__ import annotations
+
+import re
+import secrets
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+_REQUEST_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+
+
+@dataclass(frozen=True)
+class Origin:
+    request_id: str = ""
+    # The W3C header of that name.
+    traceparent: str = ""
+
+    @classmethod
+    def from_client(cls, request_id: str, traceparent: str) -> Origin:
+        """What is not fit for a header and a log is left out, and a missing id is made."""
+        if not _REQUEST_ID.fullmatch(request_id):
+            request_id = secrets.token_hex(12)
+        if not _TRACEPARENT.fullmatch(traceparent):
+            traceparent = ""
+        return cls(request_id, traceparent)
+
+    def call_id(self) -> str:
+        """The id of one call to a model. `stop` ends every call of an id, and two clients may send the same one."""
+        if self.request_id:
+            return f"{self.request_id}.{secrets.token_hex(6)}"
+        return secrets.token_hex(12)
+
+
+_NOBODY = Origin()
+# The host sets it, and each task that it then starts has it too.
+current: ContextVar[Origin] = ContextVar("origin", default=_NOBODY)
