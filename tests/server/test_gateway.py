@@ -13,7 +13,7 @@ import requests
 from tests.support.data import SMOLLM, ids_of, user
 from tests.support.gateway import gateway_for, summary
 from tests.support.server import tritok
-from tritok.gateway.upstream import public_name
+from tritok.gateway.catalog import public_name
 
 QUESTION = [user("What is the capital of France?")]
 KEY = "a-test-key"
@@ -134,8 +134,11 @@ def schema(value):
         ({"stop": "x" * 2000}, "stop", "one of stop is 2000"),
         ({"stop_token_ids": [10**6]}, "stop_token_ids", "stop_token_ids is 1000000"),
         ({"logit_bias": {"tide": 1}}, "logit_bias", "token id"),
-        ({"logprobs": True}, "logprobs", "not supported"),
-        ({"logprobs": 0}, "logprobs", "not supported"),
+        ({"logprobs": 0}, "logprobs", "true or false"),
+        ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
+        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs", "20"),
+        ({"documents": [{"text": "a"}]}, "documents", "would drop documents"),
+        ({"reasoning_effort": "hard"}, "reasoning_effort", "one of none"),
         ({"best_of": 2}, "best_of", "not supported"),
         ({"temprature": 1}, "temprature", "Did you mean temperature?"),
         ({"prompt": "Hi"}, "prompt", "does not apply"),
@@ -163,6 +166,7 @@ def test_a_mistake_is_a_400_that_names_the_field(gateway, body, param, words):
 
 def test_what_asks_for_nothing_is_accepted(gateway):
     neutral = {"logprobs": False, "best_of": 1, "stop": [], "tools": [], "top_k": -1, "min_p": 0.0, "seed": None}
+    neutral |= {"store": True, "reasoning_effort": "high", "cache_salt": "a"}
     labels = {"model": "gpt-4o", "user": "u", "x_trace": 1, "response_format": {"type": "text"}}
     assert gateway.post(CHAT, messages=QUESTION, max_tokens=1, **neutral, **labels).json()["model"] == SMOLLM
 

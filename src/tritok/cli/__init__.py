@@ -13,6 +13,7 @@ from typing import Any
 
 from tritok import __version__
 from tritok.cli import commands
+from tritok.cli.suggestions import suggestion
 from tritok.errors import TritokError
 
 
@@ -35,7 +36,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     subcommands = parser.add_subparsers(metavar="COMMAND", required=True, parser_class=_CommandParser)
     for module in pkgutil.iter_modules(commands.__path__):
         importlib.import_module(f"{commands.__name__}.{module.name}").register(subcommands)
-    options = parser.parse_args(arguments)
+    options, unknown = parser.parse_known_args(arguments)
+    if unknown:
+        advice = suggestion(unknown, options.parser._option_string_actions)
+        message = f"unrecognized arguments: {' '.join(unknown)}. {advice or f'See {options.parser.prog} --help.'}"
+        options.parser.exit(2, f"{options.parser.prog}: error: {message}\n")
 
     log = logging.getLogger("tritok")
     handler = logging.StreamHandler()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import json
+import time
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
@@ -12,7 +12,8 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from tritok.gateway.errors import ApiError, as_api_error
-from tritok.gateway.openai_replies import ReplyWriter
+from tritok.gateway.layers import entry_of
+from tritok.gateway.writer import ReplyWriter, encoded
 from tritok.serving.events import Event
 
 _EVENT_HEADERS = [
@@ -22,71 +23,100 @@ _EVENT_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
-_DONE = b"data: [DONE]\n\n"
-
-
-def _encoded(value: Any) -> bytes:
-    """In ASCII, since some clients take U+2028 and U+0085 for the end of an event's line."""
-    return json.dumps(value, separators=(",", ":")).encode()
+# Proxies and clients give up on a connection that is silent for some tens of seconds.
+KEEP_ALIVE_SECONDS = 5.0
 
 
 def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(_encoded(value), status, headers, "application/json")
+    return Response(encoded(value), status, headers, "application/json")
 
 
-def error_response(error: ApiError) -> Response:
-    return json_response(error.body(), error.status, _ERROR_HEADERS.get(error.status))
+def is_anthropic(scope: Scope) -> bool:
+    """Some routes are in both protocols."""
+    if scope["path"].startswith("/v1/messages"):
+        return True
+    return any(name == b"anthropic-version" for name, _ in scope["headers"])
 
 
-def _frames(values: list[Any]) -> bytes:
-    return b"".join([b"data: %s\n\n" % _encoded(value) for value in values])
+def error_response(error: ApiError, scope: Scope, headers: Mapping[str, str] | None = None) -> Response:
+    entry = entry_of(scope)
+    entry.status, entry.cause = error.status, error.cause
+    body = error.body()
+    if is_anthropic(scope):
+        body = error.anthropic_body() | {"request_id": entry.id}
+    return json_response(body, error.status, headers or _ERROR_HEADERS.get(error.status))
 
 
 class Answer(Response):
-    """The status waits for the first event, so that a refusal of a stream is still a 400."""
+    """The status waits until the request is accepted, so that a refusal of a stream is still a 400."""
 
     def __init__(self, batches: AsyncGenerator[list[Event], None], writer: ReplyWriter) -> None:
         super().__init__()
         self._batches, self._writer = batches, writer
         self._started = False
+        self._written_at = time.monotonic()
+        self._finish_reason = ""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send, self._entry = send, entry_of(scope)
         # The body has been read, so the next message can only say that the client has left.
         tasks: list[asyncio.Future[Any]] = [
-            asyncio.ensure_future(self._answer(scope, receive, send)),
+            asyncio.ensure_future(self._answer(scope, receive)),
             asyncio.ensure_future(receive()),
         ]
         try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            while not (await asyncio.wait(tasks, timeout=KEEP_ALIVE_SECONDS, return_when=asyncio.FIRST_COMPLETED))[0]:
+                if self._started and time.monotonic() - self._written_at > KEEP_ALIVE_SECONDS / 2:
+                    await self._write(self._writer.keep_alive)
         finally:
             for task in tasks:
                 task.cancel()
+            tally = self._writer.tally
+            self._entry.input_tokens, self._entry.output_tokens = tally.input_tokens, tally.output_tokens
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _answer(self, scope: Scope, receive: Receive) -> None:
+        writer = self._writer
         try:
             async with contextlib.aclosing(self._batches):
-                if self._writer.request.stream:
-                    await self._send_events(send)
+                if writer.request.stream:
+                    await self._send_events()
                     return
                 events = [event async for batch in self._batches for event in batch]
-                response = json_response(self._writer.whole(events))
+                for event in events:
+                    self._count(event)
+                response = json_response(writer.whole(events))
+                self._entry.status, self._entry.cause = 200, self._finish_reason
         except Exception as error:
-            api_error = as_api_error(error, self._writer.request.client_names)
+            api_error = as_api_error(error, writer.request.client_names)
+            response = error_response(api_error, scope)
             if self._started:
-                await self._write(send, _frames([api_error.body()]) + _DONE, last=True)
+                await self._write(writer.frames(writer.error_chunks(api_error)) + writer.stream_end, last=True)
                 return
-            response = error_response(api_error)
-        await response(scope, receive, send)
+        await response(scope, receive, self._send)
 
-    async def _send_events(self, send: Send) -> None:
+    async def _send_events(self) -> None:
+        writer = self._writer
         async for batch in self._batches:
-            await self._write(send, _frames([chunk for event in batch for chunk in self._writer.chunks(event)]))
-        await self._write(send, _frames(self._writer.last_chunks()) + _DONE, last=True)
+            chunks = []
+            for event in batch:
+                self._count(event)
+                chunks += writer.chunks(event)
+            await self._write(writer.frames(chunks))
+        end = writer.frames(writer.last_chunks()) + writer.stream_end
+        self._entry.status, self._entry.cause = 200, self._finish_reason
+        await self._write(end, last=True)
 
-    async def _write(self, send: Send, data: bytes, last: bool = False) -> None:
+    def _count(self, event: Event) -> None:
+        self._writer.tally.add(event)
+        self._finish_reason = event.delta.finish_reason or self._finish_reason
+        if not event.is_empty:
+            self._entry.note_token()
+
+    async def _write(self, data: bytes, last: bool = False) -> None:
+        self._written_at = time.monotonic()
         # Some servers raise when the client has left.
         with contextlib.suppress(OSError):
             if not self._started:
                 self._started = True
-                await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-            await send({"type": "http.response.body", "body": data, "more_body": not last})
+                await self._send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+            await self._send({"type": "http.response.body", "body": data, "more_body": not last})

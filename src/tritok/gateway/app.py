@@ -7,23 +7,30 @@ import contextlib
 import os
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from datetime import datetime, timezone
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from tritok.contract import ENSEMBLE
-from tritok.errors import TritokError, show
-from tritok.gateway import openai_requests
-from tritok.gateway.answer import Answer, error_response, json_response
+from tritok.errors import RequestError, TritokError, show
+from tritok.gateway import anthropic_requests, openai_requests, responses_requests, trips
+from tritok.gateway.answer import Answer, error_response, is_anthropic, json_response
+from tritok.gateway.anthropic_replies import MessageWriter
 from tritok.gateway.body import ApiRequest
+from tritok.gateway.catalog import Model
 from tritok.gateway.errors import ApiError, as_api_error
-from tritok.gateway.openai_replies import ChatWriter, CompletionWriter, ReplyWriter
-from tritok.gateway.upstream import Deployment, Upstream, public_name
+from tritok.gateway.layers import entry_of
+from tritok.gateway.openai_replies import ChatWriter, CompletionWriter
+from tritok.gateway.responses_replies import ResponseWriter
+from tritok.gateway.upstream import Upstream
+from tritok.gateway.writer import Json, ReplyWriter
+from tritok.prompt import Prompt
 
 T = TypeVar("T")
+Endpoint = Callable[[Request], Awaitable[Response]]
 
 # A larger body takes over a millisecond to read, and so is read off the loop that streams.
 _SMALL_BODY_BYTES = 1 << 16
@@ -39,7 +46,7 @@ class _Routes:
 
     @contextlib.asynccontextmanager
     async def lifespan(self, _: FastAPI) -> AsyncIterator[None]:
-        self._triton = Upstream(self._url)
+        self._triton = Upstream(self._url, self._name)
         # If Triton is up already, the first request need not wait for the checkpoint to load.
         self._triton.start_reading()
         try:
@@ -49,68 +56,109 @@ class _Routes:
 
     async def health(self, _: Request) -> Response:
         await self._triton.check_ready()
-        await self._triton.deployment()
         return json_response({"status": "ok"})
 
     async def models(self, request: Request) -> Response:
         self._authorize(request)
-        deployment = await self._triton.deployment()
-        base = self._base_name(deployment)
-        entries = {base: {"id": base, "object": "model", "created": self._created, "owned_by": "tritok"}}
-        for adapter in deployment.adapters:
-            entries[adapter] = entries[base] | {"id": adapter, "parent": base}
-        asked = request.path_params.get("name")
-        if asked is None:
-            return json_response({"object": "list", "data": list(entries.values())})
-        return json_response(entries[self._adapter_named(asked, deployment) or base])
+        catalog = await self._triton.catalog()
+        if "name" in request.path_params:
+            return json_response(await self._describe(catalog.find(request.path_params["name"]), request))
+        listing: Json = {"object": "list", "data": [await self._describe(m, request) for m in catalog.models.values()]}
+        if is_anthropic(request.scope):
+            listing.update(has_more=False, first_id=listing["data"][0]["id"], last_id=listing["data"][-1]["id"])
+        return json_response(listing)
 
     async def chat(self, request: Request) -> Response:
-        return await self._generate(await self._read(request, openai_requests.read_chat), ChatWriter)
+        return await self._generate(request, openai_requests.read_chat, ChatWriter)
 
     async def completion(self, request: Request) -> Response:
-        return await self._generate(await self._read(request, openai_requests.read_completion), CompletionWriter)
+        return await self._generate(request, openai_requests.read_completion, CompletionWriter)
+
+    async def response(self, request: Request) -> Response:
+        return await self._generate(request, responses_requests.read_response, ResponseWriter)
+
+    async def stored_response(self, request: Request) -> Response:
+        self._authorize(request)
+        raise ApiError(404, "This server stores no responses. Keep each one in the client.")
+
+    async def message(self, request: Request) -> Response:
+        return await self._generate(request, anthropic_requests.read_message, MessageWriter)
+
+    async def count_tokens(self, request: Request) -> Response:
+        prompt = await self._prepare(request, anthropic_requests.read_count_tokens)
+        return json_response({"input_tokens": prompt.reply.num_input_tokens})
 
     async def tokenize(self, request: Request) -> Response:
-        asked = await self._read(request, openai_requests.read_tokenize)
-        try:
-            prompt = await self._triton.tokenize(asked)
-        except TritokError as error:
-            raise as_api_error(error, asked.client_names) from None
+        prompt = await self._prepare(request, openai_requests.read_tokenize)
         ids = prompt.ids.tolist()
         return json_response({"count": len(ids), "max_model_len": prompt.window, "tokens": ids, "token_strs": None})
 
     async def detokenize(self, request: Request) -> Response:
-        ids, skip_special_tokens = await self._read(request, openai_requests.read_detokenize)
-        return json_response({"prompt": await self._triton.detokenize(ids, skip_special_tokens)})
+        name, ids, skip_special_tokens = await self._read(request, openai_requests.read_detokenize)
+        model = await self._choose(request, name)
+        return json_response({"prompt": await self._triton.detokenize(ids, skip_special_tokens, model.deployment)})
 
-    async def _generate(self, asked: ApiRequest, writer: type[ReplyWriter]) -> Response:
-        deployment = await self._triton.deployment()
-        name = self._base_name(deployment)
-        # Where there is only one model, any name will do.
-        if asked.model and deployment.adapters and (adapter := self._adapter_named(asked.model, deployment)):
-            name = adapter
-            for row in asked.rows:
-                row["lora_name"] = adapter.encode()
-        return Answer(self._triton.generate(asked, deployment), writer(name, asked))
+    async def refuse(self, request: Request, error: Any) -> Response:
+        """For whatever a route raises. Once a trip has begun, `serving` counts its refusals, and `Answer` sends them."""
+        if isinstance(error, ClientDisconnect):
+            return Response(status_code=400)
+        headers = None
+        if isinstance(error, HTTPException):
+            headers = error.headers
+            error = ApiError(error.status_code, f"{error.detail}: {request.method} {show(request.scope['path'])}.")
+        api_error = as_api_error(error)
+        if api_error.status < 500:
+            self._triton.count_refusal(api_error.cause, getattr(request.state, "deployment", None))
+        return error_response(api_error, request.scope, headers)
 
-    def _base_name(self, deployment: Deployment) -> str:
-        return self._name or public_name(deployment.source)
+    async def _generate(
+        self, request: Request, read: Callable[[bytes], ApiRequest], writer: type[ReplyWriter]
+    ) -> Response:
+        asked = await self._read(request, read)
+        model = await self._choose(request, asked.model)
+        own: Json = {"stream": asked.stream}
+        if model.adapter:
+            own["lora_name"] = model.adapter.encode()
+        try:
+            rows = [model.deployment.declared(row | own) for row in asked.rows]
+        except RequestError as error:
+            raise as_api_error(error, asked.client_names) from None
+        return Answer(trips.generate(rows, model.deployment.way), writer(model.id, asked))
 
-    def _adapter_named(self, asked: str, deployment: Deployment) -> str:
-        """Empty for the base model."""
-        if asked in deployment.adapters:
-            return asked
-        base, source = self._base_name(deployment), deployment.source
-        if asked in (base, base.rpartition("/")[2], public_name(source), source, ENSEMBLE):
-            return ""
-        known = ", ".join([base, *deployment.adapters])
-        raise ApiError(404, f"There is no model {show(asked)}. This server has {known}.", "model", "model_not_found")
+    async def _prepare(self, request: Request, read: Callable[[bytes], ApiRequest]) -> Prompt:
+        asked = await self._read(request, read)
+        model = await self._choose(request, asked.model)
+        try:
+            prompt = await self._triton.tokenize(asked.rows[0], model.deployment)
+        except TritokError as error:
+            raise as_api_error(error, asked.client_names) from None
+        entry_of(request.scope).input_tokens = prompt.reply.num_input_tokens
+        return prompt
+
+    async def _choose(self, request: Request, name: str) -> Model:
+        model = (await self._triton.catalog()).choose(name)
+        request.state.deployment = model.deployment
+        entry_of(request.scope).model = model.id
+        return model
+
+    async def _describe(self, model: Model, request: Request) -> Json:
+        entry = {"id": model.id, "object": "model", "created": self._created, "owned_by": "tritok"}
+        entry["max_model_len"] = await self._triton.window(model.deployment)
+        if model.parent:
+            entry["parent"] = model.parent
+        if is_anthropic(request.scope):
+            created = datetime.fromtimestamp(self._created, timezone.utc).isoformat()
+            entry.update(type="model", display_name=model.id, created_at=created)
+        return entry
 
     def _authorize(self, request: Request) -> None:
+        """Every route takes the key in either protocol's header."""
+        keys = [request.headers.get("x-api-key", "")]
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        matches = scheme.lower() == "bearer" and secrets.compare_digest(key.strip(" ").encode("latin-1"), self._key)
-        if self._key and not matches:
-            message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+        if scheme.lower() == "bearer":
+            keys.append(key)
+        if self._key and not any(secrets.compare_digest(key.strip(" ").encode("latin-1"), self._key) for key in keys):
+            message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
             raise ApiError(401, message, code="invalid_api_key")
 
     async def _read(self, request: Request, read: Callable[[bytes], T]) -> T:
@@ -133,13 +181,18 @@ class _Routes:
             raise ApiError(413, message, code="request_too_large")
 
 
-async def _refuse(request: Request, error: Any) -> Response:
-    if isinstance(error, ClientDisconnect):
-        return Response(status_code=400)
-    if isinstance(error, HTTPException):
-        message = f"{error.detail}: {request.method} {show(request.scope['path'])}."
-        return json_response(ApiError(error.status_code, message).body(), error.status_code, error.headers)
-    return error_response(as_api_error(error))
+def _logged_as(route: str, endpoint: Endpoint) -> Endpoint:
+    """The log has the route, and never the path, which is the client's own text."""
+
+    async def logged(request: Request) -> Response:
+        entry = entry_of(request.scope)
+        entry.route = route
+        response = await endpoint(request)
+        if not isinstance(response, Answer):
+            entry.status, entry.cause = response.status_code, ""
+        return response
+
+    return logged
 
 
 def make_app(url: str, api_key: str, model_name: str, max_body_bytes: int) -> FastAPI:
@@ -152,10 +205,14 @@ def make_app(url: str, api_key: str, model_name: str, max_body_bytes: int) -> Fa
         ("GET", "/v1/models/{name:path}", routes.models),
         ("POST", "/v1/chat/completions", routes.chat),
         ("POST", "/v1/completions", routes.completion),
+        ("POST", "/v1/responses", routes.response),
+        ("GET", "/v1/responses/{id:path}", routes.stored_response),
+        ("POST", "/v1/messages", routes.message),
+        ("POST", "/v1/messages/count_tokens", routes.count_tokens),
         ("POST", "/tokenize", routes.tokenize),
         ("POST", "/detokenize", routes.detokenize),
     ):
-        app.router.add_route(path, endpoint, [method])
+        app.router.add_route(path, _logged_as(path, endpoint), [method])
     for kind in (ApiError, TritokError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _refuse)
+        app.add_exception_handler(kind, routes.refuse)
     return app

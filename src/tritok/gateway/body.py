@@ -5,22 +5,24 @@ Only what a tensor could not carry is checked here: types, and the range of an i
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from tritok import checks
 from tritok.checks import refuse
 from tritok.errors import RequestError
 from tritok.fields import Field
-from tritok.gateway.errors import ApiError
+from tritok.gateway.errors import ApiError, as_api_error
 from tritok.settings import Settings
+from tritok.unknown_keys import check_unknown_keys
 
 # Takes a key and its value, and returns the field's value. Text is returned as UTF-8, as a tensor holds it.
 Read = Callable[[str, Any], Any]
 
 # The server's own limits are not known here, and apply later.
 _NO_LIMITS = Settings()
+GUIDE_FIELDS = ("guided_decoding_guide_type", "guided_decoding_guide")
 _JSON_KINDS = {list: "a list", dict: "an object", (str, dict): "a string or an object"}
 
 
@@ -36,6 +38,11 @@ class ApiRequest:
     include_usage: bool = False
     # The model that it names; empty for none.
     model: str = ""
+    continuous_usage: bool = False
+    # It wants the prompt's log-probabilities, and no reply.
+    is_prompt_only: bool = False
+    # What the reply repeats of the request.
+    repeated: dict[str, Any] = field(default_factory=dict)
 
     @property
     def choices_per_prompt(self) -> int:
@@ -66,6 +73,18 @@ def read_ids(key: str, value: Any) -> list[int]:
     if not isinstance(value, list) or not all(type(token) is int and 0 <= token <= checks.INT32_MAX for token in value):
         refuse(key, value, f"a list of token ids, each from 0 to {checks.INT32_MAX}")
     return value
+
+
+def read_object(key: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        refuse(key, value, "an object")
+    return value
+
+
+def read_objects(key: str, value: Any) -> list[dict[str, Any]]:
+    if not isinstance(value, list):
+        refuse(key, value, "a list of objects")
+    return [read_object(f"{key}[{number}]", item) for number, item in enumerate(value)]
 
 
 def read_json(kinds: Any, needed: str) -> Read:
@@ -105,7 +124,9 @@ class Body:
         self.known: set[str] = set()
         # The fields that all its prompts share.
         self.fields: dict[str, Any] = {}
-        self.client_names: dict[str, str] = {}
+        # A guide that the client did not give comes from a forced call.
+        self.client_names = dict.fromkeys(GUIDE_FIELDS, "tool_choice")
+        self.take("model", read_text)
 
     def take(self, key: str, read: Read) -> Any:
         """None for a key that is not given."""
@@ -115,7 +136,9 @@ class Body:
         try:
             return read(key, self.left.pop(key))
         except RequestError as error:
-            raise ApiError(400, str(error), key) from None
+            refusal = as_api_error(error)
+            refusal.param = key
+            raise refusal from None
 
     def require(self, key: str) -> None:
         if key not in self.left:
@@ -123,11 +146,29 @@ class Body:
 
     def take_fields(self, keys: Iterable[tuple[str, str, Read]]) -> None:
         """Each entry is a key, its field, and how it is read."""
-        for key, field, read in keys:
+        for key, name, read in keys:
             value = self.take(key, read)
             if value is not None and value != []:
-                self.set_field(field, value, key)
+                self.set_field(name, value, key)
 
-    def set_field(self, field: str, value: Any, key: str) -> None:
-        self.fields[field] = value
-        self.client_names[field] = key
+    def set_field(self, name: str, value: Any, key: str) -> None:
+        self.fields[name] = value
+        self.client_names[name] = key
+
+    def set_json(self, name: str, value: Any, key: str) -> None:
+        """An empty value is none."""
+        if value:
+            self.set_field(name, read_text(key, checks.as_json_text(key, value)), key)
+
+    def refuse_unsupported(self, unsupported: Mapping[str, tuple[tuple[Any, ...], str]]) -> None:
+        """Each key that is left has the values that ask for nothing, and what to do in its place."""
+        for key in [key for key in self.left if key in unsupported]:
+            value = self.left.pop(key)
+            neutral, advice = unsupported[key]
+            if not any(value == one and isinstance(value, bool) == isinstance(one, bool) for one in neutral):
+                raise ApiError(400, f"{key} is not supported. {advice}", key, "unsupported_parameter")
+
+    def refuse_misspelt(self, labels: Collection[str]) -> None:
+        """The last step. `labels` are the keys that ask nothing of the reply."""
+        unknown = [key for key in self.left if key not in labels]
+        check_unknown_keys(unknown, frozenset(self.known).difference(labels), hints={})

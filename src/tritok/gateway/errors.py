@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape, with the status that tells a client whether to try again."""
+"""Errors in each protocol's shape, with the status that tells a client whether to try again."""
 
 from __future__ import annotations
 
@@ -15,11 +15,30 @@ log = logging.getLogger(__name__)
 # OpenAI's code for a refusal's cause.
 _CODES = {"too_long": "context_length_exceeded", "unsupported": "unsupported_parameter"}
 
+# The cause of an error that has none of its own, by its code and else by its status.
+_CAUSES = {"unsupported_parameter": "unsupported", 401: "unauthorized", 404: "not_found", 405: "not_found"}
+_CAUSES |= {413: "limit", 500: "error", 503: "not_ready"}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
+
 
 class ApiError(Exception):
-    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None, cause: str = ""
+    ) -> None:
+        """`cause` is for the metrics and the access log."""
         super().__init__(one_line(message))
         self.status, self.param, self.code = status, param, code
+        self.cause = cause or _CAUSES.get(code) or _CAUSES.get(status, "invalid")
+
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
 
     def body(self) -> dict[str, Any]:
         kind = "invalid_request_error"
@@ -49,9 +68,9 @@ def as_api_error(error: Exception, client_names: Mapping[str, str] | None = None
 def _refusal(error: RequestError, client_names: Mapping[str, str]) -> ApiError:
     message = str(error)
     if error.cause == "busy":
-        return ApiError(503, message, code="overloaded")
+        return ApiError(503, message, code="overloaded", cause=error.cause)
     given = [field for field in error.fields if field in client_names]
     for field in given:
         message = re.sub(rf"\b{field}\b", client_names[field], message, count=1)
     param = next((client_names[field] for field in given), None)
-    return ApiError(400, message, param, _CODES.get(error.cause))
+    return ApiError(400, message, param, _CODES.get(error.cause), error.cause)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tritok import checks
@@ -11,6 +12,7 @@ from tritok.checks import refuse
 from tritok.errors import RequestError
 from tritok.fields import FIELDS, Field
 from tritok.gateway.body import (
+    GUIDE_FIELDS,
     ApiRequest,
     Body,
     Read,
@@ -18,16 +20,15 @@ from tritok.gateway.body import (
     read_boolean,
     read_ids,
     read_json,
+    read_object,
     read_text,
     read_words,
     reader_for,
 )
 from tritok.gateway.errors import ApiError
 from tritok.settings import Settings
-from tritok.unknown_keys import check_unknown_keys
 
 _MOST_PROMPTS = Settings().max_batch_rows
-_GUIDE_FIELDS = ("guided_decoding_guide_type", "guided_decoding_guide")
 _REGEX_SIGNS = re.compile(rb"[\\.^$*+?()\[\]{}|]")
 _read_schema = read_json((dict, str), "a JSON schema object")
 
@@ -47,24 +48,42 @@ def _keys_of(rows: Iterable[Field]) -> list[tuple[str, str, Read]]:
     return [(key, row.name, own_readers.get(row.name) or reader_for(row)) for row in rows for key in row.openai_names]
 
 
+def keys_for(*names: str) -> list[tuple[str, str, Read]]:
+    return _keys_of(FIELDS[name] for name in names)
+
+
 # Each key, its field, and how it is read.
 _GENERATION = _keys_of(row for row in FIELDS.values() if not row.needs)
 _CONVERSATION = _keys_of(row for row in FIELDS.values() if row.needs)
-_SPECIAL_TOKENS = _keys_of([FIELDS["add_special_tokens"]])
+_SPECIAL_TOKENS = keys_for("add_special_tokens")
+# The other protocols take these too, under the same keys.
+_NOT_SHARED = ("max_tokens", "num_return_sequences", "messages", "tools", "tool_choice", "parallel_tool_calls")
+SHARED_OPTIONS = [entry for entry in _GENERATION + _CONVERSATION if entry[1] not in _NOT_SHARED]
 # They label a request for OpenAI's billing and logs, and ask nothing of the reply.
-_LABELS = frozenset(("model", "user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"))
+_LABELS = frozenset(
+    (
+        "model",
+        "user",
+        "metadata",
+        "service_tier",
+        "safety_identifier",
+        "store",
+        "prompt_cache_key",
+        "prompt_cache_retention",
+    )
+)
 # What cannot be honoured -> the values that ask for nothing, and what to do.
 _LEAVE_OUT = "Leave it out."
 _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
-    "logprobs": ((False,), "Use return_log_probs on Triton's /generate."),
-    "top_logprobs": ((0,), _LEAVE_OUT),
-    "prompt_logprobs": ((), _LEAVE_OUT),
+    "logprobs": ((False,), _LEAVE_OUT),
+    "top_logprobs": ((0,), "On /v1/completions, give that number as logprobs."),
+    "prompt_logprobs": ((), "Use echo with logprobs, on /v1/completions."),
     "best_of": ((), "Use n."),
     "echo": ((False,), "It applies to /v1/completions."),
     "suffix": (("",), "Put the model's own fill-in tokens in prompt."),
     "functions": (([],), "Use tools."),
     "function_call": ((), "Use tool_choice."),
-    "reasoning_effort": ((), "Set the template's own switch in chat_template_kwargs."),
+    "verbosity": (("medium",), "Ask for it in a message."),
     "enable_thinking": ((), "Put it in chat_template_kwargs."),
     "chat_template": ((), "Serve with --chat-template."),
     "modalities": ((["text"],), "Replies are text."),
@@ -73,8 +92,8 @@ _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "typical_p": ((1,), "Use top_p or top_k."),
     **dict.fromkeys(("max_new_tokens", "max_output_tokens", "max_length"), ((), "Use max_tokens.")),
     **dict.fromkeys(("stop_words", "stop_sequences"), (([],), "Use stop.")),
-    **dict.fromkeys(("store", "return_token_strs", "return_token_ids"), ((False,), _LEAVE_OUT)),
-    **dict.fromkeys(("audio", "prediction", "verbosity", "web_search_options", "documents"), ((), _LEAVE_OUT)),
+    **dict.fromkeys(("return_token_strs", "return_token_ids"), ((False,), _LEAVE_OUT)),
+    **dict.fromkeys(("audio", "prediction", "web_search_options"), ((), _LEAVE_OUT)),
     **dict.fromkeys(("allowed_token_ids", "prompt_embeds", "beam_width"), ((), _LEAVE_OUT)),
 }
 
@@ -125,6 +144,9 @@ def read_chat(source: bytes) -> ApiRequest:
     body = _open(source)
     body.require("messages")
     body.take_fields(_CONVERSATION)
+    if body.take("logprobs", read_boolean):
+        body.set_field("logprobs", True, "logprobs")
+    take_logprobs_count(body)
     return _generation(body, [{}])
 
 
@@ -134,7 +156,15 @@ def read_completion(source: bytes) -> ApiRequest:
     prompts = body.take("prompt", _read_prompts)
     if body.take("echo", read_boolean):
         body.set_field("exclude_input_in_output", False, "echo")
-    return _generation(body, prompts)
+    if body.left.get("logprobs") is not False and "logprobs" in body.left:
+        body.set_field("logprobs", True, "logprobs")
+        take_logprobs_count(body, "logprobs")
+    scores_prompt = body.fields.keys() >= {"logprobs", "exclude_input_in_output"} and not body.left.get("stream")
+    is_prompt_only = scores_prompt and type(body.left.get("max_tokens")) is int and body.left["max_tokens"] == 0
+    if is_prompt_only:
+        # No engine takes a request for no token.
+        body.left["max_tokens"] = 1
+    return replace(_generation(body, prompts), is_prompt_only=is_prompt_only)
 
 
 def read_tokenize(source: bytes) -> ApiRequest:
@@ -146,36 +176,47 @@ def read_tokenize(source: bytes) -> ApiRequest:
         body.take_fields([("prompt", "text_input", read_text)])
     body.take_fields(_SPECIAL_TOKENS)
     _refuse_what_is_left(body)
-    return ApiRequest([body.fields], body.client_names)
+    return ApiRequest([body.fields], body.client_names, model=body.model)
 
 
-def read_detokenize(source: bytes) -> tuple[list[int], bool]:
-    """The ids, and whether to skip special tokens."""
+def read_detokenize(source: bytes) -> tuple[str, list[int], bool]:
+    """The model, the ids, and whether to skip special tokens."""
     body = _open(source)
     body.require("tokens")
     ids, skip = body.take("tokens", read_ids), body.take("skip_special_tokens", read_boolean)
     _refuse_what_is_left(body)
-    return ids, bool(skip)
+    return body.model, ids, bool(skip)
 
 
 def _open(source: bytes) -> Body:
     body = Body(source)
-    body.take("model", read_text)
     body.client_names.update(text_input="prompt", prompt_ids="prompt")
-    # A guide that the client did not give comes from a forced call.
-    body.client_names.update(dict.fromkeys(_GUIDE_FIELDS, "tool_choice"))
     return body
 
 
 def _generation(body: Body, prompts: Sequence[dict[str, Any]]) -> ApiRequest:
     body.take_fields(_GENERATION)
     _take_guide(body)
-    stream, include_usage = body.take("stream", read_boolean), body.take("stream_options", _read_include_usage)
+    stream, switches = body.take("stream", read_boolean), body.take("stream_options", _read_switches) or ()
     if body.left.get("best_of") == body.fields.get("num_return_sequences", 1):
         del body.left["best_of"]
     _refuse_what_is_left(body)
     rows = [body.fields | prompt for prompt in prompts]
-    return ApiRequest(rows, body.client_names, bool(stream), bool(include_usage), body.model)
+    is_continuous = "continuous_usage_stats" in switches
+    includes_usage = is_continuous or "include_usage" in switches
+    return ApiRequest(rows, body.client_names, bool(stream), includes_usage, body.model, is_continuous)
+
+
+def take_logprobs_count(body: Body, key: str = "top_logprobs") -> None:
+    if count := body.take(key, reader_for(FIELDS["top_logprobs"])):
+        body.set_field("top_logprobs", count, key)
+
+
+def set_guide(body: Body, response_format: Any, key: str) -> None:
+    """For another protocol's `key`, given in the shape of `response_format`, or as None."""
+    if response_format is not None:
+        body.left[key] = response_format
+        _set_guide_fields(body, body.take(key, _response_format), key)
 
 
 def _take_guide(body: Body) -> None:
@@ -183,17 +224,20 @@ def _take_guide(body: Body) -> None:
     if len(guides) > 1:
         raise ApiError(400, f"{' and '.join(guides)} each set a guide. Give only one.", next(iter(guides)))
     for key, guide in guides.items():
-        for field, value in zip(_GUIDE_FIELDS, guide, strict=True):
+        _set_guide_fields(body, guide, key)
+
+
+def _set_guide_fields(body: Body, guide: tuple[bytes, bytes] | None, key: str) -> None:
+    if guide:
+        for field, value in zip(GUIDE_FIELDS, guide, strict=True):
             body.set_field(field, value, key)
 
 
-def _read_include_usage(key: str, value: Any) -> bool:
-    if not isinstance(value, dict):
-        refuse(key, value, "an object")
-    if value.get("continuous_usage_stats"):
-        raise RequestError(f"{key}.continuous_usage_stats is not supported. Usage comes once, at the end.")
-    wanted = value.get("include_usage")
-    return wanted is not None and bool(read_boolean(f"{key}.include_usage", wanted))
+def _read_switches(key: str, value: Any) -> list[str]:
+    """Those that are on."""
+    options = read_object(key, value)
+    given = [name for name in ("include_usage", "continuous_usage_stats") if options.get(name) is not None]
+    return [name for name in given if read_boolean(f"{key}.{name}", options[name])]
 
 
 def _read_prompts(key: str, value: Any) -> list[dict[str, Any]]:
@@ -215,15 +259,8 @@ def _read_prompts(key: str, value: Any) -> list[dict[str, Any]]:
 
 def _refuse_what_is_left(body: Body) -> None:
     """Unless it asks for nothing."""
-    unknown = []
-    for key, value in body.left.items():
-        if key in _UNSUPPORTED:
-            neutral, advice = _UNSUPPORTED[key]
-            # `logprobs: 0` asks for something, though 0 == False.
-            if not any(value == one and isinstance(value, bool) == isinstance(one, bool) for one in neutral):
-                raise ApiError(400, f"{key} is not supported. {advice}", key, "unsupported_parameter")
-        elif key in _KEYS_OF_ANY_ROUTE:
+    body.refuse_unsupported(_UNSUPPORTED)
+    for key in body.left:
+        if key in _KEYS_OF_ANY_ROUTE:
             raise ApiError(400, f"{key} does not apply to this request. Leave it out.", key)
-        elif key not in _LABELS:
-            unknown.append(key)
-    check_unknown_keys(unknown, frozenset(body.known - _LABELS), hints={})
+    body.refuse_misspelt(_LABELS)

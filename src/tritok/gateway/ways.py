@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import json
 import logging
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,10 +15,13 @@ from tritok import contract
 from tritok.errors import EngineError, TritokError, one_line
 from tritok.fields import Row
 from tritok.memory import settle_after_loading
+from tritok.model_sets import ModelSet
+from tritok.postprocessing.call_stream import parts_of
 from tritok.postprocessing.reader import Delta
 from tritok.processor import Processor
+from tritok.serving import origin
 from tritok.serving.admission import Admission
-from tritok.serving.client import ModelInfo, TritonClient
+from tritok.serving.client import CONTROL_SECONDS, ModelInfo, TritonClient
 from tritok.serving.events import Emit, Event
 from tritok.serving.messages import infer_request, outputs_of
 from tritok.serving.metrics import FLUSH_SECONDS
@@ -28,10 +33,15 @@ from tritok.settings import Settings
 
 log = logging.getLogger(__name__)
 
+_OF_A_SEQUENCE = frozenset((*contract.REPLY_NAMES, contract.LOGPROBS.name))
+
 
 class Way(Protocol):
     async def generate(self, row: Row, emit: Emit) -> None:
         """Answers one prompt. Cancelling this stops the engine, where Triton allows that."""
+
+    def count_refusal(self, cause: str) -> None:
+        """For a request that the gateway itself has refused."""
 
     def is_current(self) -> bool:
         """False once the way must be chosen again."""
@@ -43,18 +53,18 @@ class _ObstacleError(Exception):
     """Why the gateway cannot answer exactly as `ensemble` would."""
 
 
-async def choose_way(client: TritonClient, ensemble: ModelInfo) -> tuple[Way, str]:
+async def choose_way(client: TritonClient, names: ModelSet, ensemble: ModelInfo) -> tuple[Way, str]:
     """The way, and why it is not the direct one. Raises `NotReadyError`."""
     try:
-        return await _join_ensemble(client, ensemble), ""
+        return await _join_ensemble(client, names, ensemble), ""
     except _ObstacleError as obstacle:
-        return ThroughEnsemble(client, ensemble), str(obstacle)
+        return ThroughEnsemble(client, names, ensemble), str(obstacle)
 
 
-async def _join_ensemble(client: TritonClient, ensemble: ModelInfo) -> Direct:
+async def _join_ensemble(client: TritonClient, names: ModelSet, ensemble: ModelInfo) -> Direct:
     if not ensemble.decoupled:
         raise _ObstacleError("the repository was written with --no-streaming")
-    identity = await identify(client, contract.ENSEMBLE, decoupled=True)
+    identity = await identify(client, names.ensemble, decoupled=True)
     if identity is None:
         raise _ObstacleError("ensemble has been edited, or is of another release of tritok")
     if not identity.folder:
@@ -64,7 +74,7 @@ async def _join_ensemble(client: TritonClient, ensemble: ModelInfo) -> Direct:
     except (OSError, TypeError, ValueError):
         raise _ObstacleError("Triton runs on another machine, in another container or as another user") from None
     try:
-        return Direct(client, shared, await asyncio.to_thread(_load_processor, shared))
+        return Direct(client, names, shared, await asyncio.to_thread(_load_processor, shared))
     except (OSError, TritokError) as error:
         shared.close()
         raise _ObstacleError(f"it cannot load what they loaded: {one_line(str(error), 300).rstrip('.')}") from None
@@ -88,12 +98,12 @@ def _load_processor(shared: SharedFolder) -> Processor:
 class Direct:
     """Runs the same `Service` as `ensemble`, so each token crosses Triton only once."""
 
-    def __init__(self, client: TritonClient, shared: SharedFolder, processor: Processor) -> None:
+    def __init__(self, client: TritonClient, names: ModelSet, shared: SharedFolder, processor: Processor) -> None:
         settings = processor.preprocessor.settings
         self._shared = shared
         self._service = Service(
             settings,
-            Slot(client, shared.facts.runs_our_engine, settings.lora),
+            Slot(client, shared.facts.runs_our_engine, settings.lora, names),
             Admission(settings.max_requests, shared.in_flight),
             processor.postprocessor,
             processor.preprocessor,
@@ -101,8 +111,11 @@ class Direct:
         self._chores = asyncio.create_task(repeat(FLUSH_SECONDS, self._do_chores))
 
     async def generate(self, row: Row, emit: Emit) -> None:
-        for event in await self._service.serve([row], emit):
+        for event in await self._service.serve([row], emit, announce=True):
             emit(event)
+
+    def count_refusal(self, cause: str) -> None:
+        self._service.metrics.count_refusals(cause, 1)
 
     def is_current(self) -> bool:
         return self._shared.maker_lives()
@@ -131,22 +144,25 @@ class Direct:
 class ThroughEnsemble:
     """Needs nothing on this machine."""
 
-    def __init__(self, client: TritonClient, ensemble: ModelInfo) -> None:
+    def __init__(self, client: TritonClient, names: ModelSet, ensemble: ModelInfo) -> None:
         self._client = client
         self._decoupled = ensemble.decoupled
+        self._names = names
         self._connection_number = client.connection_number
+        self._refusals: Counter[str] = Counter()
+        self._reporting: asyncio.Task[None] | None = None
 
     async def generate(self, row: Row, emit: Emit) -> None:
         if not self._decoupled:
             whole = {name: value for name, value in row.items() if name != "stream"}
-            response = await self._client.infer(infer_request(contract.ENSEMBLE, arrays_of([whole])))
+            response = await self._client.infer(self._request(whole))
             for event in _events_in(outputs_of(response)):
                 emit(event)
             return
         finished: dict[int, bool] = {}
         stream = await self._client.open_stream()
         try:
-            stream.send(infer_request(contract.ENSEMBLE, arrays_of([row])))
+            stream.send(self._request(row))
             while stream.busy:
                 for event in _events_in(outputs_of(await stream.receive())):
                     finished[event.sequence] = bool(event.delta.finish_reason)
@@ -156,11 +172,35 @@ class ThroughEnsemble:
         if not finished or not all(finished.values()):
             raise EngineError("Triton ended the reply before it was finished.")
 
+    def count_refusal(self, cause: str) -> None:
+        self._refusals[cause] += 1
+        if self._reporting is None or self._reporting.done():
+            self._reporting = asyncio.create_task(self._report_refusals())
+
     def is_current(self) -> bool:
         return self._connection_number == self._client.connection_number
 
     def close(self) -> None:
         """It holds nothing."""
+
+    def _request(self, row: Row) -> Any:
+        request = infer_request(self._names.ensemble, arrays_of([row]))
+        request.id = origin.current.get().request_id
+        if self._decoupled:
+            request.parameters[contract.DETAILS].bool_param = True
+        return request
+
+    async def _report_refusals(self) -> None:
+        """A true ensemble has no code that could count them, so `preprocessing` does, for both forms."""
+        while self._refusals:
+            counts, self._refusals = self._refusals, Counter()
+            # Triton takes no request without inputs.
+            inputs = {contract.FIELD_NAMES["stream"]: arrays_of([{"stream": False}])["stream"]}
+            request = infer_request(self._names.preprocessing, inputs, [contract.PACKED_PROMPTS.name])
+            request.parameters[contract.REFUSALS].string_param = json.dumps(counts)
+            with contextlib.suppress(TritokError):
+                await self._client.infer(request, CONTROL_SECONDS)
+            await asyncio.sleep(FLUSH_SECONDS)
 
 
 def _events_in(outputs: Mapping[str, Array]) -> Iterator[Event]:
@@ -168,16 +208,22 @@ def _events_in(outputs: Mapping[str, Array]) -> Iterator[Event]:
     columns = {name: array.ravel().tolist() for name, array in outputs.items()}
     [first] = columns.get("sequence_index", [0])
     for number in range(len(columns.get("text_output", ()))):
-        values = {name: columns[name][number] for name in contract.REPLY_NAMES if name in columns}
-        yield Event(_delta_of(values), sequence=first + number)
+        values = {name: column[number] for name, column in columns.items() if name in _OF_A_SEQUENCE}
+        yield _event_of(values, first + number)
 
 
-def _delta_of(values: Mapping[str, Any]) -> Delta:
-    return Delta(
+def _event_of(values: Mapping[str, Any], sequence: int) -> Event:
+    delta = Delta(
         text=values["text_output"].decode(),
         reasoning=values.get("reasoning_output", b"").decode(),
         finish_reason=values.get("finish_reason", b"").decode(),
-        tool_calls=json.loads(values.get("tool_calls") or "[]"),
-        num_input_tokens=values.get("num_input_tokens", 0),
-        num_output_tokens=values.get("num_output_tokens", 0),
+        logprobs=json.loads(values.get(contract.LOGPROBS.name) or "[]"),
     )
+    event = Event(delta, sequence=sequence)
+    calls = json.loads(values.get("tool_calls") or "[]")
+    if isinstance(calls, dict):
+        event.take_details(calls)
+    else:
+        delta.tool_calls, delta.call_parts = calls, parts_of(calls)
+        event.input_tokens, event.output_tokens = values.get("num_input_tokens", 0), values.get("num_output_tokens", 0)
+    return event

@@ -3,17 +3,27 @@ from __future__ import annotations
 import argparse
 import json
 import queue
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
 
+from tritok.cli import terminal
 from tritok.cli.options import Subcommands, add_command, positive
+from tritok.contract import ENSEMBLE
 from tritok.errors import RequestError, TritokError
+
+_HELP = """\
+/clear  forgets the conversation
+/exit   leaves, as Ctrl-D does
+/help   shows this
+Ctrl-C stops a reply. Several lines that are pasted at once are one turn."""
 
 
 def register(subcommands: Subcommands) -> None:
     parser = add_command(subcommands, "chat", "chat with a running server in the terminal", run)
     parser.add_argument("--url", default="127.0.0.1:8001", help="Triton's gRPC address (default: %(default)s)")
+    parser.add_argument("--model", metavar="NAME", default="", help="one of several, as given to `init --name`")
     parser.add_argument("--system", help="a system message")
     parser.add_argument("--max-tokens", metavar="N", type=positive(int), default=512, help="default: %(default)s")
     parser.add_argument("--temperature", metavar="T", type=float, help="0 is greedy (default: the checkpoint's)")
@@ -25,49 +35,90 @@ def run(options: argparse.Namespace) -> int:
     url = options.url.rpartition("://")[2].rstrip("/")
     client = triton.InferenceServerClient(url)
     try:
-        streams = client.get_model_config("ensemble", client_timeout=5).config.model_transaction_policy.decoupled
+        model = _choose_model(client, options.model)
+        streams = client.get_model_config(model, client_timeout=5).config.model_transaction_policy.decoupled
     except triton.InferenceServerException as error:
         raise TritokError(
             f"No ensemble answers at {url} ({error.status()}). Start `tritok serve`, and give its gRPC port, "
             "8001 by default, to --url."
         ) from None
 
-    messages = [{"role": "system", "content": options.system}] if options.system else []
-    failed = False
-    for question in _questions():
-        turn, reply = [*messages, {"role": "user", "content": question}], ""
+    opening = []
+    if options.system:
+        opening = [{"role": "system", "content": options.system}]
+    messages, failed = opening, False
+    if sys.stdin.isatty():
+        print("Ctrl-C stops a reply. Ctrl-D leaves. /help lists the commands.")
+    for question in terminal.turns():
+        command = question.strip()
+        if command in ("/exit", "/quit", "/bye"):
+            break
+        if command in ("/clear", "/reset"):
+            messages = opening
+            continue
+        if command in ("/help", "/?") or (sys.stdin.isatty() and re.fullmatch(r"/[a-z]+", command)):
+            print(_HELP)
+            continue
+        turn = [*messages, {"role": "user", "content": question}]
         try:
-            for text in _ask(client, turn, options, streams):
-                print(text, end="", flush=True)
-                reply += text
-        except KeyboardInterrupt:
-            pass
+            reply = _show(_ask(client, model, turn, options, streams))
         except RequestError as error:
-            print(f"tritok: error: {error}", file=sys.stderr)
+            print(f"tritok: error: {terminal.as_text(str(error))}", file=sys.stderr)
             failed = True
             continue
         finally:
             client.stop_stream(cancel_requests=True)
-        print()
         messages = [*turn, {"role": "assistant", "content": reply}]
     return int(failed and not sys.stdin.isatty())
 
 
-def _questions() -> Iterator[str]:
-    if sys.stdin.isatty():
-        import readline  # noqa: F401  (Gives `input` editing and history.)
+def _choose_model(client: Any, asked: str) -> str:
+    from tritok.model_sets import role_of
 
-        print("Ctrl-C stops a reply. Ctrl-D leaves.")
-    while True:
-        try:
-            line = input("> " if sys.stdin.isatty() else "")
-        except EOFError:
-            return
-        if line.strip():
-            yield line
+    if not asked and client.is_model_ready(ENSEMBLE, client_timeout=5):
+        return ENSEMBLE
+    ready = [
+        entry.name for entry in client.get_model_repository_index(client_timeout=5).models if entry.state == "READY"
+    ]
+    for name in (f"{asked}_{ENSEMBLE}", asked):
+        if name in ready:
+            return name
+    ensembles = [name for name in ready if role_of(name) == ENSEMBLE]
+    if not asked and len(ensembles) == 1:
+        return str(ensembles[0])
+    raise TritokError(f"Choose a model with --model. This server has {', '.join(ensembles) or 'no ensemble'}.")
 
 
-def _ask(client: Any, messages: list[dict[str, str]], options: argparse.Namespace, stream: bool) -> Iterator[str]:
+def _show(results: Iterator[Any]) -> str:
+    """Prints a reply as it comes, and returns its text."""
+    reply, mark = "", ""
+    try:
+        for result in results:
+            thought, text = _text(result, "reasoning_output"), _text(result, "text_output")
+            if thought and sys.stdout.isatty():
+                print(f"\x1b[2m{terminal.as_text(thought)}\x1b[0m", end="")
+            print(terminal.as_text(text), end="", flush=True)
+            reply += text
+            if _text(result, "finish_reason") == "length":
+                mark = "[The reply was cut at the token limit. For longer ones, raise --max-tokens.]"
+    except KeyboardInterrupt:
+        mark = "[Stopped.]"
+    print(flush=True)
+    if mark:
+        print(mark, file=sys.stderr)
+    return reply
+
+
+def _text(result: Any, name: str) -> str:
+    array = result.as_numpy(name)
+    if array is None:
+        return ""
+    return str(array.item().decode())
+
+
+def _ask(
+    client: Any, model: str, messages: list[dict[str, str]], options: argparse.Namespace, stream: bool
+) -> Iterator[Any]:
     import numpy as np
     import tritonclient.grpc as triton
 
@@ -85,13 +136,11 @@ def _ask(client: Any, messages: list[dict[str, str]], options: argparse.Namespac
     ]
     events: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
     client.start_stream(lambda result, error: events.put((result, error)))
-    client.async_stream_infer("ensemble", inputs)
+    client.async_stream_infer(model, inputs)
     while True:
         result, error = events.get()
         if error:
             raise RequestError(error.message())
-        if (thought := result.as_numpy("reasoning_output")) is not None and sys.stdout.isatty():
-            print(f"\x1b[2m{thought.item().decode()}\x1b[0m", end="", flush=True)
-        yield result.as_numpy("text_output").item().decode()
+        yield result
         if result.as_numpy("finish_reason") is not None:
             return

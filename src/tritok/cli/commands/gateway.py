@@ -20,7 +20,9 @@ _KEEP_ALIVE_SECONDS = 75
 
 
 def register(subcommands: Subcommands) -> None:
-    parser = add_command(subcommands, "gateway", "serve OpenAI's and Anthropic's APIs in front of a running Triton", run)
+    parser = add_command(
+        subcommands, "gateway", "serve OpenAI's and Anthropic's APIs in front of a running Triton", run
+    )
     parser.add_argument(
         "--url",
         metavar="HOST:PORT",
@@ -115,8 +117,8 @@ def run(options: argparse.Namespace) -> None:
     # Triton's models have said all that there is to say about the checkpoint.
     logging.getLogger("tritok.checkpoint").setLevel(logging.ERROR)
     check_ports(options.host, {"--port": options.port})
-    app = make_app(options.url, options.api_key.strip(), options.served_model_name, options.max_body_bytes)
-    app = with_outer_layers(app, options.allowed_origins, access_log.AccessLog(options.access_log))
+    routes = make_app(options.url, options.api_key.strip(), options.served_model_name, options.max_body_bytes)
+    app = with_outer_layers(routes, options.allowed_origins, access_log.AccessLog(options.access_log))
     log.info(
         "The gateway is at http://%s/v1, for Triton at %s.", Endpoints(options.host).address(options.port), options.url
     )
