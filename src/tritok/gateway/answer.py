@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from tritok.gateway.errors import ApiError, as_api_error
 from tritok.gateway.layers import entry_of
-from tritok.gateway.writer import ReplyWriter, encoded
+from tritok.gateway.writer import Json, ReplyWriter, encoded
 from tritok.serving.events import Event
 
 _EVENT_HEADERS = [
@@ -97,7 +97,7 @@ class Answer(Response):
     async def _send_events(self) -> None:
         writer = self._writer
         async for batch in self._batches:
-            chunks = []
+            chunks: list[Json] = []
             for event in batch:
                 self._count(event)
                 chunks += writer.chunks(event)

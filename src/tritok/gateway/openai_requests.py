@@ -60,18 +60,8 @@ _SPECIAL_TOKENS = keys_for("add_special_tokens")
 _NOT_SHARED = ("max_tokens", "num_return_sequences", "messages", "tools", "tool_choice", "parallel_tool_calls")
 SHARED_OPTIONS = [entry for entry in _GENERATION + _CONVERSATION if entry[1] not in _NOT_SHARED]
 # They label a request for OpenAI's billing and logs, and ask nothing of the reply.
-_LABELS = frozenset(
-    (
-        "model",
-        "user",
-        "metadata",
-        "service_tier",
-        "safety_identifier",
-        "store",
-        "prompt_cache_key",
-        "prompt_cache_retention",
-    )
-)
+_LABELS = frozenset(("model", "user", "metadata", "service_tier", "safety_identifier", "store"))
+_LABELS |= {"prompt_cache_key", "prompt_cache_retention"}
 # What cannot be honoured -> the values that ask for nothing, and what to do.
 _LEAVE_OUT = "Leave it out."
 _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {

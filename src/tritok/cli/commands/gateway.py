@@ -21,7 +21,7 @@ _KEEP_ALIVE_SECONDS = 75
 
 def register(subcommands: Subcommands) -> None:
     parser = add_command(
-        subcommands, "gateway", "serve OpenAI's and Anthropic's APIs in front of a running Triton", run
+        subcommands, "gateway", "serve OpenAI's and Anthropic's APIs for a running Triton", run
     )
     parser.add_argument(
         "--url",

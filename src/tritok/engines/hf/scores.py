@@ -33,7 +33,8 @@ class Scores:
 
     def take(self, prefix: str = "") -> tuple[Array, dict[str, Array]]:
         """Those since the last call: the tokens' own, and the outputs that hold the likeliest."""
-        values, top = np.array(self._values, dtype=np.float32), {}
+        values = np.array(self._values, dtype=np.float32)
+        top: dict[str, Array] = {}
         if self._top_count:
             shape = (len(values), self._top_count)
             top[f"{prefix}top_log_prob_ids"] = np.array(self._top_ids, dtype=np.int32).reshape(shape)
