@@ -100,7 +100,7 @@ class TestRequestDefaults:
         assert text_of(processor.prepare(messages=[user("Hi")], chat_template_kwargs={"ending": "c"})).endswith("\nac")
         assert text_of(processor.prepare(messages=[user("Hi")])).endswith("\nab")
         assert text_of(processor.prepare(text_input="Hi")) == "Hi"
-        assert processor.prepare(messages=[user("Hi")], tools=TOOLS).reply.forced_call
+        assert processor.prepare(messages=[user("Hi")], tools=TOOLS).options["guided_decoding_guide"]
 
     def test_a_requests_own_guide_replaces_the_whole_default_one(self, byte_model):
         defaults = {"guided_decoding_guide_type": "regex", "guided_decoding_guide": "a+"}

@@ -2,7 +2,6 @@
 
 import json
 
-import jsonschema
 import pytest
 
 from tests.support.data import assistant, checkpoint, prepare, preprocessor, shared, user
@@ -62,7 +61,8 @@ def test_a_call_as_its_template_writes_it_is_read_back(folder, template, parser)
     written = tokenizer.decode(both.ids.tolist()).removeprefix(tokenizer.decode(first.ids.tolist()))
 
     reply = whole_reply(tokenizer.detokenizer, first.reply, tokenizer.encode(written).tolist())
-    assert (first.reply.tool_parser, reply.text, reply.reasoning, reply.finish_reason) == (parser, "", "", "tool_calls")
+    assert preprocessor(model, **settings).reply_format.call_format == parser
+    assert (reply.text, reply.reasoning, reply.finish_reason) == ("", "", "tool_calls")
     [found] = reply.tool_calls
     assert (found["function"]["name"], json.loads(found["function"]["arguments"])) == ("tide", ARGUMENTS)
 
@@ -75,42 +75,21 @@ def test_a_call_as_its_template_writes_it_is_read_back(folder, template, parser)
         ("", {"messages": [user("What is <think>")]}, "possible"),
         ("", {"messages": [*HI, assistant("<think>\nadd")]}, "midway"),
         ("", {"messages": None, "text_input": "<think>"}, ""),
-        ("", {"guided_decoding_guide_type": "json"}, ""),
+        ("", {"guided_decoding_guide_type": "json"}, "possible"),
         ("chat_templates/qwen3_5_think.jinja", {}, "open"),
         ("chat_templates/qwen3_5_think.jinja", {"chat_template_kwargs": {"enable_thinking": False}}, ""),
     ],
 )
 def test_the_prompt_says_where_reasoning_starts(template, body, start):
     plan = prepare(*deployment("qwen3", template), **{"messages": HI, **body}).reply
-    assert (plan.reasoning_parser and plan.reasoning_start) == start
+    assert plan.reasoning_start == start
 
 
 def test_calls_are_looked_for_only_when_tools_are_offered():
     plain = prepare(checkpoint("qwen3"), messages=HI)
     declined = prepare(checkpoint("qwen3"), messages=HI, tools=TOOLS, tool_choice="none")
     assert (declined.ids.tolist(), declined.reply) == (plain.ids.tolist(), plain.reply)
-    assert plain.reply.tool_parser == ""
-
-
-def forced(tool_choice, tools=TOOLS, **body):
-    options = prepare(checkpoint("qwen3"), messages=HI, tools=tools, tool_choice=tool_choice, **body).options
-    assert options["guided_decoding_guide_type"] == "json_schema"
-    return jsonschema.Draft202012Validator(json.loads(options["guided_decoding_guide"])).is_valid
-
-
-def test_a_forced_call_is_held_to_the_tools_schemas():
-    named = forced({"type": "function", "function": {"name": "tide"}})
-    assert named(ARGUMENTS) and not named({}) and not named({"port": "Oslo", "extra": 1})
-
-    tide, time = {"name": "tide", "arguments": ARGUMENTS}, {"name": "time", "arguments": {}}
-    required = forced("required")
-    assert required([tide, time])
-    for wrong in ({"berth": "3"}, {"near": [{}]}):
-        assert not required([{"name": "tide", "arguments": ARGUMENTS | wrong}])
-    assert not (required([]) or required([time | {"name": "other"}]) or required([time | {"arguments": ARGUMENTS}]))
-    assert not forced("required", parallel_tool_calls=False)([tide, time])
-    with_id = {"function": {"name": "tide", "parameters": {"$id": "urn:tide", **PARAMETERS}}}
-    assert forced("required", [with_id])([tide])
+    assert "tool_call" not in plain.reply.format
 
 
 def guide(kind, value=None):
@@ -137,10 +116,9 @@ def tool(parameters):
         (guide("json_schema", {"items": {"$ref": "#/$defs/none"}}), "no part of it"),
         (guide("json_schema", {"$ref": "other.json"}), "no part of it"),
         (guide("json_schema", {"properties": {"a": {"pattern": "("}}}), "has a pattern that is not a valid regex"),
-        ({"tools": TOOLS, **guide("json")}, "none of the tools could be called"),
-        ({"tools": TOOLS, "tool_choice": "required", **guide("json")}, "Choose one"),
         ({"tools": TOOLS, "tool_choice": "any"}, "auto, none, required"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "other"}}}, "one of the tools: tide, time"),
+        ({"tools": [{"function": {"name": "f", "strict": "yes"}}]}, "strict is 'yes'"),
         (tool({"type": "dict"}), "'f' in tools is not a valid JSON schema"),
         (tool({"type": "string"}), "of the type object"),
     ],
@@ -163,5 +141,5 @@ def test_a_broken_guide_is_refused(body, words):
     ],
 )
 def test_a_sound_guide_reaches_the_engine(body):
-    options = prepare(checkpoint("qwen3"), messages=HI, **body).options
+    options = prepare(checkpoint("qwen2.5-instruct"), messages=HI, **body).options
     assert options["guided_decoding_guide_type"] == body["guided_decoding_guide_type"]

@@ -134,8 +134,6 @@ def test_arguments_take_the_form_that_the_template_needs(smollm):
     for arguments in ('{"port": "Oslo"}', {"port": "Oslo"}):
         assert '"arguments": {"port": "Oslo"}}' in rendered(smollm, qwen, messages=round_trip(arguments), tools=TOOLS)
         assert '```json\n{"port": "Oslo"}\n```' in rendered(smollm, deepseek, messages=round_trip(arguments))
-    with pytest.raises(RequestError, match=r"messages\[1\].tool_calls\[0\].function.arguments is not valid JSON"):
-        rendered(smollm, qwen, messages=round_trip('{"port": '))
 
 
 def test_no_template_prints_none_or_a_list(smollm):

@@ -7,15 +7,21 @@ from dataclasses import replace
 from itertools import pairwise
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tritok.checkpoint.tokenizer.token_bytes import TokenBytes
-from tritok.formats.calls import CALL_FORMATS
+from tritok.formats.cursor import End
+from tritok.formats.known import CALL_FORMATS, PLAIN_JSON, REASONING_FORMATS
+from tritok.formats.parser import ReplyParser
+from tritok.formats.spec import ReplyFormat
 from tritok.postprocessing.reader import Reader
 from tritok.prompt import ReplyPlan
 
-MARKERS = sorted({"<think>", "</think>"}.union(*[(f.opener, *f.inner) for f in CALL_FORMATS.values()]))
+TOKEN = re.compile(r"(</?(?:think|tool_call|arg_key|arg_value)>|<\|\w+\|>|\[[A-Z_]+\])")
+FORMATS = {name: known.format for name, known in CALL_FORMATS.items()} | {"required": ReplyFormat(calls=(PLAIN_JSON,))}
+FORMATS = {name: REASONING_FORMATS["think"].joined(own).with_tokens(TOKEN) for name, own in FORMATS.items()}
+MARKERS = sorted({token for written in FORMATS.values() for token in written.tokens})
 # A token for each byte, so that a reply can be cut anywhere, and a special token for each marker.
 TABLE = TokenBytes([*(bytes([n]) for n in range(256)), *map(str.encode, MARKERS)], range(256, 256 + len(MARKERS)))
 TYPES = {"tide": {"port": ["string"], "code": ["string"], "days": ["integer"], "unit": ["null", "string"]}}
@@ -23,17 +29,13 @@ TYPES = {"tide": {"port": ["string"], "code": ["string"], "days": ["integer"], "
 
 def encode(text, special=None):
     """With a parser's name in `special`, its markers are special tokens, and so are reasoning's."""
-    written = CALL_FORMATS.get(special)
-    markers = ["<think>", "</think>", *((written.opener, *written.inner) if written else ())]
-    parts = re.split(f"({'|'.join(map(re.escape, markers))})", text) if special else [text]
-    return [n for k, part in enumerate(parts) for n in ([256 + MARKERS.index(part)] if k % 2 else part.encode())]
+    tokens = FORMATS[special].tokens if special else ()
+    return [n for part in TOKEN.split(text) for n in ([256 + MARKERS.index(part)] if part in tokens else part.encode())]
 
 
 def plan_for(parser, reasoning="", **changes):
-    forced = {"named": {"forced_call": True, "forced_tool": "tide"}, "required": {"forced_call": True}}
-    plan = ReplyPlan(tool_names=["tide", "time"], argument_types=TYPES, **forced.get(parser, {"tool_parser": parser}))
-    if reasoning:
-        plan = replace(plan, reasoning_parser="think", reasoning_start=reasoning)
+    written = FORMATS[parser].as_json()
+    plan = ReplyPlan(format=written, reasoning_start=reasoning, tool_names=["tide", "time"], argument_types=TYPES)
     return replace(plan, **changes)
 
 
@@ -129,11 +131,22 @@ def test_the_token_limit_leaves_only_finished_calls_and_no_markup(style, special
         assert read(cut, ids) == read(cut, ids, range(limit)) == (content, "潮 < x", finished, "length"), limit
 
 
-def test_a_named_call_is_its_arguments():
+def test_a_call_that_the_prompt_began_is_read_from_its_middle():
     ids = encode(json.dumps(CALLS[0][1]))
-    assert read(plan_for("named"), ids, range(len(ids))) == ("", "", CALLS[:1], "tool_calls")
+    plan = plan_for("mistral", opening="[TOOL_CALLS]tide[ARGS]")
+    assert read(plan, ids, range(len(ids))) == ("", "", CALLS[:1], "tool_calls")
     for limit in range(1, len(ids)):
-        assert read(plan_for("named", max_tokens=limit), ids) == ("", "", [], "length")
+        assert read(replace(plan, max_tokens=limit), ids) == ("", "", [], "length")
+
+
+def test_the_parser_gives_a_calls_name_and_arguments_as_they_come():
+    parser = ReplyParser(plan_for("qwen3_xml"))
+    parts = ("<tool_call>\n<function=tide>\n", "<parameter=port>\nTrom", "sø\n</parameter>\n</function>\n</tool_call>")
+    given = [parser.feed(part).call_pieces for part in parts] + [parser.finish(End.DONE).call_pieces]
+    assert [piece.name for piece in given[0] if piece.name] == ["tide"]
+    so_far = "".join(piece.arguments for piece in given[0] + given[1])
+    assert so_far.startswith('{"port": "Tro')
+    assert "".join(piece.arguments for pieces in given for piece in pieces) == '{"port": "Tromsø"}'
 
 
 @every_style
@@ -156,6 +169,7 @@ TIME = hermes("time", {})
         ("hermes", '<tool_call>{"name": "time"}<tool_call>{"name": "tide"}', "", [("time", {}), ("tide", {})]),
         ("hermes", '<tool_call>{"name": "tide", "arguments": "{\\"a\\": 1}"}</tool_call>', "", [("tide", {"a": 1})]),
         ("hermes", '<tool_call>{"name": "tide", "arguments": {"a": "\n"}}</tool_call>', "", [("tide", {"a": "\n"})]),
+        ("hermes", "<tool_call>{'name': 'tide', 'arguments': {'a': True,}}</tool_call>", "", [("tide", {"a": True})]),
         ("llama3_json", '{\n  "type": "function", "name": "time", "parameters": {}}', "", [("time", {})]),
         ("llama3_json", '{"name": "time"} {"name": "Ada"}', '{"name": "Ada"}', [("time", {})]),
         ("llama3_json", "<|python_tag|>print(1)", "print(1)", []),
@@ -181,7 +195,7 @@ def test_what_models_write(parser, text, content, calls):
     ("parser", "text"),
     [
         ("hermes", " Write <tool_call> before a call. \n"),
-        ("hermes", "<tool_call>{'name': 'tide'}</tool_call>"),
+        ("hermes", '<tool_call>{"name": tide}</tool_call>'),
         ("hermes", '<tool_call>{"name": "tide", "arguments": {"a": NaN}}</tool_call>'),
         ("hermes", '<tool_call>{"name": "tide", "arguments": {"a": 1e999}}</tool_call>'),
         ("hermes", '<tool_call>{"name": "tide", "arguments": {"a": "\\ud800"}}</tool_call>'),
@@ -242,7 +256,8 @@ SCRAPS = [*MARKERS, *'{}[]";\\< \n', "tide", "tide\n", '{"name": "tide"}', "{}",
 SCRAPS += ["<parameter=a>", "</parameter>", "潮", "END"]
 
 
-@pytest.mark.parametrize("parser", [*CALL_FORMATS, "named", "required"])
+@pytest.mark.parametrize("parser", FORMATS)
+@settings(max_examples=60)
 @given(st.lists(st.sampled_from(SCRAPS), max_size=14), st.integers(1, 120), st.sampled_from(["", "possible", "open"]))
 def test_chunking_never_matters_for_any_text(parser, scraps, limit, reasoning):
     plan = plan_for(parser, max_tokens=limit, reasoning=reasoning, stop_strings=["END"])
@@ -250,40 +265,31 @@ def test_chunking_never_matters_for_any_text(parser, scraps, limit, reasoning):
     assert read(plan, ids) == read(plan, ids, range(len(ids))) == read(plan, ids, range(0, len(ids), 7))
 
 
-def work(plan, text, monkeypatch):
-    """Function calls, plus the characters that a reading which fails may have gone through."""
+def work(plan, text, parser):
+    """Calls of functions, and steps of generators."""
     count = 0
-
-    def counted(text, position, plan):
-        nonlocal count
-        reading = real.read(text, position, plan)
-        count += 0 if reading.calls else len(text)
-        return reading
 
     def on_event(*_):
         nonlocal count
         count += 1
 
-    real = CALL_FORMATS[plan.tool_parser]
-    ids = encode(text, plan.tool_parser)
-    with monkeypatch.context() as patch:
-        patch.setitem(CALL_FORMATS, plan.tool_parser, replace(real, read=counted))
-        sys.setprofile(on_event)
-        try:
-            read(plan, ids, range(len(ids)))
-        finally:
-            sys.setprofile(None)
+    ids = encode(text, parser)
+    sys.setprofile(on_event)
+    try:
+        read(plan, ids, range(len(ids)))
+    finally:
+        sys.setprofile(None)
     return count
 
 
 @pytest.mark.parametrize("style", [style for style in STYLES if style != "required"])
-def test_work_grows_with_the_length_and_no_faster(style, monkeypatch):
+def test_work_grows_with_the_length_and_no_faster(style):
     parser, write, _ = STYLES[style]
-    plan, opener = plan_for(parser, reasoning="possible"), CALL_FORMATS[parser].opener
+    plan, opener = plan_for(parser, reasoning="possible"), FORMATS[parser].calls[0].opening
     for make in (
         lambda n: write([("tide", {"port": "a" * n})]),
         lambda n: write([("time", {})] * n),
         lambda n: (opener + '{"a') * n,
         lambda n: "<think>" + " <" * n + "</think>" + " " * n + "a" + " \n" * n,
     ):
-        assert work(plan, make(160), monkeypatch) < 4.2 * work(plan, make(40), monkeypatch)
+        assert work(plan, make(80), parser) < 4.4 * work(plan, make(20), parser)

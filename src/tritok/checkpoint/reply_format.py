@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from tritok.checkpoint.model import Checkpoint
 from tritok.checkpoint.template.probe import probe_forms
-from tritok.checkpoint.template.sample_turns import before_user_turn, write_samples
+from tritok.checkpoint.template.sample_turns import before_user_turn, dropped_up_to, write_samples
 from tritok.errors import TritokError
 from tritok.formats.compare import Comparer
 from tritok.formats.derive import after_reasoning, derive_reasoning, with_answer_markers
@@ -58,7 +58,13 @@ class FoundFormat:
 
 
 def find_format(checkpoint: Checkpoint, settings: Settings, known: Mapping[str, Known] = CALL_FORMATS) -> FoundFormat:
-    return _Finder(checkpoint, settings, known).find()
+    found = _Finder(checkpoint, settings, known).find()
+    if found.has_unread_calls:
+        log.warning(
+            "warning: The chat template takes tools, but no format reads its calls back, so they stay in the reply's "
+            "text. Describe the format in a file, and pass it with --reply-format. `tritok inspect` shows a sample."
+        )
+    return found
 
 
 class _Finder:
@@ -136,6 +142,13 @@ class _Finder:
         tag = _THINKING_TAG.search(self._text)
         if tag:
             return ReplyFormat(reasoning_open=(f"<{tag[1]}>",), reasoning_close=(tag[0],))
+        closer = ""
+        if self._checkpoint.template:
+            closer = dropped_up_to(self._checkpoint.template)
+        # The prompt opens the reasoning, or else the model does, with the closer's counterpart.
+        opener = self._without_tools.prompt_ending.strip() or closer.replace("/", "", 1)
+        if closer and closer not in opener:
+            return ReplyFormat(reasoning_open=(opener,), reasoning_close=(closer,))
         return ReplyFormat()
 
     def _own_format(self, frame: ReplyFormat) -> tuple[ReplyFormat, str] | None:
@@ -244,7 +257,7 @@ class _Finder:
 
     def _tokens_of_calls(self) -> tuple[str, ...]:
         """The special tokens that must stay in the text, for a client to read the calls itself."""
-        tokens = set(self._control.findall(self._samples.turns.get("call", "")))
+        tokens = set(self._control.findall(self._samples.any_call))
         for text in self._checkpoint.tokenizer.added:
             if _ABOUT_CALLS.search(text) and not _ABOUT_RESULTS.search(text) and self._control.fullmatch(text):
                 tokens.add(text)

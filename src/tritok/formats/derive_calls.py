@@ -74,7 +74,7 @@ class _Deriver:
 
     def guesses(self) -> Iterator[_Guess]:
         call = self._call
-        objects = list(_objects_in(call))
+        objects = list(_literals_in(call, r"\{"))
         for value, start, end in reversed(objects):
             names = [key for key, item in value.items() if item == NAMES[0]]
             arguments = [key for key, item in value.items() if _is_arguments(item)]
@@ -85,6 +85,9 @@ class _Deriver:
             return
         for value, start, end in objects:
             if value == SIMPLE and start > name_at:
+                yield _Guess(CallForm(open=self._general(call[name_at:start])), name_at, end)
+        for value, start, end in _literals_in(call, r'"(?=\{)'):
+            if _is_arguments(value) and start > name_at:
                 yield _Guess(CallForm(open=self._general(call[name_at:start])), name_at, end)
         for syntax, pattern in (("python", _PYTHON), ("gemma", _GEMMA)):
             found = pattern.search(call, name_at)
@@ -102,7 +105,7 @@ class _Deriver:
             return
         first, last = call[name_at : found.start()], call[found.end() :]
         between = found[2].replace(_KEY, "{key}")
-        for closer, separator, opener in self._compare.splits(first, between, last.replace(_NEXT_KEY, "{key}"))[:4]:
+        for closer, separator, opener in self._compare.splits(first, between, last.replace(_NEXT_KEY, "{key}"))[:8]:
             form = CallForm(
                 "tags",
                 open=self._general(first.removesuffix(opener)),
@@ -195,12 +198,12 @@ class _Deriver:
         return "".join(piece if self._compare.is_tag(piece) else _COUNTER.sub("{id}", piece) for piece in pieces)
 
 
-def _objects_in(text: str) -> Iterator[tuple[dict[str, Any], int, int]]:
-    """Each JSON object with its start and its end, the outer ones first."""
-    for brace in re.finditer(r"\{", text):
+def _literals_in(text: str, first: str) -> Iterator[tuple[Any, int, int]]:
+    """Each JSON value that starts at the pattern `first`, with its start and its end, the outer ones first."""
+    for found in re.finditer(first, text):
         with contextlib.suppress(NoCallError):
-            value, end = literal_at(text, brace.start(), "json")
-            yield value, brace.start(), end
+            value, end = literal_at(text, found.start(), "json")
+            yield value, found.start(), end
 
 
 def _is_arguments(value: Any) -> bool:

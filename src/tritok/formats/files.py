@@ -89,8 +89,8 @@ def _form(where: str, data: Any) -> CallForm:
         raise ValueError(
             f"{where}.open has no {{name}}, which the syntax {form.syntax} needs. Put it where the name is."
         )
-    if form.syntax == "tags" and not ("{key}" in form.argument_open and form.argument_close):
-        raise ValueError(f"{where} has the syntax tags. Give argument_open, with {{key}} in it, and argument_close.")
+    if form.syntax == "tags" and "{key}" not in form.argument_open:
+        raise ValueError(f"{where} has the syntax tags. Give argument_open, with {{key}} in it.")
     if form.syntax != "tags" and (form.argument_open or form.argument_close):
         raise ValueError(f'{where} has tags for arguments, but the syntax {form.syntax}. Set "syntax": "tags".')
     return form

@@ -44,8 +44,8 @@ def _steps(text: str) -> list[str]:
     for n, part in enumerate(parts):
         if n % 2:
             pattern = _PLACEHOLDERS[part]
-            if part == "key" and not parts[0]:
-                # Nothing marks its start, so it must not run over several words.
+            if part == "key" and (text.startswith("{key}") or text.endswith("{key}")):
+                # Nothing marks its start or its end, so it must not run over several words.
                 pattern = r"[\w.-]{1,128}"
             steps.append(f"(?:{pattern})" if part in named else f"(?P<{part}>{pattern})")
             named.add(part)

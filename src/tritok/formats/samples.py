@@ -79,6 +79,10 @@ class Samples:
     header: str = ""
     # By the keys of `SAID`, each up to its stop token. A turn that the template refuses, or leaves out, is absent.
     turns: Mapping[str, str] = field(default_factory=dict)
+    # What the generation prompt has after the header.
+    prompt_ending: str = ""
+    # A turn with a call, even where its arguments do not show.
+    any_call: str = ""
 
 
 class Fit(IntEnum):
@@ -88,21 +92,25 @@ class Fit(IntEnum):
     EXACTLY = 2
 
 
-def read_turn(written: ReplyFormat, samples: Samples, turn: str) -> tuple[str, str, list[tuple[str, Any]]]:
+def read_turn(written: ReplyFormat, samples: Samples, text: str) -> tuple[str, str, list[tuple[str, Any]]]:
     """The answer, the reasoning and the calls."""
     start = "possible"
     if written.opens_reasoning(samples.header):
         start = "open"
     plan = ReplyPlan(format=written.as_json(), reasoning_start=start, tool_names=NAMES, argument_types=_TYPES)
     parser = ReplyParser(plan)
-    reasoning, answer, _ = parser.finish(End.DONE, samples.turns[turn])
+    reasoning, answer, _ = parser.finish(End.DONE, text)
     return answer.strip(), reasoning.strip(), [(name, json.loads(arguments)) for name, arguments in parser.calls]
 
 
 def reads_answers(written: ReplyFormat, samples: Samples) -> bool:
     """Whether the turns without calls read back."""
     for turn in ("answer", "thought_answer"):
-        if turn in samples.turns and read_turn(written, samples, turn) != (ANSWER, SAID[turn].thought, []):
+        if turn in samples.turns and read_turn(written, samples, samples.turns[turn]) != (
+            ANSWER,
+            SAID[turn].thought,
+            [],
+        ):
             return False
     return True
 
@@ -113,7 +121,7 @@ def fit_of_calls(written: ReplyFormat, samples: Samples) -> Fit:
         said = SAID[turn]
         if not said.calls:
             continue
-        answer, reasoning, calls = read_turn(written, samples, turn)
+        answer, reasoning, calls = read_turn(written, samples, text)
         # Many templates leave out the words beside a call, and some show them as reasoning.
         words = [word for word in (THOUGHT, ANSWER) if word in text]
         wanted = list(zip(NAMES, said.calls, strict=False))

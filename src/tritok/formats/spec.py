@@ -60,7 +60,7 @@ class CallForm:
     @property
     def trigger(self) -> str:
         """The first tag or word of `opening`."""
-        return re.split(r"(?<=\S)\s|(?<=[>\]])(?=[\[{])", self.opening)[0]
+        return re.split(r"(?<=\S)\s|(?<=[>\]])(?=[\[{<])", self.opening)[0]
 
     @property
     def is_bare(self) -> bool:

@@ -6,7 +6,7 @@ import html
 from collections.abc import Collection, Sequence
 
 from tritok.formats.cursor import Cursor, NoCallError, Step
-from tritok.formats.literals import MOST_DEPTH, Emit, Types, as_json, literal_at, typed
+from tritok.formats.literals import MOST_DEPTH, Emit, Literals, Types, as_json, literal_at, typed
 from tritok.formats.marker import Marker, all_but, marker, pieces_of
 from tritok.formats.spec import CallForm
 
@@ -73,7 +73,12 @@ class Tags:
         return [kind for kind in said if kind in allowed] or allowed or said
 
     def _value(self, emit: Emit, allowed: Sequence[str]) -> Step[None]:
-        if list(allowed) == ["string"] and not self._form.escaping:
+        if self._form.escaping == "json":
+            # Such a value shows its own end.
+            yield from Literals(self._cursor).value(emit)
+            if (yield from self._cursor.sees([self._close])):
+                yield from self._cursor.expect(self._close)
+        elif list(allowed) == ["string"] and not self._form.escaping:
             emit('"')
             yield from self._text(lambda text: emit(as_json(text)[1:-1]))
             emit('"')
@@ -119,8 +124,8 @@ class Tags:
         """A value may hold any tag, so one ends it only where the call goes on properly after it."""
         cursor, start = self._cursor, self._cursor.position
         if not self._close.text:
-            # A line break is all that closes a value.
-            if (yield from cursor.peek()) != "\n":
+            # A line break is all that closes a value, or else the next tag alone does.
+            if "\n" in self._after and (yield from cursor.peek()) != "\n":
                 return False
             return (yield from self._is_followed_by([self._open, *self._call_close]))
         if (yield from cursor.take(self._close)) is not None:

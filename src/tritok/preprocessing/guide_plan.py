@@ -24,6 +24,9 @@ from tritok.preprocessing.prompt_end import PromptEnd
 from tritok.preprocessing.request import Request
 from tritok.settings import Settings
 
+# What models write before a call.
+_GAPS = ("", " ", "\n", "\n\n")
+
 
 @dataclass(frozen=True)
 class GuidePlan:
@@ -44,7 +47,7 @@ class GuidePlanner:
     def __init__(self, found: FoundFormat, tokenizer: Tokenizer, settings: Settings, structural_tags: bool) -> None:
         """`structural_tags` says whether the engine takes those. Any engine that has guides takes EBNF."""
         self._found, self._settings = found, settings
-        is_full = settings.backend_row.has_full_guides
+        self._is_full = is_full = settings.backend_row.has_full_guides
         self._structural_tags = structural_tags or is_full
         # The tokens that a guide cannot choose.
         self._barred = any_of(text for text, token in tokenizer.added.items() if token.special and not is_full)
@@ -149,7 +152,7 @@ class GuidePlanner:
         trigger = form.trigger
         schemas = {tool["function"]["name"]: strict.get(tool["function"]["name"]) for tool in tools}
         # Free text may follow a call, and so may the next call, unless they share a section.
-        many = bool(form.section_open) and request.parallel_tool_calls
+        many = bool(form.section_open and form.section_close) and request.parallel_tool_calls
         with contextlib.suppress(NoGrammarError):
             shape = shapes.free_text_with(trigger, calls_shape(form, schemas, many, trigger))
             return replace(plan, guide=self._guide(shape))
@@ -166,7 +169,13 @@ class GuidePlanner:
             form = replace(form, section_close=barred.split(form.section_close)[0])
         if barred.search(form.quote):
             form = replace(form, quote="")
-        return calls_shape(form, schemas, many, opening)
+        if self._structural_tags and not (self._is_full or form.name_in_json or form.close or form.section_close):
+            # xgrammar's tags cannot repeat what has no end.
+            many = False
+        calls = calls_shape(form, schemas, many, opening)
+        if opening:
+            return calls
+        return shapes.sequence(shapes.one_of(map(shapes.text, _GAPS)), calls)
 
     def _can_wait(self, end: PromptEnd, before: str) -> bool:
         """Whether a guide can let the model reason, and then write `before`."""

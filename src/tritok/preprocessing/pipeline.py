@@ -44,7 +44,7 @@ class Preprocessor:
         self.reply_format = find_format(self.checkpoint, settings)
         self.encoder = Encoder(self.checkpoint, self.capacity, self.settings, self.reply_format.own_tokens)
         self._replies = ReplyPlanner(self.reply_format, self.tokenizer, settings)
-        self._guides = GuidePlanner(self.reply_format, self.tokenizer, settings, self.engine.takes_structural_tags)
+        self.guides = GuidePlanner(self.reply_format, self.tokenizer, settings, self.engine.takes_structural_tags)
         self._accepted = _accepted_media(self.checkpoint)
         self._sampling = Sampling(self.checkpoint, self.engine)
         self._replays_prompt = settings.backend_row.replays_prompt
@@ -62,7 +62,7 @@ class Preprocessor:
         for request, conversation in zip(requests, conversations, strict=True):
             encoded = self.encoder.encode(request, conversation)
             end = self._replies.prompt_end(conversation, encoded.ids)
-            plan = self._guides.plan(request, _tools_of(conversation), end)
+            plan = self.guides.plan(request, _tools_of(conversation), end)
             if plan.prefill:
                 encoded = self.encoder.with_prefill(request, conversation, encoded, plan.prefill)
             # The engine's input is padded to the largest row.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ _QUICK_BYTES, _QUICK_BYTES_WHEN_FAST = 16_000, 256_000
 # Each prompt, and each stop, bad or bias word, is encoded by itself.
 _TEXTS_BETWEEN_TOKENS = 32
 _WORD_LISTS = ("stop_words", "bad_words", "embedding_bias_words")
+_STRICT = re.compile(r"""strict["']\s*:\s*[tT]rue""")
 
 
 def fits_between_tokens(rows: Sequence[Row], preprocessor: Preprocessor) -> bool:
@@ -54,7 +56,12 @@ def runs_plugins(preprocessor: Preprocessor) -> bool:
 
 
 def _has_guide(row: Row) -> bool:
-    return bool(row.get("guided_decoding_guide")) or _forces_a_call(row.get("tool_choice", ""))
+    if row.get("guided_decoding_guide") or _forces_a_call(row.get("tool_choice", "")):
+        return True
+    tools = row.get("tools") or ""
+    if isinstance(tools, bytes):
+        tools = tools.decode(errors="replace")
+    return bool(_STRICT.search(str(tools)))
 
 
 def _forces_a_call(choice: Any) -> bool:

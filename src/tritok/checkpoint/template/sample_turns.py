@@ -15,6 +15,8 @@ from tritok.formats.spec import filled
 
 # Some templates write reasoning only when it is switched on, under one of these names.
 _THINKING_ON = {"enable_thinking": True, "thinking": True, "reasoning": True, "thinking_mode": "thinking"}
+_SPLIT = re.compile(r"""(?:split|partition)\(\s*(['"])([^\\\n]{3,64}?)\1""")
+_MOST_MARKERS = 8
 _MOST_HEADER_PIECES = 32
 
 
@@ -39,6 +41,7 @@ def write_samples(template: ChatTemplate, tools: bool, stops: Collection[str], c
             variables = attempt
             break
     texts = {kind: render(said, variables) for kind, said in wanted.items()}
+    any_call = texts.get("call", "")
     texts = {kind: text for kind, text in texts.items() if _shows(text, SAID[kind])}
     if "call" not in texts:
         texts = {kind: text for kind, text in texts.items() if not SAID[kind].calls}
@@ -58,7 +61,21 @@ def write_samples(template: ChatTemplate, tools: bool, stops: Collection[str], c
     if rest.strip():
         header += rest
         turns = {kind: re.sub(pattern + r"\s*", "", turn, count=1) for kind, turn in turns.items()}
-    return Samples(header, {kind: _up_to_stop(turn, stops) for kind, turn in turns.items()})
+    turns = {kind: _up_to_stop(turn, stops) for kind, turn in turns.items()}
+    ending = ""
+    if prompt.startswith(header):
+        ending = prompt.removeprefix(header)
+    return Samples(header, turns, ending, _up_to_stop(any_call[len(header) :], stops))
+
+
+def dropped_up_to(template: ChatTemplate) -> str:
+    """The marker up to which the template drops an earlier answer's text, as it would drop reasoning; or empty."""
+    probe = Probe(template, False, probe_forms(template, False))
+    for _, marker in _SPLIT.findall(template.text())[:_MOST_MARKERS]:
+        text = probe.render(probe.reply(THOUGHT + marker + ANSWER), probe.say("user", RESULT))
+        if ANSWER in text and THOUGHT not in text and any(map(str.isalpha, marker)):
+            return str(marker)
+    return ""
 
 
 def before_user_turn(template: ChatTemplate) -> str:

@@ -2,9 +2,12 @@ from __future__ import annotations
 
 import argparse
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tritok.cli.options import MODEL_HELP, Subcommands, add_command, add_settings, settings_of
+
+if TYPE_CHECKING:
+    from tritok.checkpoint.reply_format import FoundFormat
 
 
 def register(subcommands: Subcommands) -> None:
@@ -23,7 +26,7 @@ def run(options: argparse.Namespace) -> None:
     preprocessor = Processor(settings).preprocessor
     checkpoint, tokenizer, capacity = preprocessor.checkpoint, preprocessor.tokenizer, preprocessor.capacity
     ids, template = checkpoint.ids, checkpoint.template
-    modality = checkpoint.modality
+    modality, found = checkpoint.modality, preprocessor.reply_format
     layout = (modality and modality.plain) or checkpoint.layout
     chat_source = template.source if template else f"built-in {layout} layout" if layout else None
     limits = "the engine" if engine else checkpoint.window.source
@@ -54,7 +57,9 @@ def run(options: argparse.Namespace) -> None:
             "--max-sequence-tokens" if settings.max_sequence_tokens else limits,
         ),
         "sampling": ({"do_sample": checkpoint.do_sample, **checkpoint.sampling}, generation),
-        "tool_parser": (preprocessor.reply_format.call_format or None, ""),
+        "tool_parser": (found.call_format or None, found.source),
+        "reply_format": (found.format.as_data() or None, ""),
+        "reply_sample": (_sample(found), "the chat template" if found.samples.turns else ""),
     }
     if options.json:
         sources = {key: source for key, (_, source) in report.items() if source}
@@ -72,7 +77,30 @@ def run(options: argparse.Namespace) -> None:
                     f"{stop.value} {tokenizer.decode([stop.value])}",
                     stop.source,
                 )
+        elif key in ("reply_format", "reply_sample") and value:
+            for n, (name, part) in enumerate(value.items()):
+                items = part if key == "reply_format" and name == "calls" else [part]
+                for item in items:
+                    line(
+                        "" if n or item is not items[0] else key, f"{name}: {json.dumps(item, ensure_ascii=False)}", ""
+                    )
         elif key in ("end_id", "pad_id"):
             line(key, f"{value} {tokenizer.decode([value])}", source)
         else:
             line(key, "none" if value in (None, []) else value, source)
+
+
+def _sample(found: FoundFormat) -> dict[str, Any] | None:
+    """The fullest turn that the template wrote, and how it is read."""
+    from tritok.formats.samples import read_turn
+
+    samples = found.samples
+    turns = [samples.turns.get(kind) for kind in ("thought_call", "call", "thought_answer", "answer")]
+    if found.has_unread_calls and not found.samples.turns.get("call"):
+        turns.insert(0, samples.any_call)
+    text = next(filter(None, turns), "")
+    if not text:
+        return None
+    answer, reasoning, calls = read_turn(found.format, samples, text)
+    named = [{"name": name, "arguments": arguments} for name, arguments in calls]
+    return {"written": text, "reasoning": reasoning, "content": answer, "calls": named}

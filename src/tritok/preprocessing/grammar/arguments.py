@@ -116,6 +116,8 @@ def _raw_string(schema: Schema, closer: str) -> Shape:
     if "const" in schema:
         return shapes.text(schema["const"] + closer)
     check_keywords(schema, _STRING_LIMITS)
+    if not closer:
+        raise NoGrammarError("a string that no marker closes")
     limits = [key for key in _STRING_LIMITS if key in schema]
     if not limits:
         return shapes.any_text_until(closer)

@@ -24,17 +24,17 @@ def opener_of(form: CallForm, name: str) -> str:
 def calls_shape(form: CallForm, schemas: Schemas, many: bool, written: str = "") -> Shape:
     """`written` is the start that every call has, and that the shape leaves out."""
     calls = [_call(form, name, schema) for name, schema in schemas.items()]
-    section_open, section_close = filled(form.section_open), shapes.text(filled(form.section_close))
-    several = shapes.one_or_more(calls, filled(form.separator, id=form.first_id))
-    if section_open.startswith(written):
-        if not many:
-            several = shapes.one_of(calls)
-        return shapes.sequence(shapes.text(section_open.removeprefix(written)), several, section_close)
-    firsts = [call | {"begin": (section_open + call["begin"]).removeprefix(written)} for call in calls]
-    more = shapes.text("")
-    if many:
-        more = shapes.optional(shapes.sequence(shapes.text(several["separator"]), several))
-    return shapes.sequence(shapes.one_of(firsts), more, section_close)
+    begin, end = filled(form.section_open), filled(form.section_close)
+    if not (many and begin.startswith(written)):
+        choices = [call | {"begin": (begin + call["begin"]).removeprefix(written)} for call in calls]
+        return shapes.sequence(shapes.one_of(choices), shapes.text(end))
+    separator = filled(form.separator, id=form.first_id)
+    closers = {call["end"] for call in calls}
+    if not end and len(closers) == 1 and None not in schemas.values():
+        # xgrammar wants some text after a repetition, so the last call's closer stands outside it.
+        [end] = closers
+        calls, separator = [call | {"end": ""} for call in calls], end + separator
+    return shapes.between(begin.removeprefix(written), shapes.one_or_more(calls, separator), end)
 
 
 def _call(form: CallForm, name: str, schema: Schema | None) -> Shape:
