@@ -11,6 +11,7 @@ from typing import Any
 from tritok.checkpoint.files import read_text
 from tritok.checks import as_json_text
 from tritok.errors import RequestError, TritokError, show
+from tritok.formats.files import read_format
 from tritok.plugins import pin_plugin
 from tritok.settings import Settings
 from tritok.unknown_keys import refuse_if_misspelt
@@ -34,6 +35,7 @@ def settings_from_flags(flags: Mapping[str, Any]) -> Settings:
         values["chat_template"] = read_text(Path(template).expanduser())
     if values.get("reply_format"):
         values["reply_format"] = read_text(Path(values["reply_format"]).expanduser())
+        read_format(values["reply_format"])
     if values.get("llm_args"):
         values["llm_args"] = read_text(Path(values["llm_args"]).expanduser())
     plugins = values.get("plugin", ())

@@ -107,7 +107,7 @@ class Service:
                         continue
                     delta = reader.feed(step.ids.get(sequence, ()))
                     if reader.ended or step.last:
-                        delta = delta.followed_by(readers.pop(sequence).finish())
+                        delta = delta.followed_by(readers.pop(sequence).finish(cut=False))
                     event = Event(delta, row, sequence, sequences, plan.omit)
                     if sequence in step.ids:
                         # They cover all beams, so they go with the first.
