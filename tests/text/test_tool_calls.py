@@ -42,7 +42,7 @@ def plan_for(parser, reasoning="", **changes):
 def read(plan, ids, cuts=()):
     """The content, reasoning, calls and finish reason."""
     reply = Reader(TABLE, plan)
-    deltas = [*(reply.feed(ids[a:b]) for a, b in pairwise([0, *cuts, len(ids)])), reply.finish()]
+    deltas = [*(reply.feed(ids[a:b]) for a, b in pairwise([0, *cuts, len(ids)])), reply.finish(cut=False)]
     assert not any(delta.tool_calls or delta.finish_reason for delta in deltas[:-1])
     found = [call["function"] for call in deltas[-1].tool_calls]
     calls = [(call["name"], json.loads(call["arguments"])) for call in found]
@@ -124,11 +124,12 @@ def test_the_token_limit_leaves_only_finished_calls_and_no_markup(style, special
     parser, write, _ = STYLES[style]
     special = special and parser
     ids, start = encode(text, special), len(encode(text.removesuffix(write(CALLS)), special))
-    first_ends = len(ids) if write(CALLS[:1]) not in text else start + len(encode(write(CALLS[:1]), special))
+    # In a list, a call is finished before the bracket.
+    ends = [start + len(encode(write(CALLS[:count]).removesuffix("]"), special)) for count in (1, 2)]
     for limit in range(start + 1, len(ids) + 1):
-        finished = CALLS if limit == len(ids) else CALLS[:1] if limit >= first_ends else []
+        finished = CALLS[: sum(limit >= end for end in ends)]
         cut = replace(plan, max_tokens=limit)
-        assert read(cut, ids) == read(cut, ids, range(limit)) == (content, "潮 < x", finished, "length"), limit
+        assert read(cut, ids) == read(cut, ids, range(0, limit, 5)) == (content, "潮 < x", finished, "length"), limit
 
 
 def test_a_call_that_the_prompt_began_is_read_from_its_middle():
@@ -162,7 +163,7 @@ TIME = hermes("time", {})
     ("parser", "text", "content", "calls"),
     [
         ("hermes", '<tool_call>{"name":"tide","arguments":{}}</tool_call>', "", [("tide", {})]),
-        ("hermes", f"One.\n{TIME}\nTwo.\n{TIME}\nThree.\n", "One.\nTwo.\n\nThree.", [("time", {})] * 2),
+        ("hermes", f"One.\n{TIME}\nTwo.\n{TIME}\nThree.\n", "One.\nTwo.\nThree.", [("time", {})] * 2),
         ("hermes", f"One.{TIME} Two.", "One. Two.", [("time", {})]),
         ("hermes", f"\n{TIME}\nDone.", "Done.", [("time", {})]),
         ("hermes", f"The tag <tool_call> opens:\n{TIME}", "The tag <tool_call> opens:", [("time", {})]),

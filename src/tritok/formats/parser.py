@@ -150,6 +150,9 @@ class ReplyParser:
             cursor.ran_out = False
             if (yield from self._read_answer_close()):
                 return
+            if cursor.ran_out and cursor.end is End.CUT and self.format.calls:
+                cursor.rest()
+                self._dropped_call = True
             self._drop_half_a_marker()
             self._answer.add(cursor.advance())
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 from collections.abc import Collection, Sequence
 
-from tritok.formats.cursor import Cursor, NoCallError, Step
+from tritok.formats.cursor import Cursor, End, NoCallError, Step
 from tritok.formats.literals import MOST_DEPTH, Emit, Literals, Types, as_json, literal_at, typed
 from tritok.formats.marker import Marker, all_but, marker, pieces_of
 from tritok.formats.spec import CallForm
@@ -31,6 +31,7 @@ class Tags:
         self._after = form.argument_close[: len(form.argument_close) - len(form.argument_close.lstrip())]
         firsts = [each.first for each in (self._open, self._close, *self._call_close[:1])]
         self._plain = all_but("".join(firsts) + "\n")
+        self._is_cut_in_opener = False
         self.keys: list[str] = []
 
     def read(self, emit: Emit) -> Step[None]:
@@ -39,6 +40,8 @@ class Tags:
             start = self._cursor.position
             found = yield from self._opener()
             if found is None:
+                if self._is_cut_in_opener:
+                    raise NoCallError
                 self._cursor.rewind(start)
                 break
             key = found["key"].strip()
@@ -57,7 +60,9 @@ class Tags:
         yield from self._cursor.space()
         if (yield from self._cursor.sees(self._call_close[:1])):
             return None
+        self._cursor.ran_out = False
         found = yield from self._cursor.take(self._open)
+        self._is_cut_in_opener = self._cursor.ran_out and self._cursor.end is End.CUT
         if found is not None and self._before and (yield from self._cursor.sees_text([self._before])):
             self._cursor.advance(len(self._before))
         return found
@@ -140,7 +145,9 @@ class Tags:
             key = found["key"].strip()
             ends = bool(self._open.first) and (starts_line or (key not in self.keys and self._is_listed(key)))
         elif (yield from cursor.take_any(self._call_close[:1])):
-            ends = yield from self._is_followed_by(self._call_close[1:2])
+            ends = yield from cursor.sees([*self._call_close[1:2], *self._next_call])
+            # A reply that was cut here may have been in the middle of the value.
+            ends = ends or ((yield from cursor.sees_end()) and cursor.end is End.DONE)
         cursor.rewind(start)
         return ends
 
