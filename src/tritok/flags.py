@@ -14,6 +14,7 @@ from tritok.checkpoint.adapters import pin_adapter
 from tritok.checkpoint.files import read_text
 from tritok.checks import as_json_text
 from tritok.errors import RequestError, TritokError, show
+from tritok.formats.files import read_format
 from tritok.plugins import pin_plugin
 from tritok.settings import Settings
 from tritok.unknown_keys import refuse_if_misspelt
@@ -39,6 +40,7 @@ def settings_from_flags(flags: Mapping[str, Any]) -> Settings:
         values["chat_template"] = read_text(Path(template).expanduser())
     if values.get("reply_format"):
         values["reply_format"] = read_text(Path(values["reply_format"]).expanduser())
+        read_format(values["reply_format"])
     if values.get("llm_args"):
         values["llm_args"] = _inline_or_from_file(values["llm_args"])
     values["plugin"] = tuple(pin_plugin(plugin) for plugin in _listed(values.get("plugin", ())))

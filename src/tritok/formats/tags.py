@@ -5,8 +5,8 @@ from __future__ import annotations
 import html
 from collections.abc import Collection, Sequence
 
-from tritok.formats.cursor import Cursor, NoCallError, Step
-from tritok.formats.literals import MOST_DEPTH, Emit, Types, as_json, literal_at, typed
+from tritok.formats.cursor import Cursor, End, NoCallError, Step
+from tritok.formats.literals import MOST_DEPTH, Emit, Literals, Types, as_json, literal_at, typed
 from tritok.formats.marker import Marker, all_but, marker, pieces_of
 from tritok.formats.spec import CallForm
 
@@ -31,6 +31,7 @@ class Tags:
         self._after = form.argument_close[: len(form.argument_close) - len(form.argument_close.lstrip())]
         firsts = [each.first for each in (self._open, self._close, *self._call_close[:1])]
         self._plain = all_but("".join(firsts) + "\n")
+        self._is_cut_in_opener = False
         self.keys: list[str] = []
 
     def read(self, emit: Emit) -> Step[None]:
@@ -39,6 +40,8 @@ class Tags:
             start = self._cursor.position
             found = yield from self._opener()
             if found is None:
+                if self._is_cut_in_opener:
+                    raise NoCallError
                 self._cursor.rewind(start)
                 break
             key = found["key"].strip()
@@ -57,7 +60,9 @@ class Tags:
         yield from self._cursor.space()
         if (yield from self._cursor.sees(self._call_close[:1])):
             return None
+        self._cursor.ran_out = False
         found = yield from self._cursor.take(self._open)
+        self._is_cut_in_opener = self._cursor.ran_out and self._cursor.end is End.CUT
         if found is not None and self._before and (yield from self._cursor.sees_text([self._before])):
             self._cursor.advance(len(self._before))
         return found
@@ -73,7 +78,12 @@ class Tags:
         return [kind for kind in said if kind in allowed] or allowed or said
 
     def _value(self, emit: Emit, allowed: Sequence[str]) -> Step[None]:
-        if list(allowed) == ["string"] and not self._form.escaping:
+        if self._form.escaping == "json":
+            # Such a value shows its own end.
+            yield from Literals(self._cursor).value(emit)
+            if (yield from self._cursor.sees([self._close])):
+                yield from self._cursor.expect(self._close)
+        elif list(allowed) == ["string"] and not self._form.escaping:
             emit('"')
             yield from self._text(lambda text: emit(as_json(text)[1:-1]))
             emit('"')
@@ -119,8 +129,8 @@ class Tags:
         """A value may hold any tag, so one ends it only where the call goes on properly after it."""
         cursor, start = self._cursor, self._cursor.position
         if not self._close.text:
-            # A line break is all that closes a value.
-            if (yield from cursor.peek()) != "\n":
+            # A line break is all that closes a value, or else the next tag alone does.
+            if "\n" in self._after and (yield from cursor.peek()) != "\n":
                 return False
             return (yield from self._is_followed_by([self._open, *self._call_close]))
         if (yield from cursor.take(self._close)) is not None:
@@ -135,7 +145,9 @@ class Tags:
             key = found["key"].strip()
             ends = bool(self._open.first) and (starts_line or (key not in self.keys and self._is_listed(key)))
         elif (yield from cursor.take_any(self._call_close[:1])):
-            ends = yield from self._is_followed_by(self._call_close[1:2])
+            ends = yield from cursor.sees([*self._call_close[1:2], *self._next_call])
+            # A reply that was cut here may have been in the middle of the value.
+            ends = ends or ((yield from cursor.sees_end()) and cursor.end is End.DONE)
         cursor.rewind(start)
         return ends
 
