@@ -104,7 +104,8 @@ def test_every_route_agrees_with_the_processor(routes, body, written, answer):
         assert ask(dict(body)) == ([choice], (reply.num_input_tokens, reply.num_output_tokens)), name
         [seen] = server.seen()
         sent = {
-            key: flat(seen[key]) for key in seen.keys() - {"sent", "cancelled", "streaming", "exclude_input_in_output"}
+            key: flat(seen[key])
+            for key in seen.keys() - {"id", "sent", "cancelled", "streaming", "exclude_input_in_output"}
         }
         assert sent == json.loads(json.dumps(tensors, default=bytes.decode)), name
 

@@ -12,10 +12,11 @@ from tests.support.grpc_peer import Peer, until
 from tritok import Processor, RequestError, contract
 from tritok.errors import EngineError, NotReadyError, to_wire
 from tritok.gateway.errors import as_api_error
-from tritok.serving import cost, service
+from tritok.serving import cost, origin, service
 from tritok.serving.admission import Admission
 from tritok.serving.client import TritonClient
 from tritok.serving.metrics import Series
+from tritok.serving.origin import Origin
 from tritok.serving.service import Service, repeat
 from tritok.serving.slot import Slot
 from tritok.serving.tensors import pack_prompts
@@ -190,6 +191,18 @@ async def test_nvidias_engine_gets_the_stop_that_leaks_only_where_cancelling_is_
         await rig.service.serve([HI | {"stop_words": [b" t"]}], rig.events.append)
         await until(lambda: rig.stops or rig.calls[-1].was_cancelled)
         assert (rig.calls[-1].was_cancelled, bool(rig.stops)) == (cancels, not cancels)
+
+
+async def test_a_traced_request_has_a_stream_of_its_own_and_two_with_one_id_are_stopped_apart(byte_model):
+    traceparent = f"00-{'a' * 32}-{'b' * 16}-01"
+    async with rig_for(byte_model) as rig:
+        rig.script = [step("a", last=True)]
+        for own in (Origin("same"), Origin.from_client("same", traceparent), Origin("same")):
+            origin.current.set(own)
+            await rig.service.serve([HI], rig.events.append)
+        streams = [call.headers.get("traceparent") for call in rig.calls if call.method == "ModelStreamInfer"]
+        assert streams == [None, traceparent]
+        assert len(set(rig.requests)) == 3 and all(name.startswith("same") for name in rig.requests)
 
 
 async def test_one_prompt_that_fails_stops_the_others(byte_model):

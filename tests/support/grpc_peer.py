@@ -12,8 +12,9 @@ from h2.settings import Settings
 class PeerCall:
     """One call, as the server sees it."""
 
-    def __init__(self, connection, stream_id, path):
-        self.connection, self.stream_id, self.method = connection, stream_id, path.rpartition("/")[2]
+    def __init__(self, connection, stream_id, headers):
+        self.connection, self.stream_id, self.headers = connection, stream_id, headers
+        self.method = headers[":path"].rpartition("/")[2]
         self.was_cancelled = False
         self._data, self._messages, self._answered = b"", asyncio.Queue(), False
 
@@ -65,7 +66,7 @@ class PeerConnection(asyncio.Protocol):
     def data_received(self, data):
         for event in self.http.receive_data(data):
             if isinstance(event, events.RequestReceived):
-                self._calls[event.stream_id] = call = PeerCall(self, event.stream_id, dict(event.headers)[":path"])
+                self._calls[event.stream_id] = call = PeerCall(self, event.stream_id, dict(event.headers))
                 self._peer.tasks.append(asyncio.create_task(self._peer.answer(call)))
             elif isinstance(event, (events.DataReceived, events.StreamEnded, events.StreamReset)):
                 self._calls[event.stream_id].take(event)

@@ -21,6 +21,7 @@ class TritonPythonModel:
     def execute(self, requests):
         for request in requests:
             inputs = {tensor.name(): tensor.as_numpy().tolist() for tensor in request.inputs()}
+            inputs["id"] = request.request_id()
             script = json.loads((HERE / "script.json").read_text())
             threading.Thread(target=self.reply, args=(request.get_response_sender(), inputs, script)).start()
 

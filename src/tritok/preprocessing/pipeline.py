@@ -46,13 +46,9 @@ class Preprocessor:
         self.reply_format = find_format(self.checkpoint, settings)
         self.encoder = Encoder(self.checkpoint, self.capacity, self.settings, self.reply_format.own_tokens)
         self._replies = ReplyPlanner(self.reply_format, self.tokenizer, settings)
-<<<<<<< HEAD
-        self._guides = GuidePlanner(self.reply_format, self.tokenizer, settings, self.engine.takes_structural_tags)
         reasons = bool(self.reply_format.format.reasoning_open)
         self._template_options = TemplateOptions(self.checkpoint.template, reasons)
-=======
         self.guides = GuidePlanner(self.reply_format, self.tokenizer, settings, self.engine.takes_structural_tags)
->>>>>>> next-a
         self._accepted = _accepted_media(self.checkpoint)
         self._sampling = Sampling(self.checkpoint, self.engine)
         self._replays_prompt = settings.backend_row.replays_prompt

@@ -20,9 +20,7 @@ _KEEP_ALIVE_SECONDS = 75
 
 
 def register(subcommands: Subcommands) -> None:
-    parser = add_command(
-        subcommands, "gateway", "serve OpenAI's and Anthropic's APIs for a running Triton", run
-    )
+    parser = add_command(subcommands, "gateway", "serve OpenAI's and Anthropic's APIs for a running Triton", run)
     parser.add_argument(
         "--url",
         metavar="HOST:PORT",

@@ -36,7 +36,9 @@ class Sampler:
         if self.is_cpp or since("1.3.0rc0"):
             reported = token
         if params.logprobs:
-            return token, {reported: SimpleNamespace(logprob=-0.25, rank=1)}
+            # The C++ sampler gives only the token that it chose.
+            count = 1 if self.is_cpp else params.logprobs
+            return token, {reported + n: SimpleNamespace(logprob=-0.25 - n, rank=1 + n) for n in range(count)}
         assert not output.logprobs
         return token, None
 

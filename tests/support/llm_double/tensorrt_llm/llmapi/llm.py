@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 from .._double import SLOW_TO_SUBMIT, record, say, since
 from ..executor import RequestError
-from ..executor.proxy import Executor, Request
+from ..executor.proxy import TOKENS_A_BLOCK, Executor, Request
 
 _DEFAULTS = {
     "skip_tokenizer_init": False,
@@ -52,6 +52,8 @@ class LLM:
         self._folder = Path(model)
         self._arguments = arguments = SimpleNamespace(**_DEFAULTS | given)
         self._earlier = None
+        # Only the first block of each prompt is used again.
+        self._blocks = set()
         record("start", model=model, **vars(arguments))
         window = arguments.max_seq_len or 1 << 20
         cache_tokens = (arguments.kv_cache_config or {}).get("max_tokens", 1 << 24)
@@ -65,8 +67,10 @@ class LLM:
             say("W", f"Adjusted max_seq_len to {cache_tokens}")
         return min(window, cache_tokens)
 
-    def generate_async(self, inputs, *, sampling_params=None, lora_request=None, streaming=False):
+    def generate_async(self, inputs, *, sampling_params=None, lora_request=None, streaming=False, cache_salt=None):
         arguments, params = self._arguments, sampling_params
+        if cache_salt and not since("1.2.0rc0"):
+            raise TypeError("generate_async() got an unexpected keyword argument 'cache_salt'")
         prompt = self._ids(inputs, params)
         if params.end_id is None and arguments.skip_tokenizer_init:
             raise ValueError("tokenizer is required to reset end_id if it is None")
@@ -86,8 +90,14 @@ class LLM:
             assert not arguments.skip_tokenizer_init, "media needs a tokenizer"
             fields["images"] = [[*image.size, *image.getpixel((0, 0))] for image in inputs["multi_modal_data"]["image"]]
             fields["mm_processor_kwargs"] = inputs.get("mm_processor_kwargs")
-        record("generate", prompt=prompt, streaming=streaming, lora_request=lora_request, **fields)
+        record(
+            "generate", prompt=prompt, streaming=streaming, lora_request=lora_request, cache_salt=cache_salt, **fields
+        )
         request = Request(prompt, params, self._executor.sampler, self._gets_positions(inputs), streaming)
+        if since("1.2.0rc0"):
+            block = (cache_salt, *prompt[:TOKENS_A_BLOCK])
+            request.result.cached_tokens = TOKENS_A_BLOCK * (block in self._blocks and len(prompt) > TOKENS_A_BLOCK)
+            self._blocks.add(block)
         if params.seed == SLOW_TO_SUBMIT:
             self._wait_for_earlier(request)
         self._executor.submit(request)
