@@ -20,13 +20,22 @@ def gateway(smollm_server):
 
 @pytest.fixture(scope="module")
 def reference(smollm):
-    """Ids -> for each but the first, its log-probability and the three highest in its place."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32)
+    """Ids -> for each but the first, its log-probability and the three highest in its place.
 
-    def scores(ids):
+    In 16 bits, a step on the cache and a pass over the whole text differ by tenths. So a reply goes step by step.
+    """
+    model = transformers.AutoModelForCausalLM.from_pretrained(smollm, dtype="auto")
+
+    def scores(prompt, reply=()):
         with torch.inference_mode():
-            rows = model(torch.tensor([ids])).logits[0].log_softmax(-1)
-        return [(float(row[token]), row.topk(3).values.tolist()) for row, token in zip(rows, ids[1:], strict=False)]
+            output = model(torch.tensor([prompt]), use_cache=True)
+            rows = list(output.logits[0])
+            for token in reply[:-1]:
+                output = model(torch.tensor([[token]]), past_key_values=output.past_key_values)
+                rows.append(output.logits[0, -1])
+        rows = [row.float().log_softmax(-1) for row in rows]
+        tokens = [*prompt[1:], *reply]
+        return [(float(row[token]), row.topk(3).values.tolist()) for row, token in zip(rows, tokens, strict=False)]
 
     return scores
 
@@ -36,7 +45,7 @@ def test_a_sampled_chat_on_generate_and_the_gateway(gateway, smollm_server, smol
     reply = smollm_server.generate(messages=QUESTION, **options)
     tokens = json.loads(reply["logprobs"])
     assert len(tokens) == reply["num_output_tokens"] and "output_log_probs" not in reply
-    expected = reference(ids_of(smollm, messages=QUESTION) + [token["id"] for token in tokens])[-len(tokens) :]
+    expected = reference(ids_of(smollm, messages=QUESTION), [token["id"] for token in tokens])[-len(tokens) :]
     streamed = [
         t for e in smollm_server.events(messages=QUESTION, **options) for t in json.loads(e.get("logprobs", "[]"))
     ]
@@ -59,7 +68,7 @@ def test_echo_scores_the_prompt_and_lists_even_an_end_token(gateway, smollm, ref
         listed = choice.logprobs
         assert len(listed.tokens) == len(own) + more and "".join(listed.tokens) == choice.text
         assert (listed.token_logprobs[0], listed.top_logprobs[0]) == (None, None)
-        expected = reference(own + [2] * more)
+        expected = reference(own, [2] * more)
         assert listed.token_logprobs[1:] == pytest.approx([value for value, _ in expected], abs=0.01)
         best = [max(top.values()) for top in listed.top_logprobs[1:]]
         assert best == pytest.approx([top[0] for _, top in expected], abs=0.01)

@@ -39,7 +39,7 @@ def test_texts_bytes_and_offsets_agree_with_the_text(model, words, stops, keeps_
     deltas = []
     for start in range(0, len(ids), size):
         chunk = ids[start : start + size]
-        deltas.append(reader.feed(chunk, [Score(-float(token)) for token in chunk]))
+        deltas.append(reader.feed(chunk, [Score(-token / 128) for token in chunk]))
         so_far = "".join(token["token"] for delta in deltas for token in delta.logprobs)
         assert reader.reply.text.startswith(so_far)
     tokens = [token for delta in (*deltas, reader.finish()) for token in delta.logprobs]
@@ -50,7 +50,7 @@ def test_texts_bytes_and_offsets_agree_with_the_text(model, words, stops, keeps_
     lengths = itertools.accumulate((len(token["token"]) for token in tokens), initial=0)
     assert [token["offset"] for token in tokens] == list(lengths)[:-1]
     own = tokens[len(prompt.ids) * echoes :]
-    assert [(token["id"], -token["logprob"]) for token in own] == [(token, token) for token in ids[: len(own)]]
+    assert [(token["id"], -128 * token["logprob"]) for token in own] == [(token, token) for token in ids[: len(own)]]
 
 
 def test_a_reply_filter_is_not_passed_by(byte_model):

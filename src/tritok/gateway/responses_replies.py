@@ -115,7 +115,7 @@ class ResponseWriter(BlockWriter):
         tally = self.tally
         return {
             "input_tokens": tally.input_tokens,
-            "input_tokens_details": {"cached_tokens": tally.cached_tokens or 0},
+            "input_tokens_details": {"cached_tokens": tally.cached_tokens or 0, "cache_write_tokens": 0},
             "output_tokens": tally.output_tokens,
             "output_tokens_details": {"reasoning_tokens": 0},
             "total_tokens": tally.input_tokens + tally.output_tokens,
