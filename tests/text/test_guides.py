@@ -105,7 +105,10 @@ def test_required_calls_fit_the_schemas(name, write, engine):
 @every_engine
 @pytest.mark.parametrize(("name", "write"), [(QWEN, hermes), (CODER, xml)])
 def test_no_keyword_is_dropped_to_fit_a_grammar(name, write, engine):
-    limits = {"days": {"type": "integer", "minimum": 2}, "code": {"type": "string", "pattern": "^[A-Z]{2}$"}}
+    limits = {
+        "days": {"type": "integer", "minimum": 2, "maximum": 9},
+        "code": {"type": "string", "pattern": "^[A-Z]{2}$"},
+    }
     processor, prompt = ask(name, engine, tools=[tool("tide", limits, limits)], tool_choice="required")
     if (name, engine) == (CODER, "ebnf"):
         write = lambda name, arguments: json.dumps([{"name": name, "arguments": arguments}])  # noqa: E731

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import difflib
 import json
+import re
 from collections.abc import Collection
 from dataclasses import fields
 from typing import Any
 
 from tritok.errors import TritokError, one_line, show
 from tritok.formats.response_template import from_response_template
-from tritok.formats.spec import ESCAPINGS, SYNTAXES, CallForm, ReplyFormat
+from tritok.formats.spec import ESCAPINGS, PLACEHOLDER, SYNTAXES, CallForm, ReplyFormat
 
 _CHOICES = {"syntax": SYNTAXES, "escaping": ESCAPINGS}
 
@@ -69,6 +70,10 @@ def _format(data: Any) -> ReplyFormat:
     written = ReplyFormat(**values)
     if bool(written.reasoning_open) != bool(written.reasoning_close):
         raise ValueError("it has only one of reasoning_open and reasoning_close. Give both.")
+    for marker in written.markers():
+        for word in re.findall(r"\{\w+\}", marker):
+            if not PLACEHOLDER.fullmatch(word):
+                raise ValueError(f"{show(marker)} has {word}. Use {{name}}, {{key}}, {{type}}, {{id}} or {{any}}.")
     if not written:
         raise ValueError("it has no markers. Give calls, or reasoning_open and reasoning_close.")
     return written

@@ -29,6 +29,9 @@ class Tags:
         # The white space that the format puts on each side of a value.
         self._before = form.argument_open[len(form.argument_open.rstrip()) :]
         self._after = form.argument_close[: len(form.argument_close) - len(form.argument_close.lstrip())]
+        # What is left of the closing tag when the model leaves it out.
+        self._gap = self._after or form.argument_close[len(form.argument_close.rstrip()) :]
+        self._lacks_closer = False
         firsts = [each.first for each in (self._open, self._close, *self._call_close[:1])]
         self._plain = all_but("".join(firsts) + "\n")
         self._is_cut_in_opener = False
@@ -116,18 +119,19 @@ class Tags:
                 if self._plain.fullmatch(char):
                     continue
                 if (yield from self._ends_value(starts_line)):
-                    emit(held.removesuffix(self._after))
+                    emit(held.removesuffix(self._gap if self._lacks_closer else self._after))
                     return
                 text = cursor.advance()
             starts_line = text == "\n"
             held += text
-            ready = max(0, len(held) - len(self._after))
+            ready = max(0, len(held) - len(self._gap))
             emit(held[:ready])
             held = held[ready:]
 
     def _ends_value(self, starts_line: bool) -> Step[bool]:
         """A value may hold any tag, so one ends it only where the call goes on properly after it."""
         cursor, start = self._cursor, self._cursor.position
+        self._lacks_closer = False
         if not self._close.text:
             # A line break is all that closes a value, or else the next tag alone does.
             if "\n" in self._after and (yield from cursor.peek()) != "\n":
@@ -139,7 +143,7 @@ class Tags:
             cursor.rewind(start)
             return False
         # The model may have left the closing tag out.
-        ends = False
+        self._lacks_closer, ends = True, False
         found = yield from cursor.take(self._open)
         if found is not None:
             key = found["key"].strip()

@@ -43,7 +43,7 @@ class Preprocessor:
         self.settings = _with_size_limits(settings, self.capacity)
         self.reply_format = find_format(self.checkpoint, settings)
         self.encoder = Encoder(self.checkpoint, self.capacity, self.settings, self.reply_format.own_tokens)
-        self._replies = ReplyPlanner(self.reply_format, self.tokenizer, settings)
+        self.replies = ReplyPlanner(self.reply_format, self.tokenizer, settings)
         self.guides = GuidePlanner(self.reply_format, self.tokenizer, settings, self.engine.takes_structural_tags)
         self._accepted = _accepted_media(self.checkpoint)
         self._sampling = Sampling(self.checkpoint, self.engine)
@@ -61,14 +61,14 @@ class Preprocessor:
         prompts = []
         for request, conversation in zip(requests, conversations, strict=True):
             encoded = self.encoder.encode(request, conversation)
-            end = self._replies.prompt_end(conversation, encoded.ids)
+            end = self.replies.prompt_end(conversation, encoded.ids)
             plan = self.guides.plan(request, _tools_of(conversation), end)
             if plan.prefill:
                 encoded = self.encoder.with_prefill(request, conversation, encoded, plan.prefill)
             # The engine's input is padded to the largest row.
             check_array_size(len(rows) * len(encoded.media))
             prompt = self._plan(request, conversation, encoded, plan.guide)
-            prompt.reply = self._replies.with_format(prompt.reply, request, conversation, end, plan)
+            prompt.reply = self.replies.with_format(prompt.reply, request, conversation, end, plan)
             self.engine.apply(request, prompt)
             prompts.append(prompt)
         return prompts
