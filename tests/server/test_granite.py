@@ -1,6 +1,7 @@
 """A model that really calls tools, through Triton and the gateway."""
 
 import json
+import os
 
 import pytest
 
@@ -20,7 +21,9 @@ SETTINGS = {"temperature": 0, "max_tokens": 48}
 
 @pytest.fixture(scope="module")
 def gateway():
-    with Served("ibm-granite/granite-4.0-350m", "--dtype", "float32", openai=True) as server:
+    # Where the cores are shared, torch's threads wait for one another.
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    with Served("ibm-granite/granite-4.0-350m", "--dtype", "float32", openai=True, env=environment) as server:
         assert "--reply-format" not in server.log
         yield Gateway(server.openai_port)
 

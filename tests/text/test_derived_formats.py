@@ -157,6 +157,15 @@ def test_reasoning_is_found_where_the_template_only_drops_it(ending, opener, clo
     assert read(processor, processor.prepare(messages=QUESTION), ids, 1) == ("It is low.", "One step.", [])
 
 
+def test_a_template_that_writes_no_calls_may_show_the_model_an_example():
+    example = 'Call so: <acts>\n{"name": <tool>, "arguments": <object>}\n...\n</acts>'
+    processor = Processor.from_pretrained(own_checkpoint(example + chat_template("")))
+    call = '{"name": "tide", "arguments": {"port": "Oslo"}}'
+    prompt = processor.prepare(messages=QUESTION, tools=TOOLS)
+    for text in (f"<acts>\n{call}\n{call}\n</acts>", f"<acts>[{call}, {call}]</acts>"):
+        assert read(processor, prompt, ids_of_text(processor, text), 1) == ("", "", SAID[0] * 2)
+
+
 def test_calls_that_cannot_be_read_back_stay_text_with_their_markers():
     backwards = each("<|go|>{{ c.arguments | tojson | reverse }}<|of|>{{ c.name }}<|og|>")
     processor = Processor.from_pretrained(own_checkpoint(chat_template(backwards)))

@@ -31,7 +31,7 @@ def labelled(name, **example):
     [
         ("Cohere2MoE", "<|START_ACTION|>", "<|END_OF_TURN_TOKEN|>", "Low.<|END_TEXT|><|END_OF_TURN_TOKEN|>"),
         ("openai-gpt-oss-120b", " to=functions.tide", "<|call|>", "<|channel|>final<|message|>Low.<|return|>"),
-        ("upstage-Solar-Open-100B", "<|tool_calls|>", "<|calls|>", "<|content|>Low.<|end|><|flush|>"),
+        ("upstage-Solar-Open-100B", "<|tool_calls|>", "<|calls|>", "<|content|>Low.<|end|><|endoftext|>"),
         ("vllm_gemma3_pythonic", "[tide(", "<end_of_turn>", "Low.<end_of_turn>"),
         ("GigaChat3-10B-A1.8B", "function call", "<|message_sep|>", "Low.<|message_sep|>"),
         ("google-gemma-4-31B-it", "<|tool_call>", "<|tool_response>", "Low.<turn|>"),

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 
 from tritok.checkpoint.model import Checkpoint
 from tritok.checkpoint.template.probe import probe_forms
-from tritok.checkpoint.template.sample_turns import before_user_turn, dropped_up_to, write_samples
+from tritok.checkpoint.template.sample_turns import before_user_turn, dropped_up_to, prompt_with_tools, write_samples
 from tritok.errors import TritokError
 from tritok.formats.compare import Comparer
 from tritok.formats.derive import after_reasoning, derive_reasoning, with_answer_markers
-from tritok.formats.derive_calls import derive_calls
+from tritok.formats.derive_calls import derive_calls, described_calls
 from tritok.formats.files import read_format
 from tritok.formats.known import CALL_FORMATS, REASONING_FORMATS, Known
 from tritok.formats.response_template import from_response_template
@@ -238,14 +238,18 @@ class _Finder:
         return written
 
     def _by_signs(self, frame: ReplyFormat) -> tuple[ReplyFormat, str]:
-        evidence = [self._text]
-        if self._takes_tools:
-            evidence.append(" ".join(self._checkpoint.tokenizer.added))
-        for text in evidence:
-            for name, known in self._known.items():
-                if _has_signs(known, text):
-                    return frame.joined(known.format), name
-        return frame, ""
+        name = self._known_by_signs(self._text)
+        if not name and self._takes_tools and self._checkpoint.template:
+            described = described_calls(prompt_with_tools(self._checkpoint.template))
+            if described:
+                return frame.joined(described), "derived"
+            name = self._known_by_signs(" ".join(self._checkpoint.tokenizer.added))
+        if not name:
+            return frame, ""
+        return frame.joined(self._known[name].format), name
+
+    def _known_by_signs(self, text: str) -> str:
+        return next((name for name, known in self._known.items() if _has_signs(known, text)), "")
 
     def _with_known(self, frame: ReplyFormat, known: Known) -> ReplyFormat:
         """The form that reads the template's calls goes first."""

@@ -68,7 +68,8 @@ def pieces_of(text: str) -> tuple[Marker, ...]:
     return tuple(marker(piece) for piece in re.split(r"\s+|(?<=>)(?=</)|(?<=[\]}])(?=</|<\|)", text) if piece)
 
 
-def all_but(chars: str) -> re.Pattern[str]:
+@lru_cache(maxsize=256)
+def all_but(chars: str | frozenset[str]) -> re.Pattern[str]:
     """Matches a run of text that has none of `chars`."""
     if not chars:
         return re.compile(r"(?s:.*)")

@@ -41,8 +41,6 @@ class _Markers:
         self.in_reasoning = [entry for entry in self.after_text if not entry.form.is_bare]
         self.answer_firsts = _firsts(self.answer_close, self.after_text)
         self.reasoning_firsts = _firsts(self.reasoning_close, self.in_reasoning)
-        self.plain_answer = all_but(self.answer_firsts)
-        self.plain_reasoning = all_but(self.reasoning_firsts)
 
     def has_token(self, text: str) -> bool:
         return any(token in text for token in self.format.tokens)
@@ -52,8 +50,8 @@ def _compiled(texts: Sequence[str]) -> list[Marker]:
     return [marker(text) for text in texts if text.strip()]
 
 
-def _firsts(markers: Sequence[Marker], entries: Sequence[Entry]) -> str:
-    return "".join(each.first for each in markers) + "".join(entry.first for entry in entries)
+def _firsts(markers: Sequence[Marker], entries: Sequence[Entry]) -> frozenset[str]:
+    return frozenset([each.first for each in markers] + [entry.first for entry in entries]) - {""}
 
 
 @lru_cache(maxsize=64)
@@ -74,6 +72,8 @@ class ReplyParser:
         self._answer = Stretches(holds_space=bool(self.format.calls or self.format.answer_close))
         self._long_tries = 0
         self._dropped_call = False
+        # While the parser waits in the middle of words: where more of them go, and what could start a marker.
+        self._amid_words: tuple[Stretches, frozenset[str]] | None = None
         self._steps = self._reply()
         self._cursor.add(plan.opening)
 
@@ -83,8 +83,11 @@ class ReplyParser:
         return self._calls.calls
 
     def feed(self, text: str) -> Parsed:
-        self._cursor.add(text)
-        next(self._steps, None)
+        if self._amid_words and self._amid_words[1].isdisjoint(text) and not self._cursor.end:
+            self._amid_words[0].add(text)
+        else:
+            self._cursor.add(text)
+            next(self._steps, None)
         pieces, self._calls.pieces = self._calls.pieces, []
         return Parsed(self._reasoning.take(), self._answer.take(), pieces)
 
@@ -138,13 +141,8 @@ class ReplyParser:
         """Passes the answer's words, and the calls or the marker that end them."""
         cursor, markers = self._cursor, self._markers
         while True:
-            self._answer.add(cursor.available(markers.plain_answer))
-            cursor.forget()
-            char = yield from cursor.peek()
-            if not char:
+            if not (yield from self._read_words(self._answer, markers.answer_firsts)):
                 return
-            if char not in markers.answer_firsts:
-                continue
             if (yield from self._read_calls(self._possible(markers.after_text, self._answer), after_text=True)):
                 return
             cursor.ran_out = False
@@ -155,6 +153,18 @@ class ReplyParser:
                 self._dropped_call = True
             self._drop_half_a_marker()
             self._answer.add(cursor.advance())
+
+    def _read_words(self, words: Stretches, firsts: frozenset[str]) -> Step[bool]:
+        """Passes text up to a character that could start a marker. False at the end of the reply."""
+        cursor, plain = self._cursor, all_but(firsts)
+        while True:
+            words.add(cursor.available(plain))
+            cursor.forget()
+            self._amid_words = (words, firsts)
+            char = yield from cursor.peek()
+            self._amid_words = None
+            if not char or char in firsts:
+                return bool(char)
 
     def _read_answer_close(self) -> Step[bool]:
         """A marker that is ordinary text counts only before more markup, or at the end."""
@@ -181,13 +191,8 @@ class ReplyParser:
             yield from cursor.space()
         self._answer.interrupt()
         while True:
-            self._reasoning.add(cursor.available(markers.plain_reasoning))
-            cursor.forget()
-            char = yield from cursor.peek()
-            if not char:
+            if not (yield from self._read_words(self._reasoning, markers.reasoning_firsts)):
                 return
-            if char not in markers.reasoning_firsts:
-                continue
             cursor.ran_out = False
             if (yield from cursor.take_any(markers.reasoning_close)):
                 return

@@ -78,6 +78,10 @@ def dropped_up_to(template: ChatTemplate) -> str:
     return ""
 
 
+def prompt_with_tools(template: ChatTemplate) -> str:
+    return Probe(template, True, probe_forms(template, True)).render(prompt=True)
+
+
 def before_user_turn(template: ChatTemplate) -> str:
     """What stands between an answer and the user's next words."""
     probe = Probe(template, False, probe_forms(template, False))
