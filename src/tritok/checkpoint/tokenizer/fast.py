@@ -115,7 +115,7 @@ class FastEncoder:
             raise
         except BaseException as error:  # A Rust panic is not an Exception.
             reason = one_line(str(error).partition("\n")[0], 120)
-            log.info("Falling back to the reference tokenizer: gigatoken does not fit this one (%s).", reason)
+            log.debug("The reference tokenizer encodes, since gigatoken does not fit this one (%s).", reason)
             return None
         return encoder
 
