@@ -1,13 +1,14 @@
-"""The formats of tiktoken and SentencePiece files, for the tokenizers and the guard alike. Standard library only."""
+"""The formats of tiktoken, Tekken and SentencePiece files, for the tokenizers and the guard. Standard library only."""
 
 from __future__ import annotations
 
 import base64
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-from tritok.checkpoint.files import damaged, read_text
+from tritok.checkpoint.files import Folder, Json, damaged, read_json, read_text
 from tritok.parsing import decode_text
 
 _FIRST_RANK = re.compile(r"[A-Za-z0-9+/]+=* 0\r?\n")
@@ -16,6 +17,60 @@ _VARINT, _WITH_LENGTH = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
 # The field of a SentencePiece model that holds a piece, and the field of a piece that holds its text.
 _PIECE = _PIECE_TEXT = 1
+# The control tokens of a Tekken file that lists none, as those up to version 7 may.
+_TEKKEN_SPECIALS = (
+    *("<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]", "[TOOL_RESULTS]"),
+    *("[/TOOL_RESULTS]", "[TOOL_CALLS]", "[IMG]", "<pad>", "[IMG_BREAK]", "[IMG_END]", "[PREFIX]", "[MIDDLE]"),
+    *("[SUFFIX]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[TOOL_CONTENT]"),
+)
+
+
+@dataclass(frozen=True)
+class Tekken:
+    """Mistral's `tekken.json`. Its control tokens have the first ids, and the ranks follow."""
+
+    specials: list[str]
+    ids: dict[bytes, int]
+    split: str
+    # Of the chat layout.
+    version: int
+    # What a request may tell the model, such as `reasoning_effort`, with the values and defaults.
+    settings: Json
+
+
+def single_file(folder: Folder) -> Path | None:
+    """The vocabulary, if it is a tiktoken, SentencePiece or Tekken file."""
+    for pattern in ("*.tiktoken", "tokenizer.model", "tiktoken.model"):
+        if paths := sorted(folder.path.glob(pattern)):
+            return paths[0]
+    return tekken_file(folder)
+
+
+def tekken_file(folder: Folder) -> Path | None:
+    return min(folder.path.glob("tekken*.json"), default=None)
+
+
+def read_tekken(path: Path) -> Tekken:
+    whole = read_json(path)
+    try:
+        config = whole["config"]
+        version = int(config["version"].removeprefix("v"))
+        if version <= 7 and whole.get("special_tokens") is None:
+            named = dict(enumerate(_TEKKEN_SPECIALS))
+        else:
+            named = {entry["rank"]: entry["token_str"] for entry in whole["special_tokens"]}
+        first, size = config["default_num_special_tokens"], config["default_vocab_size"]
+        specials = [named.get(n, f"<SPECIAL_{n}>") for n in range(first)]
+        # The file has more ranks than the model uses.
+        used = whole["vocab"][: size - first]
+        ids = {base64.b64decode(entry["token_bytes"], validate=True): first + entry["rank"] for entry in used}
+        if list(ids.values()) != list(range(first, size)):
+            raise ValueError(f"its vocab does not have the ranks 0 to {size - first - 1}")
+        return Tekken(specials, ids, config["pattern"], version, whole.get("model_settings_builder") or {})
+    except KeyError as error:
+        raise damaged(path, f"it lacks {error}") from None
+    except (AttributeError, TypeError, ValueError) as error:
+        raise damaged(path, error) from None
 
 
 def is_rank_file(data: bytes) -> bool:

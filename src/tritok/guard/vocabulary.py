@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tritok.checkpoint.families import recognise
 from tritok.checkpoint.files import Folder, damaged, read_bytes, token_text
-from tritok.checkpoint.vocabulary_files import is_rank_file, read_pieces, read_ranks
+from tritok.checkpoint.vocabulary_files import is_rank_file, read_pieces, read_ranks, read_tekken, single_file
 from tritok.errors import CheckpointError
 
 
@@ -32,16 +32,25 @@ def _base_tokens(folder: Folder) -> dict[int, str]:
         pairs = vocab.items() if isinstance(vocab, dict) else ((entry[0], n) for n, entry in enumerate(vocab))
         added = {int(entry["id"]): entry["content"] for entry in whole.get("added_tokens") or ()}
         return {int(number): text for text, number in pairs} | added
-    single = [*sorted(folder.path.glob("*.tiktoken")), *folder.path.glob("*.model")]
+    single = single_file(folder) or min(folder.path.glob("*.model"), default=None)
     if folder.has("vocab.json"):
         kind = "vocab.json"
         tokens = {int(number): text for text, number in folder.json("vocab.json").items()}
     elif not single:
-        raise CheckpointError(f"{folder.path} has no tokenizer.json, vocab.json, tokenizer.model or .tiktoken file.")
-    elif single[0].suffix == ".tiktoken" or is_rank_file(read_bytes(single[0])):
+        raise CheckpointError(
+            f"{folder.path} has no tokenizer.json, vocab.json, tokenizer.model, tekken.json or tiktoken file."
+        )
+    elif single.suffix == ".json":
+        tekken = read_tekken(single)
+        return dict(enumerate(tekken.specials)) | _spelt(tekken.ids)
+    elif single.suffix == ".tiktoken" or is_rank_file(read_bytes(single)):
         kind = "tiktoken"
-        tokens = {number: piece.decode("latin-1") for piece, number in read_ranks(single[0]).items()}
+        tokens = _spelt(read_ranks(single))
     else:
         kind = "sentencepiece"
-        tokens = dict(enumerate(read_pieces(read_bytes(single[0]))))
-    return tokens | dict(enumerate(recognise(folder, kind, len(tokens)).specials, len(tokens)))
+        tokens = dict(enumerate(read_pieces(read_bytes(single))))
+    return tokens | recognise(folder, kind, len(tokens)).control_tokens(len(tokens))
+
+
+def _spelt(ranks: dict[bytes, int]) -> dict[int, str]:
+    return {number: piece.decode("latin-1") for piece, number in ranks.items()}

@@ -199,7 +199,7 @@ class SplittingTokenizer(Tokenizer):
     def _adopt(self, folder: Folder, family: Family, entries: int) -> None:
         """Takes the family's control tokens, then the checkpoint's own, which win."""
         by_id = {token.id: token for token in self.added.values()}
-        by_id |= {n: AddedToken(n, text) for n, text in enumerate(family.specials, entries)}
+        by_id |= {n: AddedToken(n, text) for n, text in family.control_tokens(entries).items()}
         for token in declared_tokens(folder):
             known = by_id.get(token.id)
             was_special = known is not None and known.special and known.content == token.content

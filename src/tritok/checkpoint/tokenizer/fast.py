@@ -41,7 +41,7 @@ _PROBES = (
     "x  12   345\t6 \x00\x04\x7f\ufffd\ufeff",
     " " * 70 + "=" * 70 + "a" * 70,
 )
-# gigatoken's name for each tiktoken family that it can load. It panics on GLM-4's ranks.
+# gigatoken's name for each tiktoken family that it can load. It panics on the ranks of GLM-4 and Llama 3.
 TIKTOKEN_SCHEMES = {"qwen1": "qwen2"}
 
 _UNKNOWN, _SETTLED, _DOUBTFUL = 0, 1, 2

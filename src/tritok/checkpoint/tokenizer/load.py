@@ -10,7 +10,7 @@ from tritok.checkpoint.files import Folder, damaged, read_bytes
 from tritok.checkpoint.tokenizer import custom, hf, ranks
 from tritok.checkpoint.tokenizer.base import Tokenizer
 from tritok.checkpoint.tokenizer.spm import SentencePieceTokenizer
-from tritok.checkpoint.vocabulary_files import is_rank_file, read_ranks
+from tritok.checkpoint.vocabulary_files import is_rank_file, read_ranks, single_file
 from tritok.errors import CheckpointError
 
 log = logging.getLogger(__name__)
@@ -19,6 +19,7 @@ _PLAIN_CLASSES = {"", "PreTrainedTokenizer", "TokenizersBackend", "SentencePiece
 _KNOWN_CLASSES = {
     *_PLAIN_CLASSES,
     *("GPT2Tokenizer", "Qwen2Tokenizer", "LlamaTokenizer", "LLaMATokenizer", "GemmaTokenizer"),
+    *("MistralCommonTokenizer", "MistralCommonBackend"),
     *(name for family in FAMILIES for name in family.classes),
 }
 
@@ -32,7 +33,7 @@ def load_tokenizer(folder: Folder, trust_remote_code: bool = False) -> Tokenizer
             log.warning("Using tokenizer.json as written. To run %s instead, pass --trust-remote-code.", name)
         return hf.from_tokenizer_json(folder)
 
-    single = [*sorted(folder.path.glob("*.tiktoken")), *folder.path.glob("tokenizer.model")]
+    single = single_file(folder)
     pair = folder.has("vocab.json") and folder.has("merges.txt")
     if not known and (has_code or single or pair or not folder.has("adapter_config.json")):
         return custom.load(folder, name, trust_remote_code)
@@ -40,7 +41,7 @@ def load_tokenizer(folder: Folder, trust_remote_code: bool = False) -> Tokenizer
         if pair:
             return hf.from_vocab_and_merges(folder)
         if single:
-            return _from_single_file(folder, single[0], name)
+            return _from_single_file(folder, single, name)
         raise _no_vocabulary(folder)
     except CheckpointError:
         # A known class's name, over a vocabulary that only the checkpoint's own code reads.
@@ -50,7 +51,9 @@ def load_tokenizer(folder: Folder, trust_remote_code: bool = False) -> Tokenizer
 
 
 def _from_single_file(folder: Folder, path: Path, name: str) -> Tokenizer:
-    if path.suffix != ".tiktoken" and not is_rank_file(read_bytes(path)):
+    if path.suffix == ".json":
+        return ranks.from_tekken(folder, path)
+    if path.name == "tokenizer.model" and not is_rank_file(read_bytes(path)):
         return SentencePieceTokenizer(folder, path)
     entries = read_ranks(path)
     family = recognise(folder, "tiktoken", len(entries))
@@ -77,6 +80,6 @@ def _no_vocabulary(folder: Folder) -> CheckpointError:
         if folder.has(present):
             return CheckpointError(f"{folder.path} has {present} but no {missing}. Copy it from the base model.")
     return CheckpointError(
-        f"{folder.path} has no tokenizer: none of tokenizer.json, vocab.json with merges.txt, tokenizer.model "
-        "or a .tiktoken file. Give the Hugging Face checkpoint's folder, or copy its tokenizer files here."
+        f"{folder.path} has no tokenizer: none of tokenizer.json, vocab.json with merges.txt, tokenizer.model, "
+        "tekken.json, tiktoken.model or a .tiktoken file. Give the checkpoint's folder, or copy its tokenizer here."
     )

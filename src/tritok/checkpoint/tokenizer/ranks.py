@@ -1,29 +1,45 @@
-"""tiktoken rank files: Qwen 1's `qwen.tiktoken` and GLM-4's `tokenizer.model`."""
+"""Vocabularies of ranked byte strings: the tiktoken files of Qwen 1, GLM-4, Kimi and Llama, and Mistral's Tekken."""
 
 from __future__ import annotations
 
 import unicodedata
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import tiktoken
 
-from tritok.checkpoint.families import Family
-from tritok.checkpoint.files import Folder
+from tritok.checkpoint.families import TEKKEN, Family
+from tritok.checkpoint.files import Folder, damaged
 from tritok.checkpoint.tokenizer import fast
-from tritok.checkpoint.tokenizer.base import SplittingTokenizer
+from tritok.checkpoint.tokenizer.base import AddedToken, SplittingTokenizer
 from tritok.checkpoint.tokenizer.fast import FastEncoder, Ids
 from tritok.checkpoint.tokenizer.token_bytes import TokenBytes
+from tritok.checkpoint.vocabulary_files import read_tekken
 from tritok.errors import RequestError
+
+
+def from_tekken(folder: Folder, path: Path) -> RankTokenizer:
+    tekken = read_tekken(path)
+    try:
+        tokenizer = RankTokenizer(folder, path, tekken.ids, replace(TEKKEN, split=tekken.split), tekken.specials)
+    except (TypeError, ValueError) as error:
+        raise damaged(path, f"its pattern: {error}") from None
+    tokenizer.eos = TEKKEN.eos[0]
+    return tokenizer
 
 
 class RankTokenizer(SplittingTokenizer):
     library = "tiktoken"
 
-    def __init__(self, folder: Folder, path: Path, ranks: dict[bytes, int], family: Family) -> None:
+    def __init__(
+        self, folder: Folder, path: Path, ranks: dict[bytes, int], family: Family, leading: Sequence[str] = ()
+    ) -> None:
+        """`leading` are control tokens whose ids come before the ranks."""
         self.source = path.name
-        self.added = {}
-        self._adopt(folder, family, len(ranks))
+        self.added = {text: AddedToken(n, text) for n, text in enumerate(leading)}
+        self._adopt(folder, family, len(leading) + len(ranks))
         self._path = path
         self._ranks = ranks
         self._encoding = tiktoken.Encoding(family.name, pat_str=family.split, mergeable_ranks=ranks, special_tokens={})
@@ -48,7 +64,9 @@ class RankTokenizer(SplittingTokenizer):
         return self.added[text].id if text in self.added else self._ranks.get(text.encode())
 
     def _detokenizer(self) -> TokenBytes:
-        pieces = [*self._ranks, *[b""] * (self.size - len(self._ranks))]
+        pieces = [b""] * self.size
+        for piece, rank in self._ranks.items():
+            pieces[rank] = piece
         for token in self.added.values():
             pieces[token.id] = token.content.encode()
         return TokenBytes(pieces, self.special_ids)

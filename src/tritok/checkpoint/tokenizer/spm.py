@@ -10,18 +10,30 @@ from typing import Any
 import numpy as np
 from sentencepiece import SentencePieceProcessor
 
-from tritok.checkpoint.families import recognise
+from tritok.checkpoint.families import GENERIC, recognise, tokenizer_class
 from tritok.checkpoint.files import Folder, damaged, read_bytes
 from tritok.checkpoint.tokenizer.base import AddedToken, SplittingTokenizer, declared_markup
 from tritok.checkpoint.tokenizer.fast import Ids
 from tritok.checkpoint.tokenizer.token_bytes import TokenBytes, sentencepiece_bytes
 from tritok.checkpoint.vocabulary_files import is_whole_model
 
-# Protobuf messages merge when joined. This is `normalizer_spec { add_dummy_prefix: false }`.
+# Protobuf messages merge when joined. This is `normalizer_spec { add_dummy_prefix: false }`, and its opposite.
 _NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
+_DUMMY_PREFIX = b"\x1a\x02\x18\x01"
 _RESERVED = re.compile(r"<reserved_\d+>|\[UNUSED_TOKEN_\d+\]|<unused\d+>|<\|\w+\|>|<(start|end)_of_\w+>")
 # Baichuan's role markers: ordinary pieces in the file, control tokens in use.
 _ROLE_KEYS = ("user_token_id", "assistant_token_id")
+
+
+def _class_adds_the_space(folder: Folder) -> bool:
+    """Outside legacy mode, transformers' LlamaTokenizer turns the file's dummy prefix off and adds the space itself.
+
+    It may then save the file that way.
+    """
+    config = folder.tokenizer_config
+    if tokenizer_class(folder) == "GemmaTokenizer":
+        return False
+    return config.get("legacy") is False and config.get("add_prefix_space") is True
 
 
 class SentencePieceTokenizer(SplittingTokenizer):
@@ -38,6 +50,9 @@ class SentencePieceTokenizer(SplittingTokenizer):
         entries = model.get_piece_size()
         if not model.encode("a b") or model.decode(model.encode("a b")) != "a b" or not is_whole_model(data):
             raise damaged(path, "the SentencePiece model lacks its ending")
+        family = recognise(folder, "sentencepiece", entries)
+        if family is GENERIC and _class_adds_the_space(folder):
+            self._model = model = SentencePieceProcessor(model_proto=data + _DUMMY_PREFIX)
         self.source = path.name
         self.eos = model.id_to_piece(model.eos_id()) if model.eos_id() >= 0 else ""
 
@@ -46,7 +61,7 @@ class SentencePieceTokenizer(SplittingTokenizer):
         control |= {n for n in map(folder.generation_config.get, _ROLE_KEYS) if isinstance(n, int) and 0 <= n < entries}
         self.added = {model.id_to_piece(n): AddedToken(n, model.id_to_piece(n)) for n in sorted(control)}
         self.added = self._reserved() | self.added
-        self._adopt(folder, recognise(folder, "sentencepiece", entries), entries)
+        self._adopt(folder, family, entries)
 
         if not self.family.prefix and config.get("add_bos_token", self.family.bos):
             self.prefix = self._named(folder, "bos_token", model.bos_id())
