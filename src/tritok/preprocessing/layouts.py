@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,9 @@ _GLM4_TOOLS = (
     "你的任务是针对用户的问题和要求提供适当的答复和支持。\n\n# 可用工具"
 )
 _GLM4_TOOL = "\n\n## {name}\n\n{schema}\n在调用上述函数时，请使用 Json 格式表示调用的参数。"
+# What opens a turn's header, closes it, and ends the turn.
+_LLAMA3_MARKERS = ("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>")
+_LLAMA4_MARKERS = ("<|header_start|>", "<|header_end|>", "<|eot|>")
 
 
 class Segment(NamedTuple):
@@ -122,6 +126,17 @@ def _chatglm2(conversation: Conversation) -> Iterator[Segment]:
     yield Segment(text)
 
 
+def _llama(markers: tuple[str, str, str], conversation: Conversation) -> Iterator[Segment]:
+    start, end, turn_end = (Segment(text, True) for text in markers)
+    turns = _turns(conversation, ("system", "user", "assistant"), tools=False)
+    for turn in turns:
+        yield from (start, Segment(turn["role"]), end, Segment("\n\n"), Segment(turn["content"]))
+        if turn is not turns[-1] or not conversation.continue_final:
+            yield turn_end
+    if conversation.add_generation_prompt:
+        yield from (start, Segment("assistant"), end, Segment("\n\n"))
+
+
 def _indented(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, indent=4)
 
@@ -131,6 +146,8 @@ _LAYOUTS: dict[str, tuple[Callable[[Conversation], Iterator[Segment]], tuple[str
     "glm4": (_glm4, ("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>")),
     "chatglm3": (_chatglm3, ("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>")),
     "chatglm2": (_chatglm2, ()),
+    "llama3": (partial(_llama, _LLAMA3_MARKERS), _LLAMA3_MARKERS),
+    "llama4": (partial(_llama, _LLAMA4_MARKERS), _LLAMA4_MARKERS),
 }
 
 
