@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tritok.checkpoint import special_ids
+from tritok.checkpoint.built_in import built_in_template
 from tritok.checkpoint.files import Folder
 from tritok.checkpoint.locate import locate
 from tritok.checkpoint.modality import Modality, find_modality
@@ -19,7 +20,14 @@ from tritok.fields import OPTIONS, Field
 from tritok.parsing import parse_boolean
 from tritok.settings import Settings
 
-_LAYOUT_TURN_ENDS = {"chatml": "<|im_end|>", "glm4": "<|user|>", "chatglm3": "<|user|>", "chatglm2": "</s>"}
+_LAYOUT_TURN_ENDS = {
+    "chatml": "<|im_end|>",
+    "glm4": "<|user|>",
+    "chatglm3": "<|user|>",
+    "chatglm2": "</s>",
+    "llama3": "<|eot_id|>",
+    "llama4": "<|eot|>",
+}
 _WINDOW_KEYS = ("max_position_embeddings", "seq_length", "n_positions", "max_seq_len", "model_max_length")
 _UNSTATED_WINDOW = 32_768
 
@@ -53,6 +61,7 @@ class Checkpoint:
             tokenizer.prefix = tuple(token for token in named if token is not None) or tokenizer.prefix
         chat_format = special_ids.read_chat_format(folder)
         template = load_template(folder, _default_tokens(tokenizer), settings.chat_template)
+        template = template or built_in_template(folder, tokenizer)
         layout = ""
         if not template and chat_format != "raw":
             layout = chat_format or tokenizer.family.layout
