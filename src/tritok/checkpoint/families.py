@@ -158,6 +158,7 @@ FAMILIES = (
         prefix=("<|begin_of_text|>",),
         split=THREE_DIGIT_SPLIT,
         eos=("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>"),
+        layout="llama3",
     ),
     Family(
         "llama4",
@@ -167,6 +168,7 @@ FAMILIES = (
         prefix=("<|begin_of_text|>",),
         split=_LLAMA4_SPLIT,
         eos=("<|end_of_text|>", "<|eom|>", "<|eot|>"),
+        layout="llama4",
     ),
     QWEN2,
     CHATGLM3,
