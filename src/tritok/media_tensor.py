@@ -19,8 +19,21 @@ Array = npt.NDArray[Any]
 # Every key of `mm_processor_kwargs` that some family takes.
 PROCESSOR_OPTIONS = frozenset(("min_pixels", "max_pixels", "size", "do_image_splitting"))
 
+# The words in the names of processors' arrays. No argument of `generate` has one.
+_MEDIA_WORDS = frozenset(
+    (
+        *("pixel", "image", "images", "patch", "patches", "tile", "tiles", "grid", "grids"),
+        *("sizes", "spatial", "aspect", "feature", "features"),
+    )
+)
+
 _NOTES = "notes"
 _HEAD = 8
+
+
+def is_media_name(name: str) -> bool:
+    """Whether an array of this name may go to a model. Any other would be an argument of the client's choosing."""
+    return not _MEDIA_WORDS.isdisjoint(name.split("_"))
 
 
 def pack(arrays: Mapping[str, Array], **notes: Any) -> bytes:

@@ -9,21 +9,13 @@ import numpy as np
 from tritok import media_tensor
 from tritok.media_tensor import Array
 
-# What processors return. Any other name would reach `generate` as an argument of the client's choosing.
-_PER_TOKEN = frozenset(("token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids"))
-_PER_ITEM = frozenset(
-    (
-        *("pixel_values", "pixel_attention_mask", "image_grid_thw", "image_sizes"),
-        *("image_patches", "input_features", "feature_attention_mask"),
-    )
-)
-
 
 def model_inputs(data: Array, length: int) -> dict[str, Array]:
     """For transformers: the processor's arrays for a prompt of `length` ids, with its placeholders expanded."""
     arrays, _ = media_tensor.unpack(data)
     for name, array in arrays.items():
-        if name not in _PER_ITEM and (name not in _PER_TOKEN or array.shape != (1, length)):
+        marks_tokens = name.endswith("token_type_ids") and array.shape == (1, length)
+        if not marks_tokens and not media_tensor.is_media_name(name):
             raise media_tensor.not_ours()
     return arrays
 

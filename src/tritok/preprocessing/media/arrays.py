@@ -55,6 +55,21 @@ def _array(value: Any) -> Array:
     return array
 
 
+def join_items(prompts: Sequence[Sequence[Mapping[str, Array]]], nested: bool) -> dict[str, Array]:
+    """Each item's arrays -> a batch's. With `nested`, the first axis counts prompts, and the second their items."""
+    items = [item for prompt in prompts for item in prompt]
+    arrays = {}
+    # An image that is too small to be tiled may have no array of tiles.
+    for name in dict.fromkeys(name for item in items for name in item):
+        found = [item[name] for item in items if name in item]
+        if nested:
+            rows = [[item[name] for item in prompt if name in item] or [found[0][:, :0]] for prompt in prompts]
+            arrays[name] = join([join(row, axis=1) for row in rows])
+        else:
+            arrays[name] = join(found)
+    return arrays
+
+
 def join(arrays: Sequence[Array], axis: int = 0) -> Array:
     """Concatenates, and pads every other axis at its end with zeros."""
     if len(arrays) == 1:

@@ -15,13 +15,17 @@ from tritok import media_tensor
 from tritok.backends import MEDIA_ADVICE
 from tritok.checkpoint.model import Checkpoint
 from tritok.checkpoint.tokenizer.fast import Ids
-from tritok.errors import RequestError
+from tritok.errors import CheckpointError, RequestError
 from tritok.media_tensor import Array
 from tritok.preprocessing.media import files
-from tritok.preprocessing.media.arrays import join
+from tritok.preprocessing.media.arrays import join_items
+from tritok.preprocessing.media.compare import OutputForm, check_processor
 from tritok.preprocessing.media.parts import Source, check_given
 from tritok.preprocessing.media.processor import Item, MediaProcessor
+from tritok.preprocessing.media.splice import Expanded, Splicer
 from tritok.settings import MIB, Settings
+
+__all__ = ["Expanded", "Items", "Media", "check_array_size"]
 
 # gRPC carries 2 GiB, and the arrays are copied several times on their way.
 _MOST_ARRAY_BYTES = 1024 * MIB
@@ -30,14 +34,9 @@ Items = Mapping[Source, Item]
 
 
 @dataclass(frozen=True)
-class Expanded:
-    ids: Ids
-    # For each id before expansion: whether it was an anchor, and how many of `ids` it became.
-    anchors: Array
-    widths: Array
-    # Arrays with a value for each of `ids`, such as `mm_token_type_ids`.
-    marks: dict[str, Array]
-    items: list[Item]
+class _Loaded:
+    processor: MediaProcessor
+    form: OutputForm
 
 
 class Media:
@@ -50,17 +49,49 @@ class Media:
         token = checkpoint.tokenizer.token_id(self.modality.anchor)
         self.anchor = -1 if token is None else token
         self._backend = settings.backend_row
+        self._splicer = Splicer(checkpoint.tokenizer, self.anchor, joins_text=not self.modality.processor)
         # One item at a time, so that their memory does not add up.
         self._lock = threading.Lock()
+        self._loading = threading.Lock()
 
     @cached_property
-    def _processor(self) -> MediaProcessor:
-        return MediaProcessor(self._checkpoint.folder, self.modality, self._settings)
+    def _loaded(self) -> _Loaded | str:
+        """The processor, or why it cannot be used."""
+        modality = self.modality
+        if not modality.anchor:
+            return (
+                "Neither its configs nor its chat template name a placeholder for images. "
+                "Set image_token in tokenizer_config.json."
+            )
+        if self.anchor < 0:
+            return (
+                f"Its tokenizer has no {modality.anchor}. Serve it with the tokenizer that the model was trained with."
+            )
+        try:
+            processor = MediaProcessor(self._checkpoint, modality, self._settings)
+            return _Loaded(processor, check_processor(processor, self._splicer, self._checkpoint))
+        except CheckpointError as error:
+            return str(error)
 
-    @cached_property
+    def refusal(self) -> str:
+        """Loads and checks the processor. Says why this checkpoint's media is refused, or nothing if it is not."""
+        with self._loading:
+            loaded = self._loaded
+        if isinstance(loaded, str):
+            return f"This {self.modality.name} checkpoint can take only text. {loaded}"
+        return ""
+
+    def _ready(self) -> _Loaded:
+        if refusal := self.refusal():
+            raise RequestError(refusal, "unsupported")
+        assert isinstance(self._loaded, _Loaded)
+        return self._loaded
+
+    @property
     def mark_names(self) -> list[str]:
-        with self._lock:
-            return self._processor.mark_names()
+        if self.refusal():
+            return []
+        return self._ready().form.mark_names
 
     def load(self, sources: Sequence[Source]) -> None:
         """Gets the files of one request. A slow URL holds no lock."""
@@ -69,24 +100,22 @@ class Media:
                 f"{sources[0].where} is media, which the {self._backend.name} backend does not take. {MEDIA_ADVICE}",
                 "unsupported",
             )
-        if self.anchor < 0:
-            raise RequestError(
-                f"This checkpoint's tokenizer has no {self.modality.anchor}, so it cannot take media. "
-                "Serve it with the tokenizer that the model was trained with.",
-                "unsupported",
-            )
         check_given(sources, self.modality.kind)
         files.load(sources, self._settings)
 
     def process(self, sources: Sequence[Source], options: Mapping[str, Any]) -> Items:
         items, size = {}, 0
         for source in sources:
+            processor = self._ready().processor
             with self._lock:
-                item = items[source] = self._processor.item(source, self.anchor, options, self._backend.processes_media)
+                item = items[source] = processor.item(source, options, self._backend.processes_media)
             check_array_size(size := size + sum(array.nbytes for array in item.arrays.values()))
         return items
 
     def check_count(self, name: str, ids: Ids, items: int) -> None:
+        if items:
+            # A checkpoint whose media is refused may have no placeholder to count.
+            self._ready()
         if (anchors := int(np.count_nonzero(ids == self.anchor))) != items:
             modality = self.modality
             fix = (
@@ -100,36 +129,27 @@ class Media:
             )
 
     def expand(self, ids: Ids, items: list[Item]) -> Expanded:
-        anchors = ids == self.anchor
-        widths = np.ones(len(ids), dtype=np.int64)
-        widths[anchors] = [len(item.ids) for item in items]
-        expanded = np.repeat(ids, widths)
-        marks: dict[str, Array] = {}
-        for end, item in zip(np.cumsum(widths)[anchors], items, strict=True):
-            start = end - len(item.ids)
-            expanded[start:end] = item.ids
-            for name, values in item.marks.items():
-                marks.setdefault(name, np.zeros(len(expanded) + 2, dtype=np.int64))[start : end + 2] |= values
-        return Expanded(expanded, anchors, widths, {name: values[1:-1] for name, values in marks.items()}, items)
+        if len(items) > 1 and self._ready().form.one_image:
+            raise RequestError(
+                f"messages has {len(items)} images. tritok takes one on this {self.modality.name} checkpoint, since "
+                "with more its prompt would differ from the processor's. Send one image in a conversation.",
+                "unsupported",
+            )
+        return self._splicer.splice(ids, items)
 
     def arrays(self, prompts: Sequence[Sequence[Item]]) -> dict[str, Array]:
         """The pixels or features of a batch, laid out as the processor lays out its own."""
-        items = [item for prompt in prompts for item in prompt]
-        arrays = {}
-        for name, first in items[0].arrays.items() if items else ():
-            if self.modality.nested:
-                rows = [[item.arrays[name] for item in prompt] or [first[:, :0]] for prompt in prompts]
-                arrays[name] = join([join(row, axis=1) for row in rows])
-            else:
-                arrays[name] = join([item.arrays[name] for item in items])
-        return arrays
+        if not any(prompts):
+            return {}
+        return join_items([[item.arrays for item in prompt] for prompt in prompts], self._ready().form.nested)
 
     def for_engine(self, ids: Ids, expanded: Expanded, options: Mapping[str, Any]) -> tuple[Ids, bytes]:
         """`input_ids` and `multimodal_data`."""
         if self._backend.processes_media:
             self._check_survives_decoding(ids)
             decoded = {str(n): item.arrays["file"] for n, item in enumerate(expanded.items)}
-            return ids, media_tensor.pack(decoded, kind=self.modality.kind, options=options, rate=self._processor.rate)
+            rate = self._ready().processor.rate
+            return ids, media_tensor.pack(decoded, kind=self.modality.kind, options=options, rate=rate)
         marks = dict(expanded.marks)
         if self.modality.marks_answer:
             marks["token_type_ids"] = np.zeros(len(expanded.ids), dtype=np.int64)
