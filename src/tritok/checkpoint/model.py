@@ -10,6 +10,7 @@ from tritok.checkpoint.built_in import built_in_template
 from tritok.checkpoint.files import Folder
 from tritok.checkpoint.locate import locate
 from tritok.checkpoint.modality import Modality, find_modality
+from tritok.checkpoint.placeholder import with_templates_anchor
 from tritok.checkpoint.special_ids import Sourced, SpecialIds
 from tritok.checkpoint.template.chat_template import ChatTemplate, load_template
 from tritok.checkpoint.template.probe import find_turn_end
@@ -62,6 +63,7 @@ class Checkpoint:
         chat_format = special_ids.read_chat_format(folder)
         template = load_template(folder, _default_tokens(tokenizer), settings.chat_template)
         template = template or built_in_template(folder, tokenizer)
+        modality = with_templates_anchor(modality, template, tokenizer)
         layout = ""
         if not template and chat_format != "raw":
             layout = chat_format or tokenizer.family.layout
