@@ -22,6 +22,7 @@ from tritok.guard.verdict import VERSION_VARIABLE, Guard
 from tritok.plugins import load_plugins
 from tritok.preprocessing.engine_limits import engine_capacity
 from tritok.preprocessing.length import Capacity
+from tritok.preprocessing.media.at_start import warn_if_media_is_refused
 from tritok.preprocessing.pipeline import Preprocessor
 from tritok.settings import Settings
 from tritok.triton.repository.tensorrtllm import native_files
@@ -79,6 +80,7 @@ def resolve(settings: Settings, serving: bool) -> Settings:
     # LLM reads more formats of weights than tritok knows.
     if serving and backend.needs_weights and not backend.uses_llm_api:
         check_weights(folder)
+    warn_if_media_is_refused(checkpoint, replace(settings, model=str(folder)))
     return settings
 
 
