@@ -92,15 +92,21 @@ class Replies(queue.SimpleQueue):
         return False
 
 
+def backend_reply(folder, messages, tokens):
+    prompt = prepare(folder, messages=messages, max_tokens=tokens, temperature=0, ignore_eos=True)
+    backend, replies = TransformersBackend(folder, Settings()), Replies()
+    (job,) = read_jobs({key: engine_input(key, [prompt]) for key in needed_inputs(prompt)}, backend)
+    backend.submit(job, replies)
+    reply = replies.get(timeout=120)
+    backend.close()
+    return reply
+
+
 @every_family
 def test_the_backend_replies_as_the_model_does(family, name):
     model, (a, _) = family(name), items_for(name)
-    prompt = prepare(model.folder, messages=asking(a, "What is this?"), max_tokens=4, temperature=0, ignore_eos=True)
-    backend, replies = TransformersBackend(model.folder, Settings()), Replies()
-    (job,) = read_jobs({key: engine_input(key, [prompt]) for key in needed_inputs(prompt)}, backend)
-    backend.submit(job, replies)
-    assert replies.get(timeout=120) == model.reply(model.reference(a, "What is this?"), 4)
-    backend.close()
+    expected = model.reply(model.reference(a, "What is this?"), 4)
+    assert backend_reply(model.folder, asking(a, "What is this?"), 4) == expected
 
 
 @every_family

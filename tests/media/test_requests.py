@@ -117,7 +117,7 @@ def test_models_refuse_media_that_they_do_not_take(vl, smollm, tmp_path):
     with refused("video_url.*only text and image"):
         prepare(vl, messages=[user([{"type": "video_url", "video_url": {"url": "data:,"}}])])
     other = make_folder(tmp_path, edited(smollm, "config.json", model_type="llava", vision_config={}), smollm)
-    with refused("only text on llava.*Qwen2-VL"):
+    with refused("lacks.*preprocessor_config.json.*only text"):
         prepare(other, messages=asking(noise(30, 30)))
     with refused("aspect ratio"):
         prepare(vl, messages=asking(noise(1000, 2)))

@@ -8,7 +8,7 @@ import sentencepiece
 import tokenizers
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
-from tests.support.data import DOWNLOADS, checkpoint, edited, ids_of, make_folder, prepare, preprocessor, shared, user
+from tests.support.data import checkpoint, edited, ids_of, make_folder, prepare, preprocessor, shared, user, wheel_file
 from tests.support.vocabularies import llama_ranks, real_tekken, small_tekken
 from tests.text.test_differential import assert_same, odd_texts, with_tiktoken
 from tritok import CheckpointError, Processor
@@ -77,7 +77,7 @@ def test_a_damaged_tekken_file_is_named(tmp_path, change):
 @pytest.mark.parametrize("generation", [3, 4])
 def test_llamas_native_file(tmp_path, monkeypatch, generation):
     folder = make_folder(tmp_path, {"tokenizer.model": llama_ranks(generation)})
-    monkeypatch.syspath_prepend(next((DOWNLOADS / "llama-models==0.3.0").glob("*.whl")))
+    monkeypatch.syspath_prepend(wheel_file("llama-models==0.3.0"))
     module = importlib.import_module(f"llama_models.llama{generation}.tokenizer")
     reference = module.Tokenizer(folder / "tokenizer.model")
     tokenizer = preprocessor(folder).tokenizer
