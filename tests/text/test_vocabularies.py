@@ -157,6 +157,11 @@ class TestASentencePieceFileSavedWithoutItsDummyPrefix:
         assert ids_of(folder, text_input="Hi</s>Hi") == [1, 6324, 2, 18567]
         assert preprocessor(folder).tokenizer.detokenizer.dummy_space
 
+    def test_an_older_config_without_add_prefix_space(self, tmp_path):
+        folder = self.folder(tmp_path, legacy=False)
+        assert "add_prefix_space" not in Folder(folder).tokenizer_config
+        assert ids_of(folder, text_input="Hi") == [1, 6324]
+
     @pytest.mark.parametrize(
         "config",
         [

@@ -30,10 +30,11 @@ def _class_adds_the_space(folder: Folder) -> bool:
 
     It may then save the file that way.
     """
-    config = folder.tokenizer_config
-    if tokenizer_class(folder) == "GemmaTokenizer":
+    config, name = folder.tokenizer_config, tokenizer_class(folder)
+    if name == "GemmaTokenizer" or config.get("legacy") is not False:
         return False
-    return config.get("legacy") is False and config.get("add_prefix_space") is True
+    # Older releases saved no such key, and always added it.
+    return config.get("add_prefix_space", name == "LlamaTokenizer") is True
 
 
 class SentencePieceTokenizer(SplittingTokenizer):
