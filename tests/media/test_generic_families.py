@@ -18,7 +18,7 @@ from tests.media.generic_checks import PROMPTS, A, B, reference
 from tests.media.generic_families import BUILDERS, without_weights
 from tests.media.samples import asking, noise
 from tests.media.test_families import served
-from tests.support.data import ROOT, checkpoint, edited, ids_of, make_folder, prepare, user, wheel_file
+from tests.support.data import ROOT, checkpoint, edited, ids_of, make_folder, prepare, preprocessor, user, wheel_file
 from tritok import RequestError
 from tritok.media_tensor import is_media_name
 from tritok.preprocessing.media.arrays import join_items
@@ -91,6 +91,15 @@ def test_the_template_names_a_placeholder_that_no_config_does(tmp_path):
     pixels = {"image_processor_type": "GotOcr2ImageProcessor", "size": {"height": 56, "width": 56}}
     specials = ["<|IMG_PATCH|>", "<image>", "<|START_OF_IMG|>", "<|END_OF_IMG|>"]
     folder = without_weights(tmp_path, "aya_vision", "AyaVisionProcessor", pixels, specials, "<image>", img_size=56)
+    assert_as_its_processor(folder, *PROMPTS)
+
+
+def test_a_processor_that_looks_for_the_tokens_round_its_placeholder(tmp_path):
+    named = {f"image{role}_token": f"<|image{role}|>" for role in ("", "_start", "_end")}
+    pixels = {"image_processor_type": "HunYuanVLImageProcessor", "min_pixels": 32 * 32, "max_pixels": 64 * 64}
+    image = "<|image_start|><|image|><|image_end|>"
+    folder = without_weights(tmp_path, "hunyuan_vl", "HunYuanVLProcessor", pixels, [*named.values()], image)
+    make_folder(folder, edited(folder, "tokenizer_config.json", extra_special_tokens=named))
     assert_as_its_processor(folder, *PROMPTS)
 
 
@@ -169,10 +178,15 @@ def test_qwen2_5_vls_first_name_for_its_image_processor(tmp_path):
     assert_same({name: found[name] for name in expected}, dict(expected))
 
 
-def test_a_processor_that_transformers_cannot_read_is_named_before_serving(tmp_path, caplog):
+def test_a_processor_that_transformers_cannot_read_is_known_before_a_request(tmp_path):
     pixels = {"image_processor_type": "ForgottenImageProcessor"}
     folder = without_weights(tmp_path, "forgotten", "LlavaProcessor", pixels, ["<image>"])
+    assert re.search("Unrecognized image processor.*config files", preprocessor(folder).encoder.media.refusal())
+
+
+def test_a_refusal_is_a_warning_before_serving(tmp_path, caplog):
+    folder = without_weights(tmp_path, "llava", "LlavaProcessor", CLIP, ["<image>"], "(image)", image_token="<lost>")
     resolve(Settings(model=str(folder), backend="echo"), serving=True)
-    with pytest.raises(RequestError, match=r"only text.*Unrecognized image processor.*config files") as refusal:
+    with pytest.raises(RequestError, match=r"only text.*tokenizer has no <lost>") as refusal:
         prepare(folder, messages=asking(A))
     assert f"warning: {refusal.value}" in caplog.messages

@@ -12,7 +12,6 @@ from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from tests.support.data import (
     assistant,
-    checkpoint,
     ids_of,
     make_byte_model,
     make_folder,
@@ -22,7 +21,7 @@ from tests.support.data import (
     system,
     user,
 )
-from tests.support.vocabularies import llama_ranks, real_tekken, small_tekken
+from tests.support.vocabularies import small_tekken
 from tritok import RequestError
 
 TIDE = {"name": "tide", "description": "Marée", "parameters": {"type": "object", "properties": {"port": {}}}}
@@ -74,7 +73,7 @@ def mistral_ids(reference, **body):
 
 @pytest.mark.parametrize("version", [3, 7, 11, 13, 15])
 def test_tekken_chats_as_mistral_common_does(tmp_path, version):
-    folder = make_folder(tmp_path, {"tekken.json": real_tekken() if version == 3 else small_tekken(version)})
+    folder = make_folder(tmp_path, {"tekken.json": small_tekken(version)})
     reference = MistralTokenizer.from_file(folder / "tekken.json", ValidationMode.serving)
     bodies = list(conversations(words_beside_calls=version >= 7))
     if version >= 13:
@@ -108,20 +107,6 @@ def test_a_later_version_of_tekken_is_not_guessed_at(tmp_path):
     assert ids_of(folder, text_input="[INST]") == [1, 3]
     with pytest.raises(RequestError, match="no chat template"):
         ids_of(folder, messages=[user("Hi")])
-
-
-def test_llamas_native_file_chats(tmp_path):
-    messages = [system("Be brief."), user("Hi <|eot_id|>"), assistant("Yes?"), user("Go")]
-    third = make_folder(tmp_path / "3", {"tokenizer.model": llama_ranks(3)})
-    assert ids_of(third, messages=messages) == ids_of(checkpoint("llama-3-instruct"), messages=messages)
-    assert prepare(third, messages=messages).options["end_id"] == 128009
-
-    fourth = make_folder(tmp_path / "4", {"tokenizer.model": llama_ranks(4)})
-    prompt = prepare(fourth, messages=[user("Hi")])
-    assert preprocessor(fourth).tokenizer.decode(prompt.ids.tolist()) == (
-        "<|begin_of_text|><|header_start|>user<|header_end|>\n\nHi<|eot|><|header_start|>assistant<|header_end|>\n\n"
-    )
-    assert prompt.options["end_id"] == 200008
 
 
 BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
@@ -161,7 +146,7 @@ def test_deepseek_v4s_first_release_has_its_own_efforts(tmp_path):
 
 
 def test_deepseek_v32(tmp_path):
-    """The expected texts follow the checkpoint's encoding_dsv32.py. It was read, not run."""
+    """The expected texts follow the checkpoint's encoding_dsv32.py. They are model-written; it was not run."""
     folder = deepseek(tmp_path, {"encoding/encoding_dsv32.py": "raise SystemExit"})
     calls = [call("a", {"port": "Oslo", "days": [2]}), call("b", {})]
     messages = [

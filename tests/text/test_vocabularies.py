@@ -2,13 +2,25 @@
 
 import importlib
 import json
+from functools import cache
 
 import pytest
 import sentencepiece
-import tokenizers
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
-from tests.support.data import checkpoint, edited, ids_of, make_folder, prepare, preprocessor, shared, user, wheel_file
+from tests.support.data import (
+    assistant,
+    checkpoint,
+    edited,
+    ids_of,
+    make_folder,
+    prepare,
+    preprocessor,
+    shared,
+    system,
+    user,
+    wheel_file,
+)
 from tests.support.vocabularies import llama_ranks, real_tekken, small_tekken
 from tests.text.test_differential import assert_same, odd_texts, with_tiktoken
 from tritok import CheckpointError, Processor
@@ -74,9 +86,14 @@ def test_a_damaged_tekken_file_is_named(tmp_path, change):
         load_tokenizer(Folder(make_folder(tmp_path, {"tekken.json": change(small_tekken(13))})))
 
 
+@pytest.fixture(scope="module")
+def native_llama(tmp_path_factory):
+    return cache(lambda n: make_folder(tmp_path_factory.mktemp("llama"), {"tokenizer.model": llama_ranks(n)}))
+
+
 @pytest.mark.parametrize("generation", [3, 4])
-def test_llamas_native_file(tmp_path, monkeypatch, generation):
-    folder = make_folder(tmp_path, {"tokenizer.model": llama_ranks(generation)})
+def test_llamas_native_file(native_llama, monkeypatch, generation):
+    folder = native_llama(generation)
     monkeypatch.syspath_prepend(wheel_file("llama-models==0.3.0"))
     module = importlib.import_module(f"llama_models.llama{generation}.tokenizer")
     reference = module.Tokenizer(folder / "tokenizer.model")
@@ -90,14 +107,24 @@ def test_llamas_native_file(tmp_path, monkeypatch, generation):
     assert set(prompt.reply.stop_ids) == set(reference.stop_tokens)
 
 
-def test_llamas_native_file_beside_the_configs_of_its_conversion(tmp_path):
+def test_llama_3s_native_file_chats_as_its_conversion_does(native_llama, tmp_path):
     base = checkpoint("llama-3-instruct")
+    messages = [system("Be brief."), user("Hi <|eot_id|> 12345"), assistant("Yes?"), user("Go")]
+    prompt = prepare(native_llama(3), messages=messages)
+    assert (prompt.ids.tolist(), prompt.options["end_id"]) == (ids_of(base, messages=messages), 128009)
+
+    # Beside the conversion's configs, control tokens have the names that those give them.
     folder = make_folder(tmp_path, {"tokenizer.json": None, "tokenizer.model": llama_ranks(3)}, base)
-    messages = [user("Hi <|eot_id|> 12345")]
-    assert ids_of(folder, messages=messages) == ids_of(base, messages=messages)
-    converted = tokenizers.Tokenizer.from_file(str(base / "tokenizer.json"))
     text = "<|reserved_special_token_2|>a<|reserved_special_token_250|>"
-    assert ids_of(folder, text_input=text) == converted.encode(text).ids
+    assert ids_of(folder, text_input=text) == ids_of(base, text_input=text)
+
+
+def test_llama_4s_native_file_chats(native_llama):
+    prompt = prepare(native_llama(4), messages=[user("Hi")])
+    assert preprocessor(native_llama(4)).tokenizer.decode(prompt.ids.tolist()) == (
+        "<|begin_of_text|><|header_start|>user<|header_end|>\n\nHi<|eot|><|header_start|>assistant<|header_end|>\n\n"
+    )
+    assert prompt.options["end_id"] == 200008
 
 
 class TestKimi:

@@ -84,7 +84,7 @@ def is_rank_file(data: bytes) -> bool:
 def read_ranks(path: Path) -> dict[bytes, int]:
     """A tiktoken file's tokens, and their ids."""
     ranks: dict[bytes, int] = {}
-    for line in filter(str.strip, read_text(path).split("\n")):
+    for line in filter(str.strip, read_text(path).splitlines()):
         try:
             piece, rank = line.split()
             if int(rank) != len(ranks):
