@@ -11,9 +11,9 @@ _TRUE = ("true", "1", "t", "y", "yes", "on")
 _FALSE = ("false", "0", "f", "n", "no", "off")
 
 
-def decode_text(data: bytes) -> str:
+def decode_text(data: bytes, errors: str = "strict") -> str:
     """UTF-8, or the UTF-16 that Windows shells write, without a byte order mark. Raises `UnicodeDecodeError`."""
-    return data.decode(json.detect_encoding(data))
+    return data.decode(json.detect_encoding(data), errors)
 
 
 def parse_boolean(text: str) -> bool | None:
