@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from tritok import abilities
 from tritok.guard import releases
@@ -23,6 +23,12 @@ class Finding:
     needed: str
     fix: str
     level: str = "error"
+    # The evidence, where there is some: a request to a running server, and its answer or a line of a log.
+    sent: str = ""
+    received: str = ""
+
+    def as_json(self) -> dict[str, str]:
+        return {key: value for key, value in asdict(self).items() if value}
 
     def __str__(self) -> str:
         return f"{self.found} Needed: {self.needed} Fix: {self.fix}"
