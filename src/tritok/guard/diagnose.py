@@ -13,7 +13,6 @@ INTO = "`tritok init MODEL --into REPOSITORY` cures this."
 WHOLE = "Serve tritok's whole repository: `tritok serve MODEL --engine DIR`."
 _REBUILD = "Run `tritok check --engine DIR`, and build the engine in the image that serves it (scripts/build_engine)."
 _CHECK = "`tritok check --model-repository DIR` names the place."
-_SEND_MESSAGES = "tritok's `ensemble` and gateway take such messages as they are."
 _ONE_BUILD = "an engine built by the TensorRT-LLM and TensorRT that serve it."
 _OWN_TOKENIZER = "a tokenizer that is read from the checkpoint's files, without its code."
 _INT = r"invalid literal for int\(\) with base \d+: "
@@ -141,7 +140,7 @@ _OF_ENGINES = (
     ),
     KnownError(
         "parameter-out-of-range",
-        r"Assertion failed: \(?(?:freeGpuMemoryFraction|crossKvCacheFraction)",
+        r"Assertion failed: (?:freeGpuMemoryFraction|crossKvCacheFraction)",
         "The KV cache's fraction of memory is out of range.",
         "a number between 0 and 1, such as 0.9.",
         "Correct kv_cache_free_gpu_mem_fraction or cross_kv_cache_fraction in the engine's config.pbtxt.",
@@ -188,7 +187,7 @@ _OF_TOKENIZERS = (
     ),
     KnownError(
         "pad-id",
-        r"tokenizer does not have a padding token|pad_token_id.{0,80}?\blist\b",
+        r"tokenizer does not have a padding token|TypeError.{0,80}?pad_token|pad_token_id.{0,80}?\blist\b",
         "The checkpoint has no pad token, or a list of end ids was taken for one.",
         "one integer as the pad id.",
         INTO,
@@ -278,15 +277,16 @@ _OF_REQUESTS = (
         r"""can only concatenate str \(not "(?:list|NoneType)"\) to str|Can only get item pairs from a mapping""",
         "If this came from a chat template: it got content as a list or null, or a call's arguments as a string.",
         "content as a string, and arguments in the form that the template reads.",
-        f"Convert them first. {_SEND_MESSAGES}",
+        "Convert them first. tritok's `ensemble` and gateway take such messages as they are.",
     ),
     KnownError(
         "media-count",
         r"features and (?:image|video|audio) tokens do not match|Multimodal token count mismatch"
-        r"|[Nn]umber of (?:image|multimodal|mm) tokens.{0,80}?(?:does not|doesn't) match",
-        "The prompt's placeholders do not match its media: one is missing or spare, or truncation cut through them.",
+        r"|multimodal tokens to \d+ placeholders",
+        "The prompt's placeholders do not match its media: one is missing or spare, or truncation, chunked prefill "
+        "or KV cache reuse cut through them.",
         "one whole run of placeholders for each image.",
-        f"Send one marker for each image, and raise the length limit. {_SEND_MESSAGES}",
+        "Send one marker for each image, and raise the length limit. If both are right, turn those two off.",
     ),
 )
 

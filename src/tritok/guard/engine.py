@@ -39,6 +39,8 @@ class Engine:
     # The modules that an adapter may change; none where it was built without LoRA.
     lora_modules: tuple[str, ...] = ()
     max_lora_rank: int = 0
+    # Such as Qwen2ForCausalLM; empty if it is not recorded.
+    architecture: str = ""
 
     @property
     def ranks(self) -> int:
@@ -114,6 +116,7 @@ def read_engine(path: Path) -> Engine:
         max_encoder_input_len=_number(build, "max_encoder_input_len") * (model.get("architecture") == "DecoderModel"),
         lora_modules=_lora_modules(_part(build, "lora_config"), plugins),
         max_lora_rank=_number(_part(build, "lora_config"), "max_lora_rank"),
+        architecture=str(model.get("architecture") or ""),
     )
     for name in ("vocab_size", "max_batch_size", "max_seq_len"):
         if not getattr(engine, name):

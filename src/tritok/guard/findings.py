@@ -12,8 +12,6 @@ from tritok.guard.releases import NEWEST_IMAGE, Version, image_with
 from tritok.guard.runtime import Runtime
 
 REBUILD = "build the engine again in the image that serves it (scripts/build_engine)"
-# An engine's vocabulary is often padded, but not by this much.
-_LEAST_SHARE = 0.75
 
 
 @dataclass(frozen=True)
@@ -173,26 +171,15 @@ def check_rank_files(engine: Engine, runtime: Runtime) -> Iterator[Finding]:
             break
 
 
-def check_gpus(engine: Engine, gpus: int) -> Iterator[Finding]:
-    needed = f"{engine.ranks} GPU{'s' * (engine.ranks > 1)}, one for each rank of {engine.path}."
+def check_gpus(ranks: int, whose: object, gpus: int, otherwise: str) -> Iterator[Finding]:
+    """`otherwise` says how to get by with fewer."""
+    needed = f"{ranks} GPU{'s' * (ranks > 1)}, one for each rank of {whose}."
     if not gpus:
         fix = "If this is where it will serve, start the container with `--gpus all`. Otherwise pass --gpus N."
         yield warning("gpus-unknown", "No GPU is visible here, so their number was not checked.", needed, fix)
-    elif gpus < engine.ranks:
-        fix = f"Give it more (`docker run --gpus`, CUDA_VISIBLE_DEVICES), or build it again with --tp {gpus}."
+    elif gpus < ranks:
+        fix = f"Give it more (`docker run --gpus`, CUDA_VISIBLE_DEVICES), or {otherwise}."
         yield Finding("too-few-gpus", f"Only {gpus} GPU{'s are' if gpus > 1 else ' is'} visible.", needed, fix)
-
-
-def check_vocabulary(engine: Engine, model: str, size: int) -> Iterator[Finding]:
-    found = f"The tokenizer in {model} has {size} ids, and the vocabulary of {engine.path} has {engine.vocab_size}."
-    fix = "Give the checkpoint that the engine was built from."
-    if size > engine.vocab_size:
-        fix += " If tokens were added to it, resize its embeddings and build the engine again."
-        yield Finding("vocabulary-too-large", found, f"token ids below {engine.vocab_size}.", fix)
-    elif size < _LEAST_SHARE * engine.vocab_size:
-        yield warning(
-            "vocabulary-much-smaller", found, "the engine's own tokenizer, which this is unlikely to be.", fix
-        )
 
 
 def check_llm_api(runtime: Runtime) -> Iterator[Finding]:

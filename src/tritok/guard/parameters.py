@@ -1,4 +1,4 @@
-"""The parameters of NVIDIA's C++ backend, for --engine-param. Standard library only.
+"""The parameters of NVIDIA's C++ backend, in --engine-param and in a config. Standard library only.
 
 The backend passes over a key that it does not know, and takes its default for a value that it cannot read.
 """
@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from tritok.abilities import OLDEST
+from tritok.abilities import OLDEST, first_on_engines
 from tritok.backends import Release
 from tritok.errors import TritokError, show
+from tritok.guard.findings import Finding, warning
+from tritok.guard.pbtxt import VARIABLE
 from tritok.parsing import parse_boolean
 
 
@@ -65,6 +67,14 @@ _OURS = (
     *("gpt_model_path", "gpt_model_type", "encoder_model_path", "tokenizer_dir", "exclude_input_in_output"),
     *("guided_decoding_backend", "xgrammar_tokenizer_info_path"),
 )
+_GUIDE_KEYS = ("tokenizer_dir", "guided_decoding_backend", "xgrammar_tokenizer_info_path")
+_LOOKAHEAD_KEYS = ("lookahead_window_size", "lookahead_ngram_size", "lookahead_verification_set_size")
+_MODEL_TYPES = ("inflight_fused_batching", "inflight_batching", "V1", "v1")
+_SWITCH_WORDS = ("true", "True", "TRUE", "1", "false", "False", "FALSE", "0")
+# The executor refuses to start unless these are above 0.
+_POSITIVE = ("max_beam_width", "max_tokens_in_paged_kv_cache", "max_attention_window_size", "sink_token_length")
+# As in C, the backend reads a number as far as it goes: 90% is 90.
+_LEADING_NUMBER = re.compile(r"\s*[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)
 
 
 def read_engine_parameters(entries: Iterable[str]) -> dict[str, str]:
@@ -91,6 +101,73 @@ def unknown_parameters(keys: Iterable[str], release: Release) -> list[str]:
             major, minor = _KNOWN[key][1]
             raise TritokError(f"TensorRT-LLM reads {key} only from {major}.{minor}. Leave that --engine-param out.")
     return [key for key in keys if key not in _KNOWN]
+
+
+def check_values(where: str, stored: Mapping[str, str]) -> Iterator[Finding]:
+    """An error for a value that ends the load, and a warning for one that the backend passes over or misreads."""
+    for key, value in stored.items():
+        if not value or VARIABLE.search(value):
+            continue
+        if key not in _KNOWN:
+            nearest = difflib.get_close_matches(key.lower(), [*_KNOWN, *_OURS], 1, 0.85)
+            if nearest and nearest[0] not in stored:
+                found = f"{where} has the parameter {show(key)}, which the backend ignores."
+                yield warning("parameter-ignored", found, "a name that it reads.", f"Did you mean {nearest[0]}?")
+            continue
+        kind, _ = _KNOWN[key]
+        found, needed = f"{key} in {where} is {show(value)}", f"{kind.words}."
+        if _is_out_of_range(key, kind, value):
+            if key in _POSITIVE:
+                needed = "a whole number above 0, or an empty value for the default."
+            yield Finding("parameter-out-of-range", f"{found}, on which the load fails.", needed, "Correct the value.")
+        elif not _is_read_as_written(kind, value):
+            found += ", which the backend misreads, or replaces with its default."
+            yield warning("parameter-ignored", found, needed, "Correct the value.")
+
+
+def _is_out_of_range(key: str, kind: _Kind, value: str) -> bool:
+    match = _LEADING_NUMBER.match(value)
+    if not match:
+        return False
+    number = float(match[0])
+    if kind is _FRACTION and not key.startswith("lora_"):
+        return not 0 < number < 1
+    if kind in (_FRACTION, _SHARE):
+        return not 0 <= number <= 1
+    return key in _POSITIVE and number < 1
+
+
+def _is_read_as_written(kind: _Kind, value: str) -> bool:
+    if kind is _SWITCH:
+        return value in _SWITCH_WORDS
+    if kind in (_FRACTION, _SHARE):
+        return bool(_LEADING_NUMBER.fullmatch(value.rstrip()))
+    return kind is _TEXT or bool(re.fullmatch(kind.pattern, value.strip(), re.ASCII))
+
+
+def check_required(where: str, stored: Mapping[str, str], release: Release | None) -> Iterator[Finding]:
+    """The parameters without which the C++ backend does not load."""
+    filled = {key: value for key, value in stored.items() if value and not VARIABLE.search(value)}
+    required = {"gpt_model_type": f"the value {_MODEL_TYPES[0]}"}
+    if release and release >= first_on_engines("guided_decoding_guide"):
+        required |= dict.fromkeys(_GUIDE_KEYS, "an empty value")
+    for key, value in required.items():
+        if key not in stored:
+            found = f"{where} lacks the parameter {key}."
+            yield Finding("parameter-missing", found, f"{key}, or the backend does not load.", f"Add it, with {value}.")
+    if filled.get("decoding_mode") == "lookahead" and release and release >= _KNOWN[_LOOKAHEAD_KEYS[0]][1]:
+        for key in _LOOKAHEAD_KEYS:
+            if key not in filled:
+                found = f"decoding_mode in {where} is lookahead, and {key} has no value."
+                yield Finding("parameter-missing", found, f"a whole number for {key}.", "Set it.")
+
+    choices: dict[str, tuple[str, ...]] = {"gpt_model_type": _MODEL_TYPES}
+    if "guided_decoding_backend" in filled and "xgrammar_tokenizer_info_path" in filled:
+        choices["guided_decoding_backend"] = ("xgrammar",)
+    for key, allowed in choices.items():
+        if key in stored and stored[key] not in allowed and not VARIABLE.search(stored[key]):
+            found = f"{key} in {where} is {show(stored[key])}, on which the load fails."
+            yield Finding("parameter-invalid", found, f"{' or '.join(allowed[:3])}.", f"Set it to {allowed[0]}.")
 
 
 def _checked(key: str, value: str) -> str:

@@ -116,6 +116,8 @@ IMAGES = tuple(
 NEWEST_IMAGE = IMAGES[-1]
 # Tag -> what its Dockerfile installs, where that is not what the matrix says.
 DISPUTED = {"25.11": "1.2.0rc2", "26.03": "1.2.0rc8"}
+# The backend's tag v0.19.0 reads random_seed and min_length, and its branch for the 25.05 image seed and min_tokens.
+DISPUTED_NAMES: Release = (0, 19)
 
 
 def image_tagged(tag: str) -> Image | None:

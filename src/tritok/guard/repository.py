@@ -12,7 +12,7 @@ from tritok.backends import LLMAPI, TENSORRTLLM
 from tritok.errors import TritokError
 from tritok.guard import pbtxt
 from tritok.guard.findings import Finding, warning
-from tritok.guard.releases import Version
+from tritok.guard.releases import DISPUTED_NAMES, Version
 from tritok.parsing import as_path, parse_boolean, parse_strings
 
 _RENAMED = contract.OLD_NAMES | {old: new for new, old in contract.OLD_NAMES.items()}
@@ -56,10 +56,21 @@ class ModelFolder:
         """Its parameters."""
         return {key: value.text for key, value in self.config.parameters().items()}
 
+    def tensors(self, side: str) -> dict[str, pbtxt.Block]:
+        """Its inputs or its outputs, by name."""
+        return {entry.text("name"): entry for entry in self.config.messages(side)}
+
     def imports_our_adapter(self) -> bool:
         """Whether its `model.py` is tritok's, or builds on tritok's."""
         programs = self._programs()
         return bool(programs) and all(any(map(_imports_adapter, statements)) for statements in programs)
+
+    def completes_its_config(self) -> bool:
+        """Whether Triton may learn tensors from the model itself, as from an ONNX file or `auto_complete_config`."""
+        if self.config.text("backend") not in ("python", "") and not self.is_native:
+            return True
+        nodes = (node for statements in self._programs() for statement in statements for node in ast.walk(statement))
+        return any(isinstance(node, ast.FunctionDef) and node.name == "auto_complete_config" for node in nodes)
 
     def runs_our_adapter_unchanged(self) -> bool:
         """Whether its code is still the one import that `tritok init` wrote. Comments make no difference."""
@@ -146,7 +157,15 @@ def check_tensor_names(model: ModelFolder, version: Version) -> Iterator[Finding
         if not (tensor := known.get(name.text)):
             continue
         where = f"{model.path}:{name.line} declares {name.text}"
-        if not tensor.since <= version.release <= tensor.until:
+        if version.release == DISPUTED_NAMES and name.text in contract.OLD_NAMES:
+            if _RENAMED[name.text] not in model.input_names():
+                yield warning(
+                    "tensor-from-other-release",
+                    f"{where}. NVIDIA's sources disagree on whether {version} reads that or {_RENAMED[name.text]}.",
+                    f"the name that your image reads: {name.text}, or the name {_RENAMED[name.text]}.",
+                    "Run `tritok check --url` on the server, which tries whether a seed has an effect.",
+                )
+        elif not tensor.since <= version.release <= tensor.until:
             # A preview may come from before its release's changes.
             early = version.is_preview and version.release == (tensor.until[0], tensor.until[1] + 1)
             yield Finding(
@@ -161,6 +180,24 @@ def check_tensor_names(model: ModelFolder, version: Version) -> Iterator[Finding
             yield Finding("tensor-from-other-release", found, f"TYPE_INT32, for {version}.", _REWRITE)
 
 
+def check_native_tensors(model: ModelFolder) -> Iterator[Finding]:
+    """Triton loads NVIDIA's backend with any tensors. The backend needs some, and reads each as its own type."""
+    inputs, outputs = model.tensors("input"), model.tensors("output")
+    missing = [name for name in ("input_ids", "input_lengths", "request_output_len") if name not in inputs]
+    missing += [name for name in ("output_ids", "sequence_length") if name not in outputs]
+    for name in missing:
+        found = f"{model.path} does not declare the tensor {name}, so the backend fails requests."
+        yield Finding("tensor-missing", found, f"{name}, as TYPE_INT32.", f"Declare it. Or: {_REWRITE}")
+    for tensor in contract.ENGINE_INPUTS:
+        declared = inputs.get(tensor.name, pbtxt.Block()).text("data_type")
+        # FP16 stands for the engine's own type, and UINT32 has a finding of its own.
+        if tensor.type == "FP16" or declared in (f"TYPE_{tensor.type}", "TYPE_UINT32"):
+            continue
+        if declared.startswith("TYPE_"):
+            found = f"{model.path}:{inputs[tensor.name].line} declares {tensor.name} as {declared}."
+            yield Finding("tensor-type", found, f"TYPE_{tensor.type}, as the backend reads it.", "Correct data_type.")
+
+
 def check_wiring(ensemble: ModelFolder, models: dict[str, ModelFolder]) -> Iterator[Finding]:
     for step in ensemble.steps():
         if not (model := models.get(step.text("model_name"))):
@@ -168,7 +205,7 @@ def check_wiring(ensemble: ModelFolder, models: dict[str, ModelFolder]) -> Itera
         for side in ("input", "output"):
             declared = {entry.text("name") for entry in model.config.messages(side)}
             # A model that declares none gets them from its own code.
-            if not declared:
+            if not declared and model.completes_its_config():
                 continue
             for entry in step.messages(f"{side}_map"):
                 key = entry.value("key")
@@ -179,7 +216,7 @@ def check_wiring(ensemble: ModelFolder, models: dict[str, ModelFolder]) -> Itera
                         f"{ensemble.path}:{key.line} maps {key.text}, which is no {side} of {model.name}"
                         + (f"; that has {twin}." if twin in declared else "."),
                         f"configs of one release for {ensemble.name} and {model.name}.",
-                        _REWRITE,
+                        f"Correct the name, or declare it in {model.path}. Or: {_REWRITE}",
                     )
 
 

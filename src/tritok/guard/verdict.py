@@ -10,12 +10,16 @@ from typing import Any
 
 from tritok.checkpoint.locate import locate
 from tritok.errors import TritokError
-from tritok.guard import findings
+from tritok.guard import findings, llm_options
 from tritok.guard.engine import Engine, read_engine
 from tritok.guard.findings import Finding, warning
+from tritok.guard.fit import check_tokenizer_fits
+from tritok.guard.loading import check_loading
+from tritok.guard.parameters import check_required, check_values
 from tritok.guard.releases import image_with
 from tritok.guard.repository import (
     ModelFolder,
+    check_native_tensors,
     check_paths,
     check_plugins_agree,
     check_postprocessing_is_used,
@@ -75,14 +79,19 @@ class Guard:
         self.add(findings.check_batching(engine))
         if runs:
             self.add(findings.check_rank_files(engine, self.runtime))
-            # The ranks of an MPI job may be on other machines.
-            if self._gpus or not {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS"} & os.environ.keys():
-                self._gpus = self._gpus or count_gpus()
-                self.add(findings.check_gpus(engine, self._gpus))
+            if (gpus := self._count_gpus()) is not None:
+                self.add(findings.check_gpus(engine.ranks, engine.path, gpus, f"build it again with --tp {gpus}"))
         for model in models:
             if size := self._sizes.get(model) or max(self.vocabulary(model), default=-1) + 1:
-                self.add(findings.check_vocabulary(engine, model, size))
+                self.add(check_tokenizer_fits(engine, model, size))
         return engine
+
+    def _count_gpus(self) -> int | None:
+        """None in an MPI job, whose ranks may be on other machines."""
+        if not self._gpus and {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS"} & os.environ.keys():
+            return None
+        self._gpus = self._gpus or count_gpus()
+        return self._gpus
 
     def vocabulary(self, model: str, level: str = "warning") -> dict[int, str]:
         """Empty, with a finding, if it cannot be read."""
@@ -113,10 +122,28 @@ class Guard:
             self.add(check_paths(entry))
             if entry.is_ours and entry.runs_tensorrt_llm and not entry.is_native:
                 self.add(findings.check_llm_api(self.runtime))
+            if "gpt_model_type" in entry.stored() or entry.is_native:
+                self.add(check_values(str(entry.path), entry.stored()))
+            self._check_llm_arguments(entry)
         self.add(check_postprocessing_is_used(models))
         self.add(check_plugins_agree(models))
         for stages in pipelines(models):
             self._check_pipeline(stages, model)
+
+    def check_loading(self, repository: Path) -> None:
+        """What Triton itself would refuse. `serve` and the models leave that to Triton."""
+        self.add(check_loading(repository, self._count_gpus))
+
+    def _check_llm_arguments(self, model: ModelFolder) -> None:
+        for where, text in llm_options.sources(model):
+            arguments = llm_options.parse(where, text)
+            if isinstance(arguments, Finding):
+                self.add([arguments])
+                continue
+            self.add(llm_options.check_arguments(where, arguments))
+            ranks = llm_options.count_ranks(arguments)
+            if ranks > 1 and (gpus := self._count_gpus()) is not None:
+                self.add(findings.check_gpus(ranks, where, gpus, "lower tensor_parallel_size and its like"))
 
     def _runs_engine(self, model: ModelFolder) -> bool:
         """NVIDIA's C++ backend does, and so does its Python one, which needs the runtime."""
@@ -148,6 +175,9 @@ class Guard:
                 self.add([findings.no_engine(f"{slot.path} names no engine in gpt_model_path.")])
             if version and slot.is_slot and not slot.is_ours:
                 self.add(check_tensor_names(slot, version))
+            if slot.is_native:
+                self.add(check_required(str(slot.path), slot.stored(), version.release if version else None))
+                self.add(check_native_tensors(slot))
 
     def enforce(self, skip: bool, warnings: bool = True) -> None:
         """Logs the findings, and raises `TritokError` if one is an error and nothing overrides it."""
