@@ -7,17 +7,23 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tritok.cli.commands.health import address
 from tritok.cli.options import MODEL_HELP, Subcommands, add_command, positive
 from tritok.errors import TritokError
 
 if TYPE_CHECKING:
+    from tritok.cli.check_report import CheckReport
     from tritok.guard.verdict import Guard
 
 IMAGE_HELP = "the runtime as one of NVIDIA's Triton images: 25.02, or its full name"
 
 
 def register(subcommands: Subcommands) -> None:
-    parser = add_command(subcommands, "check", "check that engine, runtime, tokenizer and repository fit", run)
+    parser = add_command(
+        subcommands, "check", "find what is wrong with a server, a log, an engine or a repository", run
+    )
+    parser.add_argument("--url", metavar="HOST:PORT", type=address, help="a running Triton's HTTP address")
+    parser.add_argument("--log", metavar="FILE", help="a log or an error reply to explain; - is standard input")
     parser.add_argument("--engine", metavar="DIR", help="a built TensorRT-LLM engine folder")
     parser.add_argument("--model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("--model-repository", metavar="DIR", type=Path, help="a repository, ours or NVIDIA's")
@@ -25,19 +31,44 @@ def register(subcommands: Subcommands) -> None:
     runtime.add_argument("--runtime-version", metavar="V", help="the runtime's TensorRT-LLM, if not the one here")
     runtime.add_argument("--image", metavar="TAG", help=IMAGE_HELP)
     parser.add_argument("--gpus", metavar="N", type=positive(int), help="the GPUs it will have, if not those here")
+    parser.add_argument(
+        "--only", metavar="NAME", action="append", help="with --url: only this model and its stages; repeatable"
+    )
+    parser.add_argument(
+        "--timeout",
+        metavar="SECONDS",
+        type=positive(float, 3600),
+        default=10.0,
+        help="with --url: how long to wait for each answer (default: %(default)g)",
+    )
     parser.add_argument("--skip-version-check", action="store_true", help="report, but exit with 0")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
 def run(options: argparse.Namespace) -> int:
+    from tritok.guard.findings import Finding
     from tritok.guard.verdict import OVERRIDDEN, skipped_by_environment
 
-    guard = _guard(options)
-    print(json.dumps(guard.as_json(), indent=2) if options.json else _report(guard, options), flush=True)
-    if guard.errors and (options.skip_version_check or skipped_by_environment()):
+    if options.only and not options.url:
+        options.parser.error("--only chooses among a server's models; give --url too")
+    report = _check_files(options)
+    try:
+        _check_log_and_server(options, report)
+    except TritokError as error:
+        if not options.json:
+            raise
+        fix = "Correct --url, --log, --only or --model, as the message says."
+        report.guard.add([Finding("cannot-check", str(error), "something to examine.", fix)])
+        print(json.dumps(report.as_json(), indent=2), flush=True)
+        return 1
+    if options.json:
+        print(json.dumps(report.as_json(), indent=2), flush=True)
+    else:
+        print(report.as_text(sys.stdout.encoding or "utf-8"), flush=True)
+    if report.guard.errors and (options.skip_version_check or skipped_by_environment()):
         print(f"tritok: {OVERRIDDEN}", file=sys.stderr)
         return 0
-    return 1 if guard.errors else 0
+    return 1 if report.guard.errors else 0
 
 
 def apply_image(options: argparse.Namespace) -> None:
@@ -50,6 +81,31 @@ def apply_image(options: argparse.Namespace) -> None:
     if options.image:
         options.runtime_version = str(parse_image(options.image).version)
     options.runtime_version = options.runtime_version or os.environ.get(VERSION_VARIABLE) or None
+
+
+def _check_files(options: argparse.Namespace) -> CheckReport:
+    from tritok.cli.check_report import CheckReport
+    from tritok.guard.runtime import Runtime
+    from tritok.guard.verdict import Guard
+
+    has_files = options.engine is not None or bool(options.model_repository)
+    if not has_files and (options.url or options.log is not None):
+        # What is installed here says nothing about a server or a log.
+        return CheckReport(Guard(Runtime()), shows_runtime=False)
+    return CheckReport(_guard(options), has_files=has_files)
+
+
+def _check_log_and_server(options: argparse.Namespace, report: CheckReport) -> None:
+    if options.log is not None:
+        from tritok.guard.log import explain_log, read_log
+
+        report.add_log(explain_log(read_log(options.log)))
+    if options.url:
+        from tritok.live.examine import examine
+
+        report.add_server(
+            options.url.netloc, examine(options.url, options.model or "", options.only or (), options.timeout)
+        )
 
 
 def _guard(options: argparse.Namespace) -> Guard:
@@ -71,27 +127,5 @@ def _guard(options: argparse.Namespace) -> Guard:
         guard.check_engine(options.engine, filter(None, [options.model]))
     if options.model_repository:
         guard.check_repository(options.model_repository, model=options.model or "")
+        guard.check_loading(options.model_repository)
     return guard
-
-
-def _report(guard: Guard, options: argparse.Namespace) -> str:
-    runtime = guard.runtime
-    lines = [
-        f"TensorRT-LLM  {f'{runtime.version} (from {runtime.source})' if runtime.version else 'not found'}",
-        f"TensorRT      {runtime.tensorrt or 'unknown'}",
-        f"Triton        {runtime.triton or 'unknown'}",
-    ]
-    for engine in guard.engines.values():
-        lines.append(
-            f"Engine        {engine.path}: version {engine.version or 'unknown'}, ranks {engine.ranks}, "
-            f"vocabulary {engine.vocab_size}, prompts up to {engine.prompt_limit()} tokens"
-        )
-    for finding in sorted(guard.findings, key=lambda finding: finding.level):
-        lines += ["", f"{finding.level}: {finding.found}", f"  needed: {finding.needed}", f"  fix:    {finding.fix}"]
-    if errors := len(guard.errors):
-        verdict = f"FAILED: {errors} problem{'s' * (errors > 1)}."
-    elif options.engine or options.model_repository:
-        verdict = "Passed, with warnings." if guard.findings else "Passed."
-    else:
-        verdict = "No engine was checked. Give --engine or --model-repository."
-    return "\n".join([*lines, "", verdict])

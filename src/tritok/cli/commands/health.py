@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import json
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
@@ -21,15 +20,14 @@ _ENCODE = {
     "outputs": [{"name": "INPUT_ID"}],
 }
 _GENERATE = {"text_input": _TEXT, "max_tokens": 1}
-_MOST_BYTES = 1 << 20
 
 
 def register(subcommands: Subcommands) -> None:
     parser = add_command(subcommands, "health", "check that a running server can tokenise", run)
     parser.add_argument(
-        "--url", type=_address, default="127.0.0.1:8000", help="Triton's HTTP address (default: %(default)s)"
+        "--url", type=address, default="127.0.0.1:8000", help="Triton's HTTP address (default: %(default)s)"
     )
-    parser.add_argument("--openai-url", metavar="URL", type=_address, help="also check the gateway at this address")
+    parser.add_argument("--openai-url", metavar="URL", type=address, help="also check the gateway at this address")
     parser.add_argument("--generate", action="store_true", help="also have the engine write one token")
     parser.add_argument(
         "--timeout",
@@ -67,7 +65,7 @@ def _generate(url: SplitResult, timeout: float) -> None:
         raise TritokError(f"ensemble at {url.netloc} gave no text_output. See the server's log.")
 
 
-def _address(text: str) -> SplitResult:
+def address(text: str) -> SplitResult:
     with contextlib.suppress(ValueError):
         url = urlsplit(text if "://" in text else f"http://{text}")
         if url.scheme in ("http", "https") and url.hostname and url.port != 0 and url.path in ("", "/", "/v1", "/v1/"):
@@ -76,31 +74,21 @@ def _address(text: str) -> SplitResult:
 
 
 def _ask(who: str, url: SplitResult, path: str, timeout: float, body: object = None) -> dict[str, Any]:
-    """The JSON object of a good answer, or an empty one. Unlike urllib, http.client never goes through a proxy."""
-    import http.client
+    """The JSON object of a good answer, or an empty one."""
+    from tritok.live.connection import call
 
-    where = f"{who} at {url.netloc}"
-    kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-    try:
-        with contextlib.closing(kind(url.hostname or "", url.port or kind.default_port, timeout=timeout)) as connection:
-            connection.request("POST" if body else "GET", path, json.dumps(body).encode() if body else None)
-            response = connection.getresponse()
-            content = response.read(_MOST_BYTES)
-    except TimeoutError:
-        raise TritokError(f"{where} did not answer in {timeout:g} s. It hangs or is overloaded.") from None
-    except (http.client.HTTPException, ConnectionResetError, UnicodeError):
-        raise TritokError(f"{where} gave no HTTP answer. Give its HTTP address, not the gRPC one.") from None
-    except OSError as error:
-        raise TritokError(
-            f"{where} cannot be reached ({error.strerror or error}). It is still loading, has stopped, or is elsewhere."
-        ) from None
-    try:
-        reply = json.loads(content)
-    except ValueError:
-        reply = None
-    reply = reply if isinstance(reply, dict) else {}
+    response = call(who, url, path, timeout, body)
+    reply = response.json_object()
     # A decoupled model can report an error under status 200.
-    if response.status != 200 or "error" in reply:
-        reason = one_line(str(reply.get("error") or response.reason), 300)
-        raise TritokError(f"{where} is not healthy (status {response.status}): {reason}")
-    return reply
+    if response.status == 200 and "error" not in reply:
+        return reply
+
+    from tritok.guard.diagnose import explain
+    from tritok.triton.quirks import bare_error
+
+    error = str(reply.get("error") or response.reason)
+    advice = explain(error)
+    reason = one_line(bare_error(error).removesuffix(advice), 300)
+    if advice:
+        reason = f"{reason.rstrip('.')}. {advice}"
+    raise TritokError(f"{who} at {url.netloc} is not healthy (status {response.status}): {reason}")

@@ -5,6 +5,7 @@ import logging
 from pathlib import Path
 
 from tritok.cli.commands.check import IMAGE_HELP, apply_image
+from tritok.cli.init_into import init_into
 from tritok.cli.options import MODEL_HELP, Subcommands, add_command, add_settings, settings_of
 
 log = logging.getLogger(__name__)
@@ -16,19 +17,26 @@ _ELSEWHERE = ("no-runtime", "gpus-unknown", "too-few-gpus")
 def register(subcommands: Subcommands) -> None:
     parser = add_command(subcommands, "init", "write a Triton model repository", run)
     parser.add_argument("model", metavar="MODEL", nargs="?", help=MODEL_HELP)
-    parser.add_argument("-o", "--output", metavar="DIR", type=Path, required=True, help="where to write it")
+    where = parser.add_mutually_exclusive_group(required=True)
+    where.add_argument("-o", "--output", metavar="DIR", type=Path, help="where to write it")
+    where.add_argument("--into", metavar="REPOSITORY", type=Path, help="replace the two text stages in NVIDIA's")
+    parser.add_argument("--backup", metavar="DIR", type=Path, help="with --into: where to keep the old stages")
     parser.add_argument("--force", action="store_true", help="replace models that are already there")
     parser.add_argument("--image", metavar="TAG", help=IMAGE_HELP)
     add_settings(parser)
 
 
-def run(options: argparse.Namespace) -> None:
+def run(options: argparse.Namespace) -> int:
     from tritok.guard.runtime import find_runtime
     from tritok.guard.verdict import Guard
     from tritok.triton.repository.deployment import deployment_files, resolve
     from tritok.triton.repository.writer import write_repository
 
     apply_image(options)
+    if options.into:
+        return init_into(options, _ELSEWHERE)
+    if options.backup:
+        options.parser.error("--backup is for --into")
     settings = resolve(settings_of(options), serving=False)
     write_repository(options.output, deployment_files(settings, options.output), options.force)
     guard = Guard(find_runtime(settings.runtime_version))
@@ -38,3 +46,4 @@ def run(options: argparse.Namespace) -> None:
             log.warning("warning: %s%s", "As it is, this will not serve. " * (finding.level == "error"), finding)
     print(f"Wrote {options.output}, with the backend {settings.backend}. To serve it:")
     print(f"  tritok serve --model-repository {options.output}")
+    return 0
