@@ -6,10 +6,12 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 
 from tests.support import nvidia
 from tests.support.data import ROOT, checkpoint, ids_of, make_folder, shared
 from tests.support.nvidia import make_engine, write_model
+from tests.support.stock import write_stage
 from tritok.checkpoint.files import Folder
 from tritok.checkpoint.tokenizer.load import load_tokenizer
 from tritok.cli import main
@@ -258,10 +260,14 @@ def stock(tmp_path, mistral):
     def write(version="1.2.1", ensemble=None, tokenizers=(mistral, mistral), **parameters):
         repository = tmp_path / "models"
         slot = {"gpt_model_path": make_engine(tmp_path / "engine"), "gpt_model_type": "inflight_fused_batching"}
-        write_model(repository, "tensorrt_llm", nvidia.engine_config(version, slot | parameters, "tensorrtllm"))
+        slot |= dict.fromkeys(("tokenizer_dir", "guided_decoding_backend", "xgrammar_tokenizer_info_path"), "")
+        slot = {key: value for key, value in (slot | parameters).items() if value is not None}
+        write_model(repository, "tensorrt_llm", nvidia.engine_config(version, slot, "tensorrtllm"))
         write_model(repository, "ensemble", nvidia.ensemble_config(ensemble or version))
         for name, model in zip(("preprocessing", "postprocessing"), tokenizers, strict=True):
-            write_model(repository, name, "# ${in_a_comment}\n" + nvidia.parameters_text({"tokenizer_dir": model}))
+            write_stage(repository, name, model, add_special_tokens="true", skip_special_tokens="true")
+            with (repository / name / "config.pbtxt").open("a") as config:
+                config.write("# ${in_a_comment}\n")
         return "--model-repository", repository
 
     return write
@@ -274,7 +280,7 @@ def test_unfilled_variables(check, stock, mistral):
     for name in ("gpt_model_path", "gpt_model_type"):
         assert check(*stock(**{name: "${value}"})).errors == ["unfilled-variable"]
     report = check(*stock(tokenizers=(mistral, "${tokenizer_dir}")))
-    assert report.errors == ["unfilled-variable"] and report.says("postprocessing/config.pbtxt:2", "${tokenizer_dir}")
+    assert report.errors == ["unfilled-variable"] and report.says("postprocessing/config.pbtxt:11", "${tokenizer_dir}")
     option, repository = stock()
     write_model(repository, "other", 'name: "other"\n\nmax_batch_size: ${n}\nbackend: "${backend}"\n')
     report = check(option, repository)
@@ -286,12 +292,115 @@ def test_tensor_names_of_another_release(check, stock):
     assert report.errors == ["tensor-from-other-release"] * 2 and report.says("random_seed", "the name min_tokens")
     report = check(*stock(ensemble="0.19.0"))
     assert report.errors == ["tensor-from-other-release"] * 2 and report.says("maps random_seed", "that has seed")
-    assert check(*stock(), runtime="0.19.0").says("declares seed", "the name random_seed")
+    assert check(*stock(), runtime="0.18.2").says("declares seed", "the name random_seed")
     assert check(*stock("0.19.0"), runtime="0.20.0rc1").warnings == ["tensor-from-other-release"] * 2
     option, repository = stock()
     config = repository / "tensorrt_llm/config.pbtxt"
     config.write_text(config.read_text().replace('"end_id" data_type: TYPE_INT32', '"end_id" data_type: TYPE_UINT32'))
     assert check(option, repository).says("end_id as TYPE_UINT32")
+
+
+@pytest.mark.parametrize(("names", "warnings"), [("0.19.0", 0), ("0.20.0", 2)])
+def test_the_25_05_image_may_read_either_name(check, stock, tmp_path, names, warnings):
+    arguments = stock(names, gpt_model_path=make_engine(tmp_path / "older", "0.19.0"))
+    report = check(*arguments, "--image", "25.05", runtime=None)
+    assert (report.errors, report.warnings) == ([], ["tensor-from-other-release"] * warnings)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "errors", "warnings"),
+    [
+        ("kv_cache_free_gpu_mem_fraction", "90", ["parameter-out-of-range"], []),
+        ("kv_cache_free_gpu_mem_fraction", "90%", ["parameter-out-of-range"], []),
+        ("kv_cache_free_gpu_mem_fraction", "1.0", ["parameter-out-of-range"], []),
+        ("kv_cache_free_gpu_mem_fraction", "0,8", ["parameter-out-of-range"], []),
+        ("kv_cache_free_gpu_mem_fraction", "8e-1", [], []),
+        ("kv_cache_free_gpu_mem_fraction", "", [], []),
+        ("kv_cache_free_gpu_mem_fraction", "most", [], ["parameter-ignored"]),
+        ("kv_cache_free_gpu_memory_fraction", "0.5", [], ["parameter-ignored"]),
+        ("kv_cache_host_memory_bytes", "45GB", [], ["parameter-ignored"]),
+        ("gpu_weights_percent", "1.0", [], []),
+        ("gpu_weights_percent", "50", ["parameter-out-of-range"], []),
+        ("max_beam_width", "0", ["parameter-out-of-range"], []),
+        ("enable_kv_cache_reuse", "False", [], []),
+        ("enable_kv_cache_reuse", "no", [], ["parameter-ignored"]),
+        ("decoding_mode", "lookahead", ["parameter-missing"] * 3, []),
+        ("owner", "the tide team", [], []),
+        ("gpt_model_type", "gpt", ["parameter-invalid"], []),
+        ("gpt_model_type", "inflight_batching", [], []),
+        ("gpt_model_type", None, ["parameter-missing"], []),
+        ("xgrammar_tokenizer_info_path", None, ["parameter-missing"], []),
+    ],
+)
+def test_the_backends_parameters(check, stock, key, value, errors, warnings):
+    report = check(*stock(**{key: value}))
+    assert (report.errors, report.warnings) == (errors, warnings)
+    assert report.says(key) == bool(errors or warnings)
+
+
+def test_the_guides_parameters_are_needed_only_from_0_19(check, stock, tmp_path):
+    engine = make_engine(tmp_path / "older", "0.18.2")
+    assert not check(*stock("0.18.2", gpt_model_path=engine, tokenizer_dir=None), runtime="0.18.2").data["findings"]
+
+
+def test_the_backends_tensors(check, tmp_path, mistral):
+    main(["init", str(mistral), "--engine", str(make_engine(tmp_path / "engine")), "-o", str(tmp_path / "models")])
+    config = tmp_path / "models/tensorrt_llm/config.pbtxt"
+    written = config.read_text()
+    assert not check("--model-repository", tmp_path / "models").data["findings"]
+    for old, new, code in (
+        ('"request_output_len"', '"max_new_tokens"', "tensor-missing"),
+        ('"sequence_length"', '"lengths"', "tensor-missing"),
+        ('"end_id" data_type: TYPE_INT32', '"end_id" data_type: TYPE_FP32', "tensor-type"),
+    ):
+        config.write_text(written.replace(old, new))
+        report = check("--model-repository", tmp_path / "models")
+        assert report.errors == [code] and report.says(old.split('"')[1])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "errors", "warnings", "words"),
+    [
+        ("tensor_parallel_size: 2", [], [], ""),
+        ("{tensor_parallel_size: 2, pipeline_parallel_size: 2}", ["too-few-gpus"], [], "4 GPUs"),
+        ("{tensor_parallel_size: 2, moe_expert_parallel_size: 2}", [], [], ""),
+        ("tensor_paralel_size: 2", ["llm-argument-unknown"], [], "Write tensor_parallel_size."),
+        ("max_model_len: 64", ["llm-argument-unknown"], [], "Write max_seq_len."),
+        ("kv_cache_config: {free_gpu_mem_fraction: 0.5}", ["llm-argument-unknown"], [], "free_gpu_memory_fraction"),
+        ("kv_cache_config: {free_gpu_memory_fraction: 90}", ["parameter-out-of-range"], [], "between 0 and 1"),
+        ("tensor_parallel_size: two", ["parameter-out-of-range"], [], "whole number"),
+        ("of_a_later_release: 1", [], ["llm-argument-unknown"], "unless your release has it"),
+    ],
+)
+def test_the_arguments_of_llm(check, tmp_path, byte_model, arguments, errors, warnings, words):
+    main(["init", str(byte_model), "--backend=llmapi", "--llm-args", arguments, "-o", str(tmp_path / "ours")])
+    nvidias = tmp_path / "nvidias"
+    write_model(nvidias, "tensorrt_llm", 'backend: "python"')
+    files = {"model.py": "class TritonPythonModel: ...", "model.yaml": f"triton_config: {{}}\n{as_block(arguments)}"}
+    make_folder(nvidias / "tensorrt_llm/1", files)
+    for repository in (tmp_path / "ours", nvidias):
+        report = check("--model-repository", repository, gpus=2)
+        assert (report.errors, report.warnings) == (errors, warnings) and report.says(words)
+
+
+def as_block(text):
+    return yaml.safe_dump(yaml.safe_load(text))
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture", "size", "errors"),
+    [
+        ("llama-3-instruct", "Qwen2ForCausalLM", 151936, ["wrong-tokenizer"]),
+        ("glm-4-9b-chat", "Qwen2ForCausalLM", 166000, ["wrong-tokenizer"]),
+        ("llama-3-instruct", "MedusaForCausalLM", 151936, []),
+        ("mistral-7b-instruct-v0.2", "LlamaForCausalLM", 32064, []),
+        ("qwen2.5-instruct", "Qwen2ForCausalLM", 166000, []),
+    ],
+)
+def test_another_familys_tokenizer(check, tmp_path, name, architecture, size, errors):
+    engine = make_engine(tmp_path, model={"architecture": architecture, "vocab_size": size})
+    report = check("--engine", engine, "--model", checkpoint(name))
+    assert (report.errors, report.warnings) == (errors, []) and report.says(architecture) == bool(errors)
 
 
 def test_stages_must_share_a_tokenizer(check, stock, tmp_path, mistral):
@@ -318,7 +427,7 @@ def test_other_findings_in_a_repository(check, stock, tmp_path, mistral, monkeyp
 
 def test_llmapi_needs_1_0(check, tmp_path, mistral):
     main(["init", str(mistral), "--backend", "llmapi", "-o", str(tmp_path)])
-    assert not check("--model-repository", tmp_path, runtime="1.3.0").data["findings"]
+    assert not check("--model-repository", tmp_path, runtime="1.3.0").errors
     assert check("--model-repository", tmp_path, runtime="0.21.0").errors == ["release-too-old"]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 from urllib.parse import SplitResult
 
 from tritok import contract
@@ -103,9 +104,11 @@ class _Examination:
         works = first_answer is not None and not first_answer.error
         stages_work, ids = self._examine_stages(pipeline, reference, works)
         files = engine_files(pipeline)
-        if files and reference:
+        if files and reference and pipeline.engine:
             for finding in check_tokenizer_fits(files, reference.name, reference.checkpoint.tokenizer.size):
-                self._report.add(finding)
+                if finding.level == "error":
+                    evidence = f"gpt_model_path is {files.path}"
+                    self._report.add(replace(finding, sent=f"{pipeline.engine.name}/config", received=evidence))
         if front is None or replies is None or first_answer is None:
             return
 
