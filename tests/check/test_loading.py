@@ -98,7 +98,7 @@ def test_other_peoples_models_are_no_fault(check, repository):
 
 def test_the_schema_has_every_field_of_tritonclients():
     def compare(descriptor, name):
-        assert schema.MESSAGES[name].keys() >= descriptor.fields_by_name.keys()
+        assert schema.MESSAGES[name].keys() >= set(descriptor.fields_by_name)
         for field in descriptor.fields:
             ours = schema.MESSAGES[name][field.name]
             assert (ours.repeats, ours.excludes) == (field.is_repeated, bool(field.containing_oneof)), field.full_name

@@ -15,7 +15,7 @@ RANKS = "[TensorRT-LLM][ERROR] Assertion failed: input_ids: expected 2 dims, pro
 SOUND = """\
 W0101 10:00:00.1 7 pinned_memory_manager.cc:273] "Unable to allocate pinned system memory, pinned memory pool will \
 not be available: CUDA driver version is insufficient for CUDA runtime version"
-E0101 10:00:00.2 7 server.cc:241] "CudaDriverHelper has not been initialized."
+E0101 10:00:00.2 7 ensemble_scheduler.cc:1468] "unable to create stream for a: CUDA driver version is insufficient"
 [TensorRT-LLM][WARNING] Cannot find parameter with name: batch_scheduler_policy
 [TensorRT-LLM][WARNING] 'max_num_images' parameter is not set correctly (value is ${max_num_images}).
 | preprocessing  | 1       | READY  |

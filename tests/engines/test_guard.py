@@ -332,8 +332,9 @@ def test_the_25_05_image_may_read_either_name(check, stock, tmp_path, names, war
         ("xgrammar_tokenizer_info_path", None, ["parameter-missing"], []),
     ],
 )
-def test_the_backends_parameters(check, stock, key, value, errors, warnings):
-    report = check(*stock(**{key: value}))
+def test_the_backends_parameters(check, stock, tmp_path, byte_model, key, value, errors, warnings):
+    engine = make_engine(tmp_path / "small", model={"vocab_size": 258})
+    report = check(*stock(tokenizers=[byte_model] * 2, gpt_model_path=engine, **{key: value}))
     assert (report.errors, report.warnings) == (errors, warnings)
     assert report.says(key) == bool(errors or warnings)
 

@@ -16,6 +16,9 @@ _CHECK = "`tritok check --model-repository DIR` names the place."
 _ONE_BUILD = "an engine built by the TensorRT-LLM and TensorRT that serve it."
 _OWN_TOKENIZER = "a tokenizer that is read from the checkpoint's files, without its code."
 _INT = r"invalid literal for int\(\) with base \d+: "
+_WITHOUT_A_GPU = re.compile(
+    r"(?:pool will not be available|unable to create stream for \S+): CUDA driver|CudaDriverHelper has not been"
+)
 
 
 @dataclass(frozen=True)
@@ -124,9 +127,7 @@ _OF_ENGINES = (
     ),
     KnownError(
         "driver-too-old",
-        # Without a GPU, a sound Triton says the same of its memory pools.
-        r"(?<!not\sbe\savailable:\s)CUDA driver version is insufficient"
-        r"|forward compatibility was attempted on non supported HW",
+        r"CUDA driver version is insufficient|forward compatibility was attempted on non supported HW",
         "The host's NVIDIA driver is too old for this image.",
         "a driver for the image's CUDA.",
         "Upgrade the driver, or serve in an older image.",
@@ -403,7 +404,14 @@ _OF_REPOSITORIES = (
 KNOWN_ERRORS = (*_OF_ENGINES, *_OF_TOKENIZERS, *_OF_REQUESTS, *_OF_REPOSITORIES)
 
 
+def is_harmless(line: str) -> bool:
+    """Whether a sound Triton logs this on a machine without a GPU."""
+    return bool(_WITHOUT_A_GPU.search(line))
+
+
 def recognise(message: str) -> KnownError | None:
+    if is_harmless(message):
+        return None
     return next((known for known in KNOWN_ERRORS if known.regex.search(message)), None)
 
 

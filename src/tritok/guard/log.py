@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tritok.errors import TritokError, one_line
-from tritok.guard.diagnose import KNOWN_ERRORS
+from tritok.guard.diagnose import KNOWN_ERRORS, is_harmless
 from tritok.guard.findings import Finding
 from tritok.parsing import decode_text
 
@@ -21,8 +21,6 @@ _ESCAPED_QUOTE = re.compile(r"""\\+(?=['"/])""")
 # Triton's table of models wraps a long status over several rows, in the middle of a word if need be.
 _CONTINUED_ROW = re.compile(r"^\|(?:\s+\|)+")
 _ERROR = re.compile(r"""\bE\d{4} \d\d:|\[ERROR\]|\[E\] |\w(?:Error|Exception): |"error" ?:|^error: |UNAVAILABLE: """)
-# What a sound Triton says on a machine without a GPU.
-_NO_GPU_NOISE = re.compile(r"CudaDriverHelper|NVML|DCGM|pinned|memory pool")
 _MOST_UNKNOWN = 5
 _CONTEXT = 120
 
@@ -79,6 +77,8 @@ def explain_log(text: str) -> Explanation:
 
 
 def _plain(line: str) -> str:
+    # A whole log may have been pasted as one quoted line.
+    line = "\\n".join(part for part in line.split("\\n") if not is_harmless(part))
     line = _COLOUR.sub("", line).strip()
     line = _ESCAPED_CHARACTER.sub(lambda match: chr(int(match[1], 16)), line)
     line = _ESCAPED_QUOTE.sub("", line)
@@ -95,7 +95,7 @@ def _line_at(starts: list[int], offset: int) -> int:
 def _unknown_errors(lines: list[str], explained: set[int]) -> list[str]:
     unknown = []
     for number, line in enumerate(lines, 1):
-        if number not in explained and _ERROR.search(line) and not _NO_GPU_NOISE.search(line):
+        if number not in explained and _ERROR.search(line):
             unknown.append(f"Line {number} is no known error: {one_line(line, 300)}")
     if len(unknown) > _MOST_UNKNOWN:
         return [*unknown[:_MOST_UNKNOWN], f"{len(unknown) - _MOST_UNKNOWN} more lines are no known errors either."]

@@ -15,6 +15,7 @@ from tritok.guard.engine import Engine, read_engine
 from tritok.guard.findings import Finding, warning
 from tritok.guard.fit import check_tokenizer_fits
 from tritok.guard.loading import check_loading
+from tritok.guard.loading.folders import check_program_exists
 from tritok.guard.parameters import check_required, check_values
 from tritok.guard.releases import image_with
 from tritok.guard.repository import (
@@ -120,6 +121,7 @@ class Guard:
             self.add(check_variables(entry, self._runs_engine(entry)))
             self.add(check_wiring(entry, models))
             self.add(check_paths(entry))
+            self.add(check_program_exists(entry))
             if entry.is_ours and entry.runs_tensorrt_llm and not entry.is_native:
                 self.add(findings.check_llm_api(self.runtime))
             if "gpt_model_type" in entry.stored() or entry.is_native:

@@ -177,8 +177,9 @@ def _check_streams(ensemble: ModelFolder, models: Mapping[str, ModelFolder]) -> 
     """What comes once cannot be joined with what comes for each response of a decoupled model."""
     # Each tensor, and the number of the last decoupled step before it.
     origins = dict.fromkeys(ensemble.tensors("input"), 0)
+    steps = _in_order(ensemble)
     joins = []
-    for number, step in enumerate(_in_order(ensemble), 1):
+    for number, step in enumerate(steps, 1):
         name, taken = step.text("model_name"), list(step.mapping("input_map").values())
         joins.append((step.line, f"The step for {name}", taken))
         origin = max(origins[tensor] for tensor in taken)
@@ -191,9 +192,10 @@ def _check_streams(ensemble: ModelFolder, models: Mapping[str, ModelFolder]) -> 
     for line, who, tensors in joins:
         if len({origins[tensor] for tensor in tensors}) > 1:
             early, late = min(tensors, key=origins.__getitem__), max(tensors, key=origins.__getitem__)
+            source = steps[origins[late] - 1].text("model_name")
             yield Finding(
                 "decoupled-join",
-                f"{ensemble.path}:{line}: {who} takes {late}, from a decoupled model, and {early}, from before it.",
+                f"{ensemble.path}:{line}: {who} takes {late}, from the decoupled {source}, and {early}, from before it.",
                 "only a decoupled model's outputs after it.",
                 f"Set decoupled to false, or do without {early}. For streams, use tritok's default repository.",
             )

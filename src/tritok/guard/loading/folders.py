@@ -106,7 +106,19 @@ def check_model(model: ModelFolder) -> Iterator[Finding]:
         yield slip
         return
     for version in versions(model):
-        yield from _check_files(model, backend, model.path.parent / str(version))
+        folder = model.path.parent / str(version)
+        if missing := _missing_file(model, backend, folder):
+            yield missing
+        elif backend == "python":
+            yield from _check_program(folder / _file_names(model, backend)[0])
+
+
+def check_program_exists(model: ModelFolder) -> Iterator[Finding]:
+    """Triton does not refuse a Python model without its file. It waits for it for ever."""
+    if model.config.text("backend") == "python":
+        for version in versions(model):
+            if missing := _missing_file(model, "python", model.path.parent / str(version)):
+                yield missing
 
 
 def _check_backend(model: ModelFolder, backend: str) -> Finding | None:
@@ -124,18 +136,22 @@ def _check_backend(model: ModelFolder, backend: str) -> Finding | None:
     return warning("backend-unknown", found, needed, "Correct it, unless you have installed that backend.")
 
 
-def _check_files(model: ModelFolder, backend: str, folder: Path) -> Iterator[Finding]:
+def _file_names(model: ModelFolder, backend: str) -> tuple[str, ...]:
     names = _BACKEND_FILES.get(backend, ())
     if names and model.config.text("default_model_filename"):
-        names = (model.config.text("default_model_filename"),)
-    if names and not any((folder / name).exists() for name in names):
-        fix = "Put it back. For one of tritok's models, `tritok init --force` writes it again."
-        if not folder.is_dir():
-            fix = f"Triton takes any folder whose name starts with {folder.name} for that version. Move it out."
-        found = f"{folder / names[0]} does not exist."
-        yield Finding("model-file-missing", found, f"{names[0]}, for the backend {backend}.", fix)
-    elif backend == "python":
-        yield from _check_program(folder / names[0])
+        return (model.config.text("default_model_filename"),)
+    return names
+
+
+def _missing_file(model: ModelFolder, backend: str, folder: Path) -> Finding | None:
+    names = _file_names(model, backend)
+    if not names or any((folder / name).exists() for name in names):
+        return None
+    fix = "Put it back. For one of tritok's models, `tritok init --force` writes it again."
+    if not folder.is_dir():
+        fix = f"Triton takes any folder whose name starts with {folder.name} for that version. Move it out."
+    found = f"{folder / names[0]} does not exist."
+    return Finding("model-file-missing", found, f"{names[0]}, for the backend {backend}.", fix)
 
 
 def _check_program(path: Path) -> Iterator[Finding]:
