@@ -41,6 +41,8 @@ class Engine:
     max_lora_rank: int = 0
     gathers_context_logits: bool = False
     gathers_generation_logits: bool = False
+    # Such as Qwen2ForCausalLM; empty if it is not recorded.
+    architecture: str = ""
 
     @property
     def ranks(self) -> int:
@@ -118,6 +120,7 @@ def read_engine(path: Path) -> Engine:
         max_lora_rank=_number(_part(build, "lora_config"), "max_lora_rank"),
         gathers_context_logits=bool(build.get("gather_context_logits")),
         gathers_generation_logits=bool(build.get("gather_generation_logits")),
+        architecture=str(model.get("architecture") or ""),
     )
     for name in ("vocab_size", "max_batch_size", "max_seq_len"):
         if not getattr(engine, name):

@@ -115,7 +115,8 @@ class FastEncoder:
             raise
         except BaseException as error:  # A Rust panic is not an Exception.
             reason = one_line(str(error).partition("\n")[0], 120)
-            log.debug("The reference tokenizer encodes, since gigatoken does not fit this one (%s).", reason)
+            log.info("This vocabulary is encoded by its reference tokenizer, which is slower than gigatoken.")
+            log.debug("gigatoken does not fit it: %s", reason)
             return None
         return encoder
 
