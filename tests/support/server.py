@@ -1,7 +1,9 @@
 """Runs `tritok serve`, and so a real Triton, on free loopback ports."""
 
 import contextlib
+import itertools
 import json
+import os
 import queue
 import re
 import signal
@@ -28,9 +30,23 @@ def tritok(*arguments, **options):
     return subprocess.run([*TRITOK, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options)
 
 
+def _port_numbers():
+    """Below those that the system hands out, since Triton binds them seconds later. Each worker has its own."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    for number in itertools.count(os.getpid() * 101):
+        yield 10_000 + 5_000 * (worker % 4) + number % 5_000
+
+
+_PORT_NUMBERS = _port_numbers()
+
+
 def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    ports = []
+    while len(ports) < count:
+        with contextlib.suppress(OSError), socket.socket() as trial:
+            trial.bind(("127.0.0.1", next(_PORT_NUMBERS)))
+            ports.append(trial.getsockname()[1])
+    return ports
 
 
 def wait_for(condition, seconds=30):

@@ -39,9 +39,7 @@ def check_siblings(ensemble: ModelFolder, models: Mapping[str, ModelFolder]) -> 
         return
     for name in (names.preprocessing, names.engine):
         needed = f"models that are named as {ensemble.name} is, such as NAME_ensemble and NAME_{contract.ENGINE}."
-        if name not in models:
-            yield Finding("sibling-of-another-model", f"{ensemble.name} finds no model {name}.", needed, _FIX)
-        elif key := _difference(ensemble, models[name]):
+        if name in models and (key := _difference(ensemble, models[name])):
             found = f"{ensemble.name} would call {name}, which has another {key}."
             yield Finding("sibling-of-another-model", found, needed, _FIX)
 

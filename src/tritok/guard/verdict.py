@@ -32,6 +32,7 @@ from tritok.guard.repository import (
     read_models,
 )
 from tritok.guard.runtime import Runtime, count_gpus
+from tritok.guard.siblings import check_siblings
 from tritok.guard.vocabulary import read_vocabulary
 from tritok.parsing import as_path, parse_boolean
 
@@ -120,6 +121,7 @@ class Guard:
             self.waived |= entry.is_on("skip_version_check")
             self.add(check_variables(entry, self._runs_engine(entry)))
             self.add(check_wiring(entry, models))
+            self.add(check_siblings(entry, models))
             self.add(check_paths(entry))
             self.add(check_program_exists(entry))
             if entry.is_ours and entry.runs_tensorrt_llm and not entry.is_native:

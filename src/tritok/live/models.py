@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tritok import contract
+from tritok.model_sets import set_of
 from tritok.parsing import parse_boolean
 
 # NVIDIA's names on `preprocessing`, for what the ensemble calls these.
@@ -182,12 +183,11 @@ def _from_neighbours(front: Model, models: Mapping[str, Model]) -> Pipeline:
 
 
 def _neighbour(front: Model, role: str, models: Mapping[str, Model]) -> Model | None:
-    """The stage that a parameter names; else the one whose name starts as the front's does; else the only one."""
+    """The stage that a parameter names; else the one that is named as the front is; else the only one."""
     candidates = {name: model for name, model in models.items() if model.role == role}
     named = [value for key, value in front.parameters.items() if "draft" not in key]
-    for ending in (contract.ENSEMBLE, contract.ENSEMBLE_UNARY, f"{contract.ENGINE}_bls"):
-        if front.name.endswith(ending):
-            named.append(front.name.removesuffix(ending) + role)
+    named.append(front.name.removesuffix(f"{contract.ENGINE}_bls") + role)
+    named.append(set_of(front.name, candidates).by_role[role])
     for name in [*named, role]:
         if name in candidates:
             return candidates[name]

@@ -8,7 +8,9 @@ from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
 from tritok.cli.options import Subcommands, add_command, positive
+from tritok.contract import PREPROCESSING
 from tritok.errors import TritokError, one_line
+from tritok.model_sets import USUAL, ModelSet, set_of
 
 _TEXT = "a"
 # NVIDIA's own preprocessing model takes this request too.
@@ -41,26 +43,44 @@ def register(subcommands: Subcommands) -> None:
 def run(options: argparse.Namespace) -> None:
     url, timeout = options.url, options.timeout
     _ask("Triton", url, "/v2/health/ready", timeout)
-    beams = _beam_width(url, timeout)
-    inputs = list(_ENCODE["inputs"])
-    if beams > 1:
-        inputs.append({"name": "BEAM_WIDTH", "datatype": "INT32", "shape": [1, 1], "data": [beams]})
-    reply = _ask("preprocessing", url, "/v2/models/preprocessing/infer", timeout, _ENCODE | {"inputs": inputs})
-    match reply:
-        case {"outputs": [{"name": "INPUT_ID", "data": [int(), *_]}]}:
-            pass
-        case _:
-            raise TritokError(f"preprocessing at {url.netloc} gave no token ids. Is that Triton's HTTP port?")
-    if options.generate:
-        _generate(url, timeout, beams)
+    for names in _loaded_sets(url, timeout):
+        beams = _beam_width(names.preprocessing, url, timeout)
+        _encode(names.preprocessing, url, timeout, beams)
+        if options.generate:
+            _generate(names.ensemble, url, timeout, beams)
     if options.openai_url:
         _ask("The gateway", options.openai_url, "/health", timeout)
     print("Healthy.")
 
 
-def _beam_width(url: SplitResult, timeout: float) -> int:
+def _loaded_sets(url: SplitResult, timeout: float) -> list[ModelSet]:
+    """The one with the usual names, unless Triton lists others."""
+    from tritok.live.connection import call
+
+    index = call("Triton", url, "/v2/repository/index", timeout, {"ready": True}).json()
+    if not isinstance(index, list):
+        return [USUAL]
+    ready = [entry["name"] for entry in index if isinstance(entry, dict) and isinstance(entry.get("name"), str)]
+    sets = []
+    for name in dict.fromkeys(ready):
+        names = set_of(name, ready)
+        # Any other model may have `preprocessing` in its name.
+        if name == PREPROCESSING or (name == names.preprocessing and _is_ours(name, url, timeout)):
+            sets.append(names)
+    return sets or [USUAL]
+
+
+def _parameters(model: str, url: SplitResult, timeout: float) -> dict[str, Any]:
+    return dict(_ask(model, url, f"/v2/models/{model}/config", timeout).get("parameters", {}))
+
+
+def _is_ours(model: str, url: SplitResult, timeout: float) -> bool:
+    return "tritok_format" in _parameters(model, url, timeout)
+
+
+def _beam_width(model: str, url: SplitResult, timeout: float) -> int:
     """The width that every request must have."""
-    parameters = _ask("preprocessing", url, "/v2/models/preprocessing/config", timeout).get("parameters", {})
+    parameters = _parameters(model, url, timeout)
     if "llm_args" not in parameters:
         return 1
     from tritok.guard.llm_args import fixed_beam_width
@@ -68,10 +88,21 @@ def _beam_width(url: SplitResult, timeout: float) -> int:
     return fixed_beam_width(parameters["llm_args"]["string_value"])
 
 
-def _generate(url: SplitResult, timeout: float, beams: int) -> None:
+def _encode(model: str, url: SplitResult, timeout: float, beams: int) -> None:
+    inputs = list(_ENCODE["inputs"])
+    if beams > 1:
+        inputs.append({"name": "BEAM_WIDTH", "datatype": "INT32", "shape": [1, 1], "data": [beams]})
+    match _ask(model, url, f"/v2/models/{model}/infer", timeout, _ENCODE | {"inputs": inputs}):
+        case {"outputs": [{"name": "INPUT_ID", "data": [int(), *_]}]}:
+            pass
+        case _:
+            raise TritokError(f"{model} at {url.netloc} gave no token ids. Is that Triton's HTTP port?")
+
+
+def _generate(model: str, url: SplitResult, timeout: float, beams: int) -> None:
     request = _GENERATE | {"beam_width": beams}
-    if "text_output" not in _ask("ensemble", url, "/v2/models/ensemble/generate", timeout, request):
-        raise TritokError(f"ensemble at {url.netloc} gave no text_output. See the server's log.")
+    if "text_output" not in _ask(model, url, f"/v2/models/{model}/generate", timeout, request):
+        raise TritokError(f"{model} at {url.netloc} gave no text_output. See the server's log.")
 
 
 def address(text: str) -> SplitResult:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from tritok import contract
 from tritok.checkpoint.files import check_weights
 from tritok.errors import TritokError
 from tritok.guard.findings import Finding
 from tritok.guard.repository import ModelFolder
 from tritok.guard.vocabulary import read_vocabulary
+from tritok.model_sets import set_of
 from tritok.parsing import as_path
 from tritok.settings import Settings
 
@@ -42,16 +42,16 @@ def check_stages(models: Mapping[str, ModelFolder]) -> Iterator[Finding]:
 
 
 def _check_siblings(model: ModelFolder) -> Iterator[Finding]:
-    """Our default `ensemble` has no steps for Triton to check. It calls the models whose names start as its own."""
-    for role in (contract.ENSEMBLE, contract.ENSEMBLE_UNARY):
-        if not model.name.endswith(role):
-            continue
-        for sibling in (contract.PREPROCESSING, contract.ENGINE):
-            name = model.name.removesuffix(role) + sibling
-            if not (model.path.parent.parent / name).is_dir():
-                found = f"{model.name} calls {name}, which is not in the repository. It loads, and fails requests."
-                fix = "Put it back, or write the repository again with `tritok init --force`."
-                yield Finding("step-without-model", found, f"the model {name}.", fix)
+    """Our default `ensemble` has no steps for Triton to check."""
+    if not model.is_our_ensemble:
+        return
+    existing = [folder.name for folder in model.path.parent.parent.iterdir() if folder.is_dir()]
+    names = set_of(model.name, existing)
+    for name in (names.preprocessing, names.engine):
+        if name not in existing:
+            found = f"{model.name} calls {name}, which is not in the repository, so it can answer no request."
+            fix = "Put it back, or write the repository again with `tritok init --force`."
+            yield Finding("step-without-model", found, f"the model {name}.", fix)
 
 
 def _check_weights(model: ModelFolder, settings: Settings) -> Iterator[Finding]:
