@@ -38,10 +38,16 @@ def pairs(pair, between=""):
 CALLS = {
     "the name as a key": "<|acts|>[" + each('{"{{ c.name }}": ' + ARGUMENTS + "}", ", ") + "]<|done|>",
     "Python, a line each": "<calls>" + each("{{ c.name }}(" + pairs("{{ k }}=" + JSON, ", ") + ")", "\n") + "</calls>",
-    "Python in a fence": each("```tool_code\nprint(api.{{ c.name }}(" + pairs("{{ k }}={{ [v] | string | "
-    "replace('[', '', 1) | reverse | replace(']', '', 1) | reverse }}", ", ") + "))\n```", "\n"),
+    "Python in a fence": each(
+        "```tool_code\nprint(api.{{ c.name }}("
+        + pairs("{{ k }}={{ [v] | string | replace('[', '', 1) | reverse | replace(']', '', 1) | reverse }}", ", ")
+        + "))\n```",
+        "\n",
+    ),
     "JSON in brackets": each("<|run|>{{ c.name }}(" + ARGUMENTS + ")"),
-    "two tokens before JSON": each('<|act|><|plugin|>\n{"name": "{{ c.name }}", "parameters": ' + ARGUMENTS + "}<|did|>"),
+    "two tokens before JSON": each(
+        '<|act|><|plugin|>\n{"name": "{{ c.name }}", "parameters": ' + ARGUMENTS + "}<|did|>"
+    ),
     "a fenced list": "Action: ```json\n[\n"
     + each('  {\n    "tool_name": "{{ c.name }}",\n    "input": {{ c.arguments | tojson(indent=2) }}\n  }', ",\n")
     + "\n]\n```",
@@ -53,10 +59,14 @@ CALLS = {
     "Python's repr": each("<use>{{ c }}</use>"),
     "a list in an object": '{"tool_calls": {{ calls | tojson }}}',
     "a tag for each part": each(
-        "<use_tool>\n<server>default</server>\n<tool>{{ c.name }}</tool>\n<input>\n" + ARGUMENTS + "\n</input>\n</use_tool>"
+        "<use_tool>\n<server>default</server>\n<tool>{{ c.name }}</tool>\n<input>\n"
+        + ARGUMENTS
+        + "\n</input>\n</use_tool>"
     ),
     "ids and counters": each(
-        '<call n="{{ loop.index }}" id="{{ m.tool_calls[loop.index0].id }}" name="{{ c.name }}">' + ARGUMENTS + "</call>"
+        '<call n="{{ loop.index }}" id="{{ m.tool_calls[loop.index0].id }}" name="{{ c.name }}">'
+        + ARGUMENTS
+        + "</call>"
     ),
     "names as tags": each("<{{ c.name }}>\n" + pairs("<{{ k }}>" + RAW + "</{{ k }}>\n") + "</{{ c.name }}>", "\n"),
     "CDATA": each(
@@ -68,8 +78,11 @@ CALLS = {
         + "</function>",
         "\n",
     ),
-    "escaped XML": each("<do name='{{ c.name }}'>" + pairs(
-        "<arg name='{{ k }}'>{{ (v if v is string else v | tojson) | e }}</arg>") + "</do>"),
+    "escaped XML": each(
+        "<do name='{{ c.name }}'>"
+        + pairs("<arg name='{{ k }}'>{{ (v if v is string else v | tojson) | e }}</arg>")
+        + "</do>"
+    ),
     "a section of keys and values": "<|many|>\n"
     + each("<|one|>{{ c.name }}<|sep|>\n" + pairs("<key>{{ k }}</key>\n<val>" + RAW + "</val>\n") + "<|enough|>\n")
     + "<|no_more|>",
@@ -79,7 +92,9 @@ CALLS = {
         + "</x|call>",
         "\n",
     ),
-    "the type first": each("<|go|>{{ c.name }}" + pairs("<|arg|>" + TYPE + " {{ k }}<|is|>" + RAW + "<|gra|>") + "<|og|>"),
+    "the type first": each(
+        "<|go|>{{ c.name }}" + pairs("<|arg|>" + TYPE + " {{ k }}<|is|>" + RAW + "<|gra|>") + "<|og|>"
+    ),
     "only opening tokens": each("<|go|>{{ c.name }}" + pairs("<|key|>{{ k }}<|value|>" + RAW) + "<|og|>"),
     "JSON values in tags": each("<go {{ c.name }}>" + pairs("<a {{ k }}>" + JSON + "</a>") + "</go>"),
     "attributes": each('<call tool="{{ c.name }}"' + pairs(" {{ k }}=" + JSON) + "/>", "\n"),
@@ -87,10 +102,10 @@ CALLS = {
     "a flat object": each('<|go|>{"tool": "{{ c.name }}"' + pairs(', "{{ k }}": ' + JSON) + "}"),
     "Lisp": each("<|go|>({{ c.name }}" + pairs(" :{{ k }} " + JSON) + ")"),
     "a command line": each("<|sh|>{{ c.name }}" + pairs(" --{{ k }} " + JSON) + "<|hs|>"),
-    "keys without quotes": each("<|go|>{{ c.name }}{" + "{{ '' }}".join([" ", pairs("{{ k }}: " + JSON, ", ")]) + "}<|og|>"),
+    "keys without quotes": each("<|go|>{{ c.name }}{ " + pairs("{{ k }}: " + JSON, ", ") + "}<|og|>"),
     "keywords with colons": each("@{{ c.name }}(" + pairs("{{ k }}: " + JSON, "; ") + ")", "\n"),
     "square tags": each("[CALL {{ c.name }}]\n" + pairs("[ARG {{ k }}]" + RAW + "[/ARG]\n") + "[/CALL]", "\n"),
-}  # fmt: skip
+}
 THOUGHTS = {
     "tags": ("<ponder>\n{{ m.reasoning_content }}\n</ponder>\n", "{{ m.content }}"),
     "tokens": ("<|inner|>{{ m.reasoning_content }}<|outer|>", "{{ m.content }}"),

@@ -1,5 +1,8 @@
 """Replies in the formats of public templates."""
 
+import random
+from dataclasses import replace
+
 import pytest
 
 from tests.support.formats import public_facts, public_processor, read
@@ -26,6 +29,24 @@ def test_a_reply_cut_anywhere_has_no_invented_call(family):
         # The longest replies differ from the others only in their values.
         for found in cut_readings(processor, prompt, ids, step=1 if len(calls) > 1 else 7):
             assert found == calls[: len(found)]
+
+
+@every_family
+def test_chunking_never_matters_for_a_jumbled_reply(family):
+    processor, chance = processor_of(family), random.Random(family)
+    replies = list(exchanges(family))
+    for _ in range(12):
+        prompt, ids, _ = chance.choice(replies)
+        other = chance.choice(replies)[1][:-1]
+        for _ in range(chance.randint(1, 3)):
+            at, start = chance.randrange(len(ids)), chance.randrange(len(other))
+            ids = (
+                ids[:at]
+                + other[start : start + chance.randint(0, 30)]
+                + ids[min(at + chance.randint(0, 12), len(ids) - 1) :]
+            )
+        prompt = replace(prompt, reply=replace(prompt.reply, max_tokens=chance.randint(1, 2 * len(ids))))
+        assert read(processor, prompt, ids) == read(processor, prompt, ids, 1) == read(processor, prompt, ids, 5), ids
 
 
 def test_the_table_in_the_docs_is_up_to_date():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.formats import QUESTION, TOOLS, ids_of_text, public_processor, read
+from tests.support.formats import QUESTION, TOOLS, call_message, ids_of_text, public_processor, read, written_turn
 
 OSLO = ("tide", {"port": "Oslo"})
 CALL = "<tool_call>\n<function=tide>\n<parameter=port>\nOslo\n</parameter>\n</function>\n</tool_call>"
@@ -23,18 +23,22 @@ def after_thinking(text):
 
 
 @pytest.mark.parametrize(
-    ("name", "text"),
+    ("name", "closer"),
     [
-        ("Qwen3-Coder", "<tool_call>\n<function=tide>\n<parameter=port>\nOslo\n<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>"),
-        ("Qwen3-Coder", "<tool_call>\n<function=tide>\n<parameter=port>\nOslo\n<parameter=days>\n2\n</function>\n</tool_call>"),
-        ("Qwen3-Coder", "<tool_call>\n<function=tide>\n<parameter=port>\nOslo\n</parameter>\n<parameter=days>\n2\n</parameter>\n</tool_call>"),
-        ("GLM-4.6", "<tool_call>tide\n<arg_key>port</arg_key>\n<arg_value>Oslo\n<arg_key>days</arg_key>\n<arg_value>2</tool_call>"),
-        ("ByteDance-Seed-OSS", "<seed:tool_call>\n<function=tide>\n<parameter=port>Oslo\n<parameter=days>2\n</function>\n</seed:tool_call>"),
-        ("MiniMax-M2", '</think><minimax:tool_call>\n<invoke name="tide">\n<parameter name="port">Oslo\n<parameter name="days">2\n</invoke>\n</minimax:tool_call>'),
+        ("Qwen3-Coder", "</parameter>\n"),
+        ("Qwen3-Coder", "</function>\n"),
+        ("GLM-4.6", "</arg_value>"),
+        ("ByteDance-Seed-OSS", "</parameter>"),
+        ("MiniMax-M2", "</parameter>"),
     ],
-)  # fmt: skip
-def test_a_value_without_its_closing_tag_ends_at_the_next_tag(name, text):
-    assert reading(name, text) == ("", "", [("tide", {"port": "Oslo", "days": 2})])
+)
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_value_without_its_closing_tag_ends_at_the_next_tag(name, closer, count):
+    calls = [("tide", {"port": "Oslo", "days": 2})]
+    turn = written_turn(public_processor(name), call_message(calls, reasoning_content="ok"))
+    assert closer in turn
+    answer, _, found = reading(name, turn.replace(closer, "", count))
+    assert (answer, found) == ("", calls)
 
 
 def test_a_later_call_does_not_vanish_into_an_open_value():
