@@ -28,6 +28,7 @@ QUESTION = [user("How high is the tide in Oslo?")]
 @pytest.fixture(scope="module")
 def gateway():
     with Served(SMOLLM, "--chat-template", TEMPLATE, "--dtype", "float32", openai=True) as server:
+        assert server.log.count("pass it with --reply-format") == 1
         yield Gateway(server.openai_port)
 
 

@@ -169,8 +169,9 @@ class GuidePlanner:
             form = replace(form, section_close=barred.split(form.section_close)[0])
         if barred.search(form.quote):
             form = replace(form, quote="")
-        if self._structural_tags and not (self._is_full or form.name_in_json or form.close or form.section_close):
-            # xgrammar's tags cannot repeat what has no end.
+        has_fixed_end = form.name_in_json or form.section_close or (form.close and "{name}" not in form.close)
+        if self._structural_tags and not (self._is_full or has_fixed_end):
+            # xgrammar's tags cannot repeat what has none.
             many = False
         calls = calls_shape(form, schemas, many, opening)
         if opening:
