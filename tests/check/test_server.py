@@ -70,6 +70,8 @@ def triton(tmp_path_factory, base, chatml, pieces):
     deploy("streams", "pieces_in", "streaming_llm", "pieces_out")
     stock.write_engine(models, engine, "old_llm", "0.19.0", patch="no stop words")
     deploy("old", middle="old_llm", version="0.19.0")
+    stock.write_engine(models, engine, "greedy_llm", "0.19.0", patch="greedy")
+    deploy("greedy", middle="greedy_llm", version="0.19.0")
     stock.write_stage(models, "postprocessing", base, "killed_out")
     deploy("killed", last="killed_out")
     with stock.PlainTriton(folder / "scratch", models) as server:
@@ -150,6 +152,7 @@ def test_stop_words_and_seeds(examine):
     checked = examine("old")
     assert checked.errors == ["stop-words-ignored", "seed-ignored"] and "random_seed" in checked.text("seed-ignored")
     assert "seed-ignored" in examine("no_seed").warnings
+    assert "gets it as random_seed, which TensorRT-LLM 1.2.1" in examine("greedy").text("seed-ignored")
 
 
 def test_an_engines_fault_is_found_behind_that_of_preprocessing(examine):

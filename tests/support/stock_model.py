@@ -95,7 +95,7 @@ class TritonPythonModel:
             return [pb_utils.InferenceResponse(error=pb_utils.TritonError(error))]
         prompt = given["input_ids"].tolist()
         script = prompt[1:] + json.loads(self.parameters.get("then", "[]"))
-        if given.get("runtime_top_k", 1) > 1:
+        if given.get("runtime_top_k", 1) > 1 and self.patch != "greedy":
             seed = int(given.get(self.parameters.get("reads", "seed"), 0))
             if self.patch == "one generator":
                 seed = None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import re
+import shlex
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,8 +49,11 @@ def read_log(name: str) -> str:
     return text
 
 
-def explain_log(text: str) -> Explanation:
-    """One finding for each kind of known error, in the order of the log, since the first is often the cause."""
+def explain_log(text: str, model: str = "") -> Explanation:
+    """One finding for each kind of known error, in the order of the log, since the first is often the cause.
+
+    `model` is the checkpoint, for the commands in the advice.
+    """
     lines = [_plain(line) for line in re.split(r"\r*\n|\r", text)]
     # Searched as one line, so that an error is found wherever it was wrapped.
     joined = "".join(lines)
@@ -70,7 +74,8 @@ def explain_log(text: str) -> Explanation:
         where = f"Line {number}"
         if len(matches) > 1:
             where += f", and {len(matches) - 1} more"
-        finding = Finding(known.code, f"{where}: {known.cause}", known.needed, known.fix, known.level, received=quote)
+        needed, fix = (advice.replace("MODEL", shlex.quote(model or "MODEL")) for advice in (known.needed, known.fix))
+        finding = Finding(known.code, f"{where}: {known.cause}", needed, fix, known.level, received=quote)
         found.append((first.end(), finding))
     found.sort(key=lambda entry: entry[0])
     return Explanation([finding for _, finding in found], _unknown_errors(lines, explained))

@@ -93,7 +93,7 @@ def compare_stream(
         return False
     if _wide(joined) != _wide(whole):
         found = f"Streams of {name} break each character that spans tokens."
-        fix = f"No stage of a true ensemble can hold half a character back. {WHOLE}"
+        fix = f"A stage that sees one chunk at a time cannot hold half a character back. {WHOLE}"
         faults.append(("stream-breaks-characters", found, fix))
     if _plain(joined).strip().count(" ") < _plain(whole).strip().count(" "):
         faults.append(("stream-loses-spaces", f"Streams of {name} lose the spaces between words.", into(reference)))

@@ -112,6 +112,10 @@ class _Examination:
         if front is None or replies is None or first_answer is None:
             return
 
+        if first_answer.timed_out and stages_work:
+            # Every stage answers, so it may only have been warming up, or busy.
+            first_answer = replies.first_request_again()
+            works = not first_answer.error
         if not first_answer.refused:
             self._report.looked_at(front.name, "an answer")
         failed: Answer | None = first_answer

@@ -20,8 +20,9 @@ from tritok.live.report import Report
 # A model that goes on from here writes words, and a character of several tokens.
 _PROMPT = "Count: one 🦩 two 🦩 three 🦩 four"
 _TOKENS = 24
+_ENGINE_SEEDS = {"seed", "random_seed"}
 _SAMPLED = {"top_k": 50, "top_p": 1.0, "temperature": 1.5, "max_tokens": 12}
-# These take longer than the first request, which has shown that the model answers.
+# Once the engine is known to answer, a request is given this many times as long.
 _PATIENCE = 3
 # Each field's names on NVIDIA's ensembles, and on its model for the LLM API.
 _SPELLINGS = {
@@ -60,6 +61,9 @@ class ReplyCheck:
     def first_request(self) -> Answer:
         return self._send({"max_tokens": 2}, patience=1)
 
+    def first_request_again(self) -> Answer:
+        return self._send({"max_tokens": 2}, _PATIENCE)
+
     def run(self, streams_are_examined: bool, engine_version: Version | None) -> Answer | None:
         """Returns the first request that fails, if one does."""
         name = self._front.name
@@ -69,16 +73,20 @@ class ReplyCheck:
         subjects = ["streams", "stop words", "seeds"]
         try:
             whole = self._reply()
-            if not self._pipeline.streams or not self._spelling("stream"):
-                self._report.skip(name, "streams", "it does not stream")
-            elif not streams_are_examined:
+            can_stream = self._pipeline.streams and self._spelling("stream")
+            if can_stream and not streams_are_examined:
                 self._check_stream(whole)
+            elif not can_stream and not self._pipeline.is_ours:
+                self._report.skip(name, "streams", "it does not stream")
             subjects.remove("streams")
+            if self._pipeline.settings.get("plugin"):
+                self._report.skip(name, "stop words and seeds", "a plugin may change each request and reply")
+                return None
             self._check_stop_word(whole)
             subjects.remove("stop words")
             self._check_seed(whole, engine_version)
         except _NoReplyError as error:
-            self._report.skip(name, " and ".join(subjects), f"a request got: {error.answer.error}")
+            self._report.skip(name, ", ".join(subjects), f"a request got: {error.answer.error}")
             return error.answer
         return None
 
@@ -165,9 +173,8 @@ class ReplyCheck:
             if not greedy.text.startswith(one.text.rstrip("\N{REPLACEMENT CHARACTER}")):
                 found = f"{name} ignores the seed: it samples, and the seeds 1, 2 and 3 give the same reply."
                 self._seed_ignored(found, one, repr(one.text))
-            elif engine_version and (wrong := self._name_from_other_release(engine_version)):
-                found = f"{name} ignores the seed: its engine gets it as {wrong}, which {engine_version} does not read."
-                self._seed_ignored(found, one, f"{one.text!r}, for the seeds 1, 2 and 3")
+            elif why := self._why_no_seed_arrives(engine_version):
+                self._seed_ignored(f"{name} ignores the seed: {why}.", one, f"{one.text!r}, for the seeds 1, 2 and 3")
             else:
                 self._report.skip(name, "seeds", "its replies are the same with and without sampling")
                 return
@@ -175,7 +182,7 @@ class ReplyCheck:
 
     def _check_seed_is_offered(self) -> None:
         name, engine = self._front.name, self._pipeline.engine
-        if not engine or not {"seed", "random_seed"} & engine.inputs.keys():
+        if not engine or not _ENGINE_SEEDS & engine.inputs.keys():
             self._report.skip(name, "seeds", "it takes none")
             return
         self._report.looked_at(name, "seeds")
@@ -184,15 +191,21 @@ class ReplyCheck:
         needed = f"a seed that reaches {engine.name}."
         self._report.add(Finding("seed-ignored", found, needed, fix, "warning", f"{name}/config", "no such input"))
 
-    def _name_from_other_release(self, version: Version) -> str:
+    def _why_no_seed_arrives(self, version: Version | None) -> str:
+        """What the configs show, where the replies show nothing. Empty if they are sound."""
         engine = self._pipeline.engine
-        if engine is None or engine.is_ours or version.release == DISPUTED_NAMES or version.is_preview:
+        if engine is None:
+            return ""
+        for step in self._front.steps:
+            if step.model == engine.name and not _ENGINE_SEEDS & step.inputs.keys():
+                return f"it maps none to {engine.name}"
+        if version is None or engine.is_ours or version.release == DISPUTED_NAMES or version.is_preview:
             return ""
         read, unread = "seed", "random_seed"
         if version.release < DISPUTED_NAMES:
             read, unread = unread, read
         if unread in engine.inputs and read not in engine.inputs:
-            return unread
+            return f"{engine.name} gets it as {unread}, which TensorRT-LLM {version} does not read"
         return ""
 
     def _seed_ignored(self, found: str, reply: _Reply, received: str) -> None:

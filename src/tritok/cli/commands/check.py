@@ -89,7 +89,8 @@ def _check_files(options: argparse.Namespace) -> CheckReport:
     from tritok.guard.verdict import Guard
 
     has_files = options.engine is not None or bool(options.model_repository)
-    if not has_files and (options.url or options.log is not None):
+    names_runtime = options.image or options.runtime_version
+    if not has_files and not names_runtime and (options.url or options.log is not None):
         # What is installed here says nothing about a server or a log.
         return CheckReport(Guard(Runtime()), shows_runtime=False)
     return CheckReport(_guard(options), has_files=has_files)
@@ -99,7 +100,7 @@ def _check_log_and_server(options: argparse.Namespace, report: CheckReport) -> N
     if options.log is not None:
         from tritok.guard.log import explain_log, read_log
 
-        report.add_log(explain_log(read_log(options.log)))
+        report.add_log(explain_log(read_log(options.log), options.model or ""))
     if options.url:
         from tritok.live.examine import examine
 
