@@ -127,7 +127,8 @@ _OF_ENGINES = (
     ),
     KnownError(
         "driver-too-old",
-        r"CUDA driver version is insufficient|forward compatibility was attempted on non supported HW",
+        r"CUDA driver version is insufficient|NVIDIA driver on your system is too old"
+        r"|forward compatibility was attempted on non supported HW",
         "The host's NVIDIA driver is too old for this image.",
         "a driver for the image's CUDA.",
         "Upgrade the driver, or serve in an older image.",
