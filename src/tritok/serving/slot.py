@@ -164,6 +164,10 @@ class Generation:
         for name, value in scalars.items():
             spelling = self._spelling(name)
             add_scalar(request, spelling, self._engine.inputs[spelling], value)
+            # NVIDIA's backend in the 25.05 image reads one of two names, and its config then has both.
+            old = contract.OLD_NAMES.get(name, spelling)
+            if old != spelling and old in self._engine.inputs and contract.MEDIA.name not in self._engine.inputs:
+                add_scalar(request, old, self._engine.inputs[old], value)
         request.id = _new_id()
         return request
 

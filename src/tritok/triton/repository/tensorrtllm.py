@@ -20,7 +20,7 @@ from tritok.errors import TritokError
 from tritok.guard import findings
 from tritok.guard.engine import Engine, read_engine
 from tritok.guard.parameters import read_engine_parameters, unknown_parameters
-from tritok.guard.releases import Version
+from tritok.guard.releases import DISPUTED_NAMES, Version
 from tritok.guard.runtime import Runtime, find_runtime
 from tritok.guard.verdict import skipped_by_environment
 from tritok.settings import Settings
@@ -49,6 +49,9 @@ def native_files(settings: Settings, target: Path) -> dict[str, str]:
     release = version_to_write_for(settings, engine).release
     parameters = _parameters(engine) | _operators_parameters(settings, release)
     inputs = _tensors(contract.NATIVE_INPUTS, engine, release)
+    if find_runtime(settings.runtime_version).release == DISPUTED_NAMES:
+        # The backend passes over the two names that it does not read.
+        inputs += [tensor for tensor in contract.NATIVE_INPUTS if tensor.name in contract.OLD_NAMES]
     if settings.lora:
         _check_adapters(settings, engine)
     files = {}

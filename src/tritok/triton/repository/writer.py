@@ -88,6 +88,8 @@ def _true_ensemble(slot: Slot) -> Any:
             spelling = contract.OLD_NAMES.get(name, name)
         if spelling in inputs:
             first.output_map[output] = engine.input_map[spelling] = f"_{name}"
+        if slot.backend != "python" and contract.OLD_NAMES.get(name) in inputs:
+            engine.input_map[contract.OLD_NAMES[name]] = f"_{name}"
     engine.input_map.update({t.name: t.name for t in passed})
     engine.output_map.update({t.name: t.name for t in relayed})
     engine.output_map["output_ids"] = last.input_map["TOKENS_BATCH"] = "_output_ids"
