@@ -10,6 +10,7 @@ from tritok.guard.diagnose import WHOLE
 from tritok.guard.findings import Finding
 from tritok.live.client import Answer, Triton
 from tritok.live.connection import parse_json
+from tritok.live.engine import beam_fields
 from tritok.live.models import Model, Pipeline
 from tritok.live.reference import Reference, into
 from tritok.live.report import Report, failure, right_ids
@@ -72,6 +73,8 @@ class PromptCheck:
         values: dict[str, list[Any]] = {"text_input": [text], "max_tokens": [1], "stop_words": [_STOP_WORD]}
         takes, feeds = self._pipeline.takes, self._pipeline.feeds
         inputs = {takes[field]: value for field, value in values.items() if field in takes}
+        if "BEAM_WIDTH" in self._stage.inputs and (beams := beam_fields(self._pipeline)):
+            inputs["BEAM_WIDTH"] = [beams["beam_width"]]
         return self._triton.infer(self._stage, inputs, [feeds[name] for name in _WANTED if name in feeds])
 
     def _output(self, engine_input: str) -> dict[str, Any]:

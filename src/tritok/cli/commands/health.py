@@ -12,7 +12,7 @@ from tritok.errors import TritokError, one_line
 
 _TEXT = "a"
 # NVIDIA's own preprocessing model takes this request too.
-_ENCODE = {
+_ENCODE: dict[str, Any] = {
     "inputs": [
         {"name": "QUERY", "datatype": "BYTES", "shape": [1, 1], "data": [_TEXT]},
         {"name": "REQUEST_OUTPUT_LEN", "datatype": "INT32", "shape": [1, 1], "data": [1]},

@@ -195,7 +195,7 @@ def _check_streams(ensemble: ModelFolder, models: Mapping[str, ModelFolder]) -> 
             source = steps[origins[late] - 1].text("model_name")
             yield Finding(
                 "decoupled-join",
-                f"{ensemble.path}:{line}: {who} takes {late}, from the decoupled {source}, and {early}, from before it.",
+                f"{ensemble.path}:{line}: {who} takes {late}, of the decoupled {source}, and {early}, from before it.",
                 "only a decoupled model's outputs after it.",
                 f"Set decoupled to false, or do without {early}. For streams, use tritok's default repository.",
             )
