@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import tokenizers
+from filelock import FileLock
 
 from tritok import Processor
 from tritok.checkpoint.locate import locate
@@ -53,10 +54,12 @@ def checkpoint(name):
 def wheel_file(requirement):
     needs("a download")
     folder = DOWNLOADS / requirement
-    if not any(folder.glob("*.whl")):
-        subprocess.run(
-            [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", folder, requirement], check=True
-        )
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "lock"):
+        if not any(folder.glob("*.whl")):
+            subprocess.run(
+                [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", folder, requirement], check=True
+            )
     return next(folder.glob("*.whl"))
 
 
