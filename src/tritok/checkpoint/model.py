@@ -7,6 +7,7 @@ from typing import Any
 
 from tritok.checkpoint import special_ids
 from tritok.checkpoint.built_in import built_in_template
+from tritok.checkpoint.families import COMPANION_STOPS
 from tritok.checkpoint.files import Folder
 from tritok.checkpoint.locate import locate
 from tritok.checkpoint.modality import Modality, find_modality
@@ -73,7 +74,8 @@ class Checkpoint:
             turn_ends = find_turn_ends(template, tokenizer, special_ids.declared_stops(folder, tokenizer))
             found_in = f"the chat template in {template.source}"
         elif layout:
-            turn_ends, found_in = [_LAYOUT_TURN_ENDS[layout]], f"the built-in {layout} layout"
+            end = _LAYOUT_TURN_ENDS[layout]
+            turn_ends, found_in = [end, *COMPANION_STOPS.get(end, ())], f"the built-in {layout} layout"
         return cls(
             folder=folder,
             tokenizer=tokenizer,

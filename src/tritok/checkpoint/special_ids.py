@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from tritok.checkpoint.families import COMPANION_STOPS
 from tritok.checkpoint.files import Folder, token_text
 from tritok.checkpoint.tokenizer.base import Tokenizer
 from tritok.errors import CheckpointError, show
@@ -60,9 +59,7 @@ def resolve(folder: Folder, tokenizer: Tokenizer, turn_ends: Sequence[str] = (),
     words = folder.generation_config.get("stop_words_ids")
     singles = [word for word in words if isinstance(word, list) and len(word) == 1] if isinstance(words, list) else []
     extra = reader.ids([word[0] for word in singles], "stop_words_ids", _GENERATION)
-    turn = []
-    if turn_ends:
-        turn = reader.known([*turn_ends, *COMPANION_STOPS.get(turn_ends[0], ())], found_in)
+    turn = reader.known(turn_ends, found_in)
 
     if chat_format == "chatml":
         source = f"{_GENERATION} (chat_format chatml)"

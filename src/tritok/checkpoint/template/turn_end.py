@@ -6,6 +6,7 @@ import itertools
 import re
 from collections.abc import Collection
 
+from tritok.checkpoint.families import COMPANION_STOPS
 from tritok.checkpoint.template.chat_template import ChatTemplate
 from tritok.checkpoint.template.probe import ASKED, RESULT, Probe, probe_forms
 from tritok.checkpoint.tokenizer.base import Tokenizer
@@ -15,7 +16,7 @@ _OPENS_REPLY = re.compile(r"\W*assistant\W*", re.IGNORECASE)
 
 
 def find_turn_ends(template: ChatTemplate, tokenizer: Tokenizer, declared: Collection[str]) -> list[str]:
-    """The token that ends an answer and, where it is another, the one that ends calls. Empty if there is none.
+    """The token that ends an answer and, where they are others, those that end calls. Empty if there is none.
 
     `declared` are the tokens at which the checkpoint's configs say to stop.
     """
@@ -23,18 +24,23 @@ def find_turn_ends(template: ChatTemplate, tokenizer: Tokenizer, declared: Colle
     end = _after_answer(probe, tokenizer, declared)
     if not end:
         return []
+    companions = [token for token in COMPANION_STOPS.get(end, ()) if token not in _inside_a_turn(probe, tokenizer)]
     probe = Probe(template, True, probe_forms(template, tools=True))
-    return [end, *_after_calls(probe, tokenizer, end, declared)]
+    return [end, *_after_calls(probe, tokenizer, end, declared), *companions]
+
+
+def _inside_a_turn(probe: Probe, tokenizer: Tokenizer) -> set[str]:
+    """A token that stands between reasoning and answer closes a part of the turn, not the turn."""
+    between = probe.render(probe.reply(ANSWER, THOUGHT)).partition(THOUGHT)[2].partition(ANSWER)[0]
+    return set(tokenizer.control.findall(between))
 
 
 def _after_answer(probe: Probe, tokenizer: Tokenizer, declared: Collection[str]) -> str:
     """The answer's own closer, or else the next turn's opener."""
-    control, answer = tokenizer.control, probe.reply(ANSWER)
+    answer = probe.reply(ANSWER)
     at_end = probe.render(answer).partition(ANSWER)[2]
     midway = probe.render(answer, probe.say("user", RESULT)).partition(ANSWER)[2].partition(RESULT)[0]
-    # A token that also stands between reasoning and answer closes a part of the turn, not the turn.
-    thought = probe.render(probe.reply(ANSWER, THOUGHT)).partition(THOUGHT)[2].partition(ANSWER)[0]
-    inside = set(control.findall(thought)).difference(declared)
+    inside = _inside_a_turn(probe, tokenizer).difference(declared)
     after = at_end
     if not _closers(at_end, tokenizer):
         after = midway
