@@ -73,6 +73,8 @@ class Prompt:
     media: bytes = b""
     # Those of `options` that are there only for `logprobs`. The client does not get their outputs.
     scoring_options: Sequence[str] = ()
+    # Where the engine's guide must be compiled beforehand: the field that it comes from.
+    guide_field: str = ""
 
     @property
     def sequences(self) -> int:

@@ -153,7 +153,7 @@ def test_the_gpu_target_changes_no_package_and_serves(client, tmp_path, qwen_cha
     stand_in = f"""
         FROM {CPU_IMAGE}
         USER root
-        RUN pip uninstall -y tritok tritonclient gigatoken soxr && pip install --no-cache-dir protobuf==7.35.1
+        RUN pip uninstall -y tritok tritonclient gigatoken fastokens soxr && pip install --no-cache-dir protobuf==7.35.1
     """
     containers.build(client, GPU_BASE, dockerfile=stand_in)
     containers.build(client, GPU_IMAGE, target="gpu", buildargs={"GPU_IMAGE": GPU_BASE, "CPU_IMAGE": GPU_BASE})
@@ -163,7 +163,13 @@ def test_the_gpu_target_changes_no_package_and_serves(client, tmp_path, qwen_cha
         for image in (GPU_BASE, GPU_IMAGE)
     )
     assert "protobuf==7.35.1" in before and before <= after
-    assert {line.partition("==")[0] for line in after - before} == {"tritok", "tritonclient", "gigatoken", "soxr"}
+    assert {line.partition("==")[0] for line in after - before} == {
+        "tritok",
+        "tritonclient",
+        "gigatoken",
+        "fastokens",
+        "soxr",
+    }
 
     environment = {"TRITOK_MODEL": "/models/mounted", "TRITOK_BACKEND": "echo", "TRITOK_HOST": "127.0.0.1"}
     container = client.containers.run(

@@ -58,6 +58,7 @@ def test_qwen1(qwen_chat):
 
 def test_glm4():
     folder, specials = checkpoint("glm-4-9b-chat"), {"<|user|>": 151336, "<eop>": 151334}
+    assert preprocessor(folder).tokenizer.encoder == "gigatoken"
     assert_same(folder, with_tiktoken(folder / "tokenizer.model", GLM, specials), specials)
 
 
@@ -66,7 +67,7 @@ def test_tokenizer_json(name, smollm):
     folder = smollm if name == "smollm" else checkpoint(name)
     reference = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     controls = ["<s>", "</s>", "<|eot_id|>", "<|im_end|>"]
-    assert preprocessor(folder).tokenizer.is_fast == (name != "smollm")
+    assert preprocessor(folder).tokenizer.encoder == ("fastokens" if name == "smollm" else "gigatoken")
     assert_same(folder, lambda text: reference.encode(text, add_special_tokens=False).ids, controls)
 
 
@@ -75,7 +76,7 @@ def test_vocab_and_merges(name):
     from transformers import AutoTokenizer
 
     reference = AutoTokenizer.from_pretrained(checkpoint(name))
-    assert preprocessor(checkpoint(name)).tokenizer.is_fast
+    assert preprocessor(checkpoint(name)).tokenizer.encoder == "gigatoken"
     assert_same(
         checkpoint(name), reference.encode, ["<|im_end|>", "<think>", "<|vision_start|>", "<|audio_bos|>", "<|0.02|>"]
     )
@@ -94,6 +95,7 @@ def test_gpt2_style_vocab_and_merges(tmp_path):
 def test_sentencepiece_alone(name, mistral, tmp_path):
     base = mistral if name == "mistral" else checkpoint(name)
     folder = make_folder(tmp_path, {"tokenizer.json": None}, base=base)
+    assert name != "chatglm3-6b" or preprocessor(folder).tokenizer.encoder == "gigatoken"
     assert_same(folder, sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model")).encode, ["sop", " eop"])
 
 
@@ -113,7 +115,7 @@ def test_the_masked_path_changes_nothing_but_the_hidden_text(name):
         assert tokenizer.encode(text, mask).tolist() == tokenizer.encode(text).tolist(), ascii(text)
 
 
-def test_a_fast_encoder_that_differs_or_panics_is_dropped_with_a_log_line(caplog):
+def test_a_fast_encoder_that_differs_or_panics_is_passed_over(caplog):
     def reference(text):
         return np.frombuffer(text.encode(), np.uint8).astype(np.int32)
 
@@ -123,12 +125,12 @@ def test_a_fast_encoder_that_differs_or_panics_is_dropped_with_a_log_line(caplog
     def build(change):
         return lambda: lambda text: reference(change(text)).astype(np.uint32)
 
+    unfit = {"differs": build(lambda text: text.replace("\r", "")), "panics": panic}
     with caplog.at_level(logging.INFO, "tritok"):
-        assert fast.FastEncoder.checked(build(str), reference)
+        assert fast.FastEncoder.checked(unfit | {"fits": build(str)}, reference).name == "fits"
         assert not caplog.records
-        assert fast.FastEncoder.checked(build(lambda text: text.replace("\r", "")), reference) is None
-        assert fast.FastEncoder.checked(panic, reference) is None
-    assert [("other ids" in line, "panicked" in line) for line in caplog.messages] == [(True, False), (False, True)]
+        assert fast.FastEncoder.checked(unfit, reference) is None
+    assert "reference tokenizer" in caplog.text
 
 
 def test_saved_truncation_padding_and_dropout_are_ignored(smollm, tmp_path):

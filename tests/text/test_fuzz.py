@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.support.data import checkpoint, preprocessor
 from tritok import RequestError
-from tritok.checkpoint.tokenizer import fast
+from tritok.checkpoint.tokenizer import fast, fast_libraries
 from tritok.fields import BY_SPELLING
 from tritok.postprocessing.reader import whole_reply
 from tritok.preprocessing.body import rows_of_body
@@ -86,7 +86,9 @@ def test_the_fast_encoders_cache_is_bounded_and_ids_survive_its_fresh_start(qwen
     builds = []
     monkeypatch.setattr(fast, "CACHE_BYTES", 2**20)
     encoder = fast.FastEncoder(
-        lambda: builds.append(1) or fast.from_tiktoken(qwen_chat / "qwen.tiktoken", "qwen1"), None
+        "gigatoken",
+        lambda: builds.append(1) or fast_libraries.from_qwen_ranks(qwen_chat / "qwen.tiktoken"),
+        tokenizer.encode,
     )
     text = "".join(rng.choices(string.ascii_lowercase + "    ", k=300_000))
     for shift in range(26):

@@ -120,22 +120,36 @@ class Encoder:
 
     def fit(self, request: Request, conversation: Conversation, budget: int = 0) -> tuple[Conversation, Ids, Items]:
         """What `truncate` leaves of a conversation, its ids with one placeholder for each item, and the items."""
-        chat = self.require_chat()
-        if not request.truncate and not self._tokenizer.is_fast:
-            text = "".join(text_of(message["content"]) for message in conversation.messages)
-            self._capacity.refuse_if_huge("messages", text, self._tokenizer)
-        ids = chat.encode(conversation)
+        length, ids = self._measure(conversation)
         items: Items = {}
-        if self.media:
+        if self.media and (ids is not None or request.truncate):
             sources = sources_of(conversation.messages)
-            self.media.check_count("messages", ids, len(sources))
+            if ids is not None:
+                self.media.check_count("messages", ids, len(sources))
             items = self.media.process(sources, request.mm_processor_kwargs or {})
         if request.truncate:
             budget = budget or self._capacity.budget(request.max_tokens)
-            if len(ids) + _growth(conversation, items) > budget:
-                conversation = truncate_turns(conversation, budget, lambda c: len(chat.encode(c)) + _growth(c, items))
-                ids = chat.encode(conversation)
+            if length + _growth(conversation, items) > budget:
+                conversation = truncate_turns(conversation, budget, lambda c: self._measure(c)[0] + _growth(c, items))
+                length, ids = self._measure(conversation)
+        if ids is None:
+            raise self._capacity.too_long("messages", f"about {length}", request.truncate)
         return conversation, ids, items
+
+    def _measure(self, conversation: Conversation) -> tuple[int, Ids | None]:
+        """A conversation's length and ids. One that surely cannot fit gets only an estimate."""
+        chat = self.require_chat()
+        if isinstance(chat, TemplateChat):
+            rendered = chat.render(conversation)
+            if estimate := self._capacity.overflow(rendered.mask.reveal(rendered.text), self._tokenizer):
+                return estimate, None
+            ids = chat.ids_of(rendered)
+        else:
+            text = "".join(text_of(message["content"]) for message in conversation.messages)
+            if estimate := self._capacity.overflow(text, self._tokenizer):
+                return estimate, None
+            ids = chat.encode(conversation)
+        return len(ids), ids
 
     def expand(self, conversation: Conversation, ids: Ids, items: Items) -> Expanded | None:
         """None for a conversation without media."""
@@ -158,8 +172,8 @@ class Encoder:
         if request.text_input is None:
             ids = self._given_ids(request)
         else:
-            if not request.truncate:
-                self._capacity.refuse_if_huge("text_input", request.text_input, self._tokenizer)
+            if not request.truncate and (estimate := self._capacity.overflow(request.text_input, self._tokenizer)):
+                raise self._capacity.too_long("text_input", f"about {estimate}")
             ids = self._with_specials(self._tokenizer.encode(request.text_input), request)
         if request.truncate:
             ids = truncate_ids(ids, budget, self._tokenizer.prefix)

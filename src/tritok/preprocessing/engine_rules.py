@@ -59,7 +59,7 @@ class EngineRules:
             self._window_file = str(Path(fault_file).with_name(quirks.WINDOW_FILE))
 
     def apply(self, request: Request, prompt: Prompt) -> None:
-        """The last step in preparing a prompt. Raises `RequestError`."""
+        """Raises `RequestError`."""
         adapter = prompt.options.get("lora_name")
         if adapter and adapter not in self._adapters:
             raise unknown_adapter(adapter, self._adapters)
@@ -74,7 +74,16 @@ class EngineRules:
                 "set normalize_log_probs to false in tensorrt_llm/config.pbtxt, as `tritok init` does today",
             )
         if self._guides and "guided_decoding_guide_type" in prompt.options:
-            self._check_guide(self._guides, request, prompt)
+            self._check_guide(request, prompt)
+
+    def compile_guide(self, prompt: Prompt) -> None:
+        """Call it after `apply`. Raises `RequestError`."""
+        field = prompt.guide_field
+        if not self._guides or not field:
+            return
+        kind, text = prompt.options["guided_decoding_guide_type"], prompt.options.get("guided_decoding_guide", "")
+        if problem := self._guides.problem_with(kind, text):
+            raise RequestError(f"{field} cannot be used on TensorRT-LLM: {problem}", "unsupported", fields=[field])
 
     def _find_missing_options(self, slot: ModelFolder | None) -> dict[str, str]:
         missing = {}
@@ -132,7 +141,7 @@ class EngineRules:
         if any(len(word) > 1 for word in prompt.bad_words) and not can.has("long_bad_words"):
             raise _unsupported("bad_words", "give words that are one token, both with and without a leading space")
 
-    def _check_guide(self, checker: GuideChecker, request: Request, prompt: Prompt) -> None:
+    def _check_guide(self, request: Request, prompt: Prompt) -> None:
         """An error in a guide ends every request that is running beside it, or the engine itself."""
         # Past its end, a guide allows no token at all. The others can ban the only tokens that it allows.
         rivals = {"ignore_eos": request.ignore_eos, "beam_width": request.beam_width > 1}
@@ -146,12 +155,9 @@ class EngineRules:
                     "unsupported",
                     fields=[name],
                 )
-        field = "tools"
+        prompt.guide_field = "tools"
         if request.guided_decoding_guide:
-            field = "guided_decoding_guide"
-        kind, text = prompt.options["guided_decoding_guide_type"], prompt.options.get("guided_decoding_guide", "")
-        if problem := checker.problem_with(kind, text):
-            raise RequestError(f"{field} cannot be used on TensorRT-LLM: {problem}", "unsupported", fields=[field])
+            prompt.guide_field = "guided_decoding_guide"
 
 
 def _log_probs_field(request: Request) -> str:

@@ -15,8 +15,10 @@ from tritok.errors import RequestError, TritokError
 from tritok.preprocessing.messages import Conversation
 from tritok.settings import Settings
 
-_HUGE_TEXT = 1 << 19
-_SLICE = 1 << 15
+_HUGE_TEXT = 1 << 16
+_SLICE = 1 << 14
+# The most tokens that cutting a text in two is taken to add.
+_TOKENS_A_CUT = 16
 
 
 @dataclass(frozen=True)
@@ -82,15 +84,16 @@ class Capacity:
             fields=[name],
         )
 
-    def refuse_if_huge(self, name: str, text: str, tokenizer: Tokenizer) -> None:
-        """Spares a slow tokenizer the seconds and the memory of a text that is far too long."""
-        if len(text) < max(_HUGE_TEXT, 8 * self.max_input) or tokenizer.is_fast:
-            return
+    def overflow(self, text: str, tokenizer: Tokenizer) -> int:
+        """About how many tokens a text has that surely cannot fit; otherwise 0. It reads little more than would fit."""
+        if len(text) < max(_HUGE_TEXT, 4 * self.max_input):
+            return 0
         count = 0
         for end in range(_SLICE, len(text), _SLICE):
-            count += len(tokenizer.encode(text[end - _SLICE : end]))
-            if count > 2 * self.max_input:
-                raise self.too_long(name, f"about {count * len(text) // end}")
+            count += len(tokenizer.encode(text[end - _SLICE : end])) - _TOKENS_A_CUT
+            if count > self.max_input * 1.1:
+                return count * len(text) // end
+        return 0
 
 
 def truncate_ids(ids: Ids, budget: int, prefix: tuple[int, ...]) -> Ids:

@@ -60,7 +60,16 @@ class Preprocessor:
 
     def prepare(self, rows: Sequence[Row]) -> list[Prompt]:
         """One prompt for each row of a request's fields. Raises `RequestError`."""
-        requests = self.validator.validate(rows)
+        return self.checked(self.make_prompts(self.validator.validate(rows)))
+
+    def checked(self, prompts: list[Prompt]) -> list[Prompt]:
+        """The last step, which may ask a helper process about a guide."""
+        for prompt in prompts:
+            self.engine.compile_guide(prompt)
+        return prompts
+
+    def make_prompts(self, requests: Sequence[Request]) -> list[Prompt]:
+        """Without media, this only computes, so a fork can do it."""
         conversations = self.normalise(requests)
         prompts = []
         for request, conversation in zip(requests, conversations, strict=True):
@@ -70,7 +79,7 @@ class Preprocessor:
             if plan.prefill:
                 encoded = self.encoder.with_prefill(request, conversation, encoded, plan.prefill)
             # The engine's input is padded to the largest row.
-            check_array_size(len(rows) * len(encoded.media))
+            check_array_size(len(requests) * len(encoded.media))
             prompt = self._plan(request, conversation, encoded, plan.guide)
             prompt.reply = self.replies.with_format(prompt.reply, request, conversation, end, plan)
             self.engine.apply(request, prompt)

@@ -44,7 +44,7 @@ def check_size(rows: Sequence[Row], settings: Settings, accepted: AcceptedMedia)
     check_row_count(rows, settings)
     if size_of(rows) <= settings.max_prompt_bytes:
         return
-    if mentions_media(rows):
+    if not _has_too_much_structure(rows, settings) and mentions_media(rows):
         size = sum(_size("messages", row.get("messages")) for row in rows)
         # Base64 adds a third, and JSON may escape some of that.
         if size <= settings.max_prompt_bytes + 2 * settings.max_media_bytes:
@@ -56,6 +56,12 @@ def check_size(rows: Sequence[Row], settings: Settings, accepted: AcceptedMedia)
         largest = max(rows[0], key=lambda name: sum(_size(name, row.get(name)) for row in rows))
         what = f"The size in bytes of {largest} and the other text"
         raise over_limit(what, size, settings.max_prompt_bytes, "--max-prompt-bytes", largest)
+
+
+def _has_too_much_structure(rows: Sequence[Row], settings: Settings) -> bool:
+    """Media has no commas to speak of. So these messages are too large without it, and need not be parsed."""
+    texts = [row["messages"] for row in rows if isinstance(row.get("messages"), bytes)]
+    return sum(text.count(b",") for text in texts) > settings.max_prompt_bytes // 2
 
 
 def _without_media(row: Row, settings: Settings, accepted: AcceptedMedia) -> Row:

@@ -18,6 +18,7 @@ from tritok.checkpoint.tokenizer.token_bytes import Detokenizer, TokenBytes
 
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 _FLAGS = ("special", "lstrip", "rstrip", "single_word", "normalized")
+_MOST_FRAGMENTS = 2048
 
 # Added tokens that only shorten ordinary text: white space, words, single characters and Gemma's HTML tags.
 _ORDINARY = re.compile(
@@ -103,10 +104,6 @@ class Tokenizer(ABC):
         """Moves to the fast encoder, where one gives the same ids."""
 
     @property
-    def is_fast(self) -> bool:
-        return self.fast_encoder is not None
-
-    @property
     def encoder(self) -> str:
         return self.fast_encoder.name if self.fast_encoder else self.library
 
@@ -134,6 +131,20 @@ class Tokenizer(ABC):
 
     def encode_fragment(self, text: str) -> list[int]:
         """`text` as it stands inside a longer text, without the space that SentencePiece puts first."""
+        ids = self._fragments.get(text)
+        if ids is None:
+            ids = self._encode_fragment(text)
+            if len(self._fragments) >= _MOST_FRAGMENTS:
+                self._fragments.clear()
+            self._fragments[text] = ids
+        return list(ids)
+
+    @cached_property
+    def _fragments(self) -> dict[str, list[int]]:
+        """The prompts of a request share their stop words and bad words."""
+        return {}
+
+    def _encode_fragment(self, text: str) -> list[int]:
         ids: list[int] = self.encode(text).tolist()
         if isinstance(self.detokenizer, TokenBytes) and self.detokenizer.dummy_space:
             lead = self.encode("\n").tolist()

@@ -1,4 +1,4 @@
-"""The fast encoder, gigatoken, held to the reference tokenizer's ids. No other module names it.
+"""A fast encoder, held to the reference tokenizer's ids.
 
 Three things keep it exact and bounded: a comparison on probe text at load, a detour to the reference for
 characters on which Unicode versions disagree, and a fresh start when its word cache has grown too large.
@@ -9,13 +9,13 @@ from __future__ import annotations
 import logging
 import threading
 import unicodedata
-from collections.abc import Callable, Iterable
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 import numpy.typing as npt
 import psutil
 
+from tritok.checkpoint.tokenizer.fast_libraries import Encode
 from tritok.errors import one_line
 from tritok.memory import trim_heap
 from tritok.settings import MIB
@@ -23,7 +23,6 @@ from tritok.settings import MIB
 log = logging.getLogger(__name__)
 
 Ids = npt.NDArray[np.int32]
-Encode = Callable[[str], npt.NDArray[np.uint32]]
 
 # gigatoken caches every word that it has seen, and has no limit of its own.
 CACHE_BYTES = 48 * MIB
@@ -40,24 +39,11 @@ _PROBES = (
     "Cafe\u0301 re\u0301sume\u0301 \u212b ﬁ Ａ İß camelCaseHTTPServer snake_case/a.b",
     "x  12   345\t6 \x00\x04\x7f\ufffd\ufeff",
     " " * 70 + "=" * 70 + "a" * 70,
+    "".join(" " * count + "x" for count in range(40)),
 )
-# gigatoken's name for each tiktoken family that it can load. It panics on the ranks of GLM-4 and Llama 3.
-TIKTOKEN_SCHEMES = {"qwen1": "qwen2"}
 
 _UNKNOWN, _SETTLED, _DOUBTFUL = 0, 1, 2
 _STATUS = np.zeros(0x110000, dtype=np.uint8)
-
-
-def from_json(spec: str) -> Encode:
-    import gigatoken
-
-    return gigatoken.Tokenizer.from_json(spec).backend.encode
-
-
-def from_tiktoken(path: Path, family: str) -> Encode:
-    import gigatoken
-
-    return gigatoken.Tokenizer.from_tiktoken(path, TIKTOKEN_SCHEMES[family]).backend.encode
 
 
 def _is_settled(char: str) -> bool:
@@ -87,38 +73,37 @@ def _all_settled(text: str) -> bool:
 class FastEncoder:
     """Encodes as `reference` does."""
 
-    name = "gigatoken"
-
-    def __init__(self, build: Callable[[], Encode], reference: Callable[[str], Ids]) -> None:
+    def __init__(self, name: str, build: Callable[[], Encode], reference: Callable[[str], Ids]) -> None:
+        self.name = name
         self._build = build
         self._reference = reference
         self._encode = build()
         self._lock = threading.Lock()
         self._unchecked = self._resident = 0
         self._is_full = False
-        # A fresh start holds the interpreter for half a second. A process that streams turns this off: it then uses
-        # the reference while the cache is full, and calls `restart_if_full` when no stream is running.
+        # A fresh start holds the interpreter for half a second. A server turns this off: it then uses the reference
+        # while the cache is full, and calls `restart_if_full` when it has been idle for a while.
         self.restarts_by_itself = True
 
     @classmethod
     def checked(
-        cls, build: Callable[[], Encode], reference: Callable[[str], Ids], added: Iterable[str] = ()
+        cls, builds: Mapping[str, Callable[[], Encode]], reference: Callable[[str], Ids], added: Iterable[str] = ()
     ) -> FastEncoder | None:
-        """The fast encoder, or None and a log line where it fails or gives other ids."""
-        around = (form.format(token) for token in added for form in ("{0}a{0}{0} b {0} \n{0}\nc", "a {0}"))
-        try:
-            encoder = cls(build, reference)
-            for probe in (*_PROBES, *around):
-                if encoder._encode(probe).tolist() != reference(probe).tolist():
-                    raise ValueError(f"it gives other ids for {probe!r}")
-        except (KeyboardInterrupt, SystemExit):
-            raise
-        except BaseException as error:  # A Rust panic is not an Exception.
-            reason = one_line(str(error).partition("\n")[0], 120)
-            log.info("This vocabulary is encoded by its reference tokenizer, which is slower than gigatoken.")
-            log.debug("gigatoken does not fit it: %s", reason)
-            return None
-        return encoder
+        """The first of these libraries that gives the reference's ids. If none does, None and a log line."""
+        around = [form.format(token) for token in added for form in ("{0}a{0}{0} b {0} \n{0}\nc", "a {0}")]
+        for name, build in builds.items():
+            try:
+                encoder = cls(name, build, reference)
+                for probe in (*_PROBES, *around):
+                    if encoder._encode(probe).tolist() != reference(probe).tolist():
+                        raise ValueError(f"it gives other ids for {probe!r}")
+                return encoder
+            except (KeyboardInterrupt, SystemExit):
+                raise
+            except BaseException as error:  # A Rust panic is not an Exception.
+                log.debug("%s does not fit it: %s", name, one_line(str(error).partition("\n")[0], 120))
+        log.info("This vocabulary is encoded by its reference tokenizer, which is slower than gigatoken.")
+        return None
 
     def __call__(self, text: str) -> Ids:
         if self.restarts_by_itself:

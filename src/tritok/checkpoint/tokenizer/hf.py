@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import secrets
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,11 @@ import tokenizers
 
 from tritok.checkpoint.families import QWEN2, QWEN_SPLIT, recognise, tokenizer_class
 from tritok.checkpoint.files import Folder, Json, damaged, read_json, read_text
-from tritok.checkpoint.tokenizer import fast
+from tritok.checkpoint.tokenizer import fast_libraries
 from tritok.checkpoint.tokenizer.base import AddedToken, Tokenizer, declared_markup, declared_tokens
 from tritok.checkpoint.tokenizer.control_mask import ControlMask
 from tritok.checkpoint.tokenizer.fast import FastEncoder, Ids
+from tritok.checkpoint.tokenizer.hurry import before_slow_encoding
 from tritok.checkpoint.tokenizer.token_bytes import (
     Detokenizer,
     OpaqueDecoder,
@@ -139,8 +140,10 @@ class HfTokenizer(Tokenizer):
 
     def accelerate(self) -> None:
         kinds = {replace(token, id=0, content=""): token.content for token in self.added.values()}
-        spec = self._spec
-        self.fast_encoder = FastEncoder.checked(lambda: fast.from_json(spec.decode()), self._reference, kinds.values())
+        builds = {fast_libraries.GIGATOKEN: partial(fast_libraries.from_json, self._spec)}
+        if self._decoder.get("type") == "ByteLevel":
+            builds[fast_libraries.FASTOKENS] = partial(fast_libraries.from_json_by_fastokens, self._spec)
+        self.fast_encoder = FastEncoder.checked(builds, self._reference, kinds.values())
 
     def _reference(self, text: str) -> Ids:
         return np.array(_encode(self._tokenizer, text).ids, dtype=np.int32)
@@ -196,12 +199,10 @@ class HfTokenizer(Tokenizer):
         """Renames the real control tokens, reveals the hidden ones, and encodes it all as one text."""
         twin, names, real_ids = self._aliased
         control = self._control_texts
-        masked = _encode(self._tokenizer, text, offsets=True)
         parts, position = [], 0
-        for token, (start, end) in zip(masked.ids, masked.offsets, strict=True):
-            if token in control and (found := text.find(control[token], max(start, position), end)) >= 0:
-                parts += [text[position:found], names[token]]
-                position = found + len(control[token])
+        for start, token in self._controls_in(text):
+            parts += [text[position:start], names[token]]
+            position = start + len(control[token])
         ids: list[int] = []
         for token in _encode(twin, mask.reveal("".join([*parts, text[position:]]))).ids:
             if token in real_ids:
@@ -212,6 +213,22 @@ class HfTokenizer(Tokenizer):
             else:
                 ids.append(token)
         return np.array(ids, dtype=np.int32)
+
+    def _controls_in(self, text: str) -> list[tuple[int, int]]:
+        """Where each control token starts, and its id."""
+        if not self._matching_depends_on_context:
+            return [(match.start(), self.added[match[0]].id) for match in self.control.finditer(text)]
+        control, encoded = self._control_texts, _encode(self._tokenizer, text, offsets=True)
+        found, position = [], 0
+        for token, (start, end) in zip(encoded.ids, encoded.offsets, strict=True):
+            if token in control and (place := text.find(control[token], max(start, position), end)) >= 0:
+                found.append((place, token))
+                position = place + len(control[token])
+        return found
+
+    @cached_property
+    def _matching_depends_on_context(self) -> bool:
+        return self._matches_normalised or any(token.single_word for token in self.added.values())
 
     @cached_property
     def _unknown(self) -> int | None:
@@ -237,5 +254,6 @@ class HfTokenizer(Tokenizer):
 
 def _encode(tokenizer: Any, text: str, offsets: bool = False) -> Any:
     """Only the batch calls let other threads run meanwhile."""
+    before_slow_encoding(text)
     batch = tokenizer.encode_batch if offsets else getattr(tokenizer, "encode_batch_fast", tokenizer.encode_batch)
     return batch([text], add_special_tokens=False)[0]

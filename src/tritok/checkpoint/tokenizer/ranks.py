@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import tiktoken
 
-from tritok.checkpoint.families import TEKKEN, Family
+from tritok.checkpoint.families import TEKKEN, THREE_DIGIT_SPLIT, Family
 from tritok.checkpoint.files import Folder, damaged
-from tritok.checkpoint.tokenizer import fast
+from tritok.checkpoint.tokenizer import fast_libraries
 from tritok.checkpoint.tokenizer.base import AddedToken, SplittingTokenizer
 from tritok.checkpoint.tokenizer.fast import FastEncoder, Ids
+from tritok.checkpoint.tokenizer.hurry import before_slow_encoding
+from tritok.checkpoint.tokenizer.nfc import to_nfc
 from tritok.checkpoint.tokenizer.token_bytes import TokenBytes
 from tritok.checkpoint.vocabulary_files import read_tekken
 from tritok.errors import RequestError
@@ -45,11 +47,16 @@ class RankTokenizer(SplittingTokenizer):
         self._encoding = tiktoken.Encoding(family.name, pat_str=family.split, mergeable_ranks=ranks, special_tokens={})
 
     def accelerate(self) -> None:
-        path, name = self._path, self.family.name
-        if name in fast.TIKTOKEN_SCHEMES:
-            self.fast_encoder = FastEncoder.checked(lambda: fast.from_tiktoken(path, name), self._reference)
+        if self.family.name == "qwen1":
+            build = partial(fast_libraries.from_qwen_ranks, self._path)
+        elif self.family.split == THREE_DIGIT_SPLIT:
+            build = partial(fast_libraries.from_ranks, self._ranks, self.family.split)
+        else:
+            return
+        self.fast_encoder = FastEncoder.checked({fast_libraries.GIGATOKEN: build}, self._reference)
 
     def _reference(self, text: str) -> Ids:
+        before_slow_encoding(text)
         try:
             return np.array(self._encoding.encode_ordinary(text), dtype=np.int32)
         except (KeyboardInterrupt, SystemExit):
@@ -58,7 +65,9 @@ class RankTokenizer(SplittingTokenizer):
             raise RequestError("The prompt has too long a run of one kind of character. Shorten it.") from None
 
     def _encode_between(self, text: str, first: bool) -> Ids:
-        return (self.fast_encoder or self._reference)(unicodedata.normalize("NFC", text) if self.family.nfc else text)
+        if self.family.nfc:
+            text = to_nfc(text)
+        return (self.fast_encoder or self._reference)(text)
 
     def token_id(self, text: str) -> int | None:
         return self.added[text].id if text in self.added else self._ranks.get(text.encode())

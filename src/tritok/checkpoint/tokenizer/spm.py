@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import re
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from sentencepiece import SentencePieceProcessor
 
-from tritok.checkpoint.families import GENERIC, recognise, tokenizer_class
+from tritok.checkpoint.families import CHATGLM2, CHATGLM3, GENERIC, recognise, tokenizer_class
 from tritok.checkpoint.files import Folder, damaged, read_bytes
+from tritok.checkpoint.tokenizer import fast_libraries
 from tritok.checkpoint.tokenizer.base import AddedToken, SplittingTokenizer, declared_markup
-from tritok.checkpoint.tokenizer.fast import Ids
+from tritok.checkpoint.tokenizer.fast import FastEncoder, Ids
+from tritok.checkpoint.tokenizer.hurry import before_slow_encoding
 from tritok.checkpoint.tokenizer.token_bytes import TokenBytes, sentencepiece_bytes
 from tritok.checkpoint.vocabulary_files import is_whole_model
 
@@ -55,6 +57,7 @@ class SentencePieceTokenizer(SplittingTokenizer):
         if family is GENERIC and _class_adds_the_space(folder):
             self._model = model = SentencePieceProcessor(model_proto=data + _DUMMY_PREFIX)
         self.source = path.name
+        self._path = path
         self.eos = model.id_to_piece(model.eos_id()) if model.eos_id() >= 0 else ""
 
         control = {n for n in range(entries) if model.is_control(n) or model.is_unknown(n)}
@@ -94,7 +97,20 @@ class SentencePieceTokenizer(SplittingTokenizer):
         ids = (t.id for t in self.added.values() if t.is_control and t.id < size)
         return frozenset(n for n in ids if not (self._model.is_control(n) or self._model.is_unknown(n)))
 
+    def accelerate(self) -> None:
+        """gigatoken works out merges from the pieces' scores. That is known to be exact only for these families."""
+        if self.family in (CHATGLM2, CHATGLM3) and self._later is self._model:
+            build = partial(fast_libraries.from_sentencepiece, read_bytes(self._path))
+            self.fast_encoder = FastEncoder.checked({fast_libraries.GIGATOKEN: build}, self._reference)
+
     def _encode_between(self, text: str, first: bool) -> Ids:
+        # gigatoken would read a control string as its token.
+        if self.fast_encoder and not self.control.search(text):
+            return self.fast_encoder(text)
+        return self._reference(text, first)
+
+    def _reference(self, text: str, first: bool = True) -> Ids:
+        before_slow_encoding(text)
         ids = (self._first if first else self._later).encode(text)
         if not self._reachable.isdisjoint(ids):
             ids = [n for token in ids for n in (self._spell(token) if token in self._reachable else [token])]
