@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 LOG_PREFIX = "tritok: "
 # How a client sees a failure that is not its request's fault.
 FAILURE_PREFIX = "internal error: "
+SHUTTING_DOWN = "The server is shutting down."
 # A gRPC stream carries only an error's text. Between tritok's own processes, that text is this marker and JSON.
 _WIRE_MARKER = "tritok-error:"
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import io
 import logging
 import os
 import pkgutil
@@ -42,6 +43,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         message = f"unrecognized arguments: {' '.join(unknown)}. {advice or f'See {options.parser.prog} --help.'}"
         options.parser.exit(2, f"{options.parser.prog}: error: {message}\n")
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A token or a reply may hold any character, and the locale may be ASCII.
+        sys.stdout.reconfigure(errors="backslashreplace")
     log = logging.getLogger("tritok")
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("tritok: %(message)s"))

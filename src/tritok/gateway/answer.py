@@ -11,9 +11,10 @@ from typing import Any
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from tritok.gateway.cutoff import Cutoff
 from tritok.gateway.errors import ApiError, as_api_error
 from tritok.gateway.layers import entry_of
-from tritok.gateway.writer import Json, ReplyWriter, encoded
+from tritok.gateway.writer import ReplyWriter, encoded
 from tritok.serving.events import Event
 
 _EVENT_HEADERS = [
@@ -50,9 +51,9 @@ def error_response(error: ApiError, scope: Scope, headers: Mapping[str, str] | N
 class Answer(Response):
     """The status waits until the request is accepted, so that a refusal of a stream is still a 400."""
 
-    def __init__(self, batches: AsyncGenerator[list[Event], None], writer: ReplyWriter) -> None:
+    def __init__(self, batches: AsyncGenerator[list[Event], None], writer: ReplyWriter, cutoff: Cutoff) -> None:
         super().__init__()
-        self._batches, self._writer = batches, writer
+        self._batches, self._writer, self._cutoff = batches, writer, cutoff
         self._started = False
         self._written_at = time.monotonic()
         self._finish_reason = ""
@@ -78,10 +79,11 @@ class Answer(Response):
         writer = self._writer
         try:
             async with contextlib.aclosing(self._batches):
-                if writer.request.stream:
-                    await self._send_events()
-                    return
-                events = [event async for batch in self._batches for event in batch]
+                with self._cutoff.applying():
+                    if writer.request.stream:
+                        await self._send_events()
+                        return
+                    events = [event async for batch in self._batches for event in batch]
                 for event in events:
                     self._count(event)
                 response = json_response(writer.whole(events))
@@ -97,11 +99,11 @@ class Answer(Response):
     async def _send_events(self) -> None:
         writer = self._writer
         async for batch in self._batches:
-            chunks: list[Json] = []
+            frames = []
             for event in batch:
                 self._count(event)
-                chunks += writer.chunks(event)
-            await self._write(writer.frames(chunks))
+                frames.append(writer.frames_of(event))
+            await self._write(b"".join(frames))
         end = writer.frames(writer.last_chunks()) + writer.stream_end
         self._entry.status, self._entry.cause = 200, self._finish_reason
         await self._write(end, last=True)

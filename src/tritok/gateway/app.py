@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import os
 import secrets
@@ -21,10 +20,12 @@ from tritok.gateway.answer import Answer, error_response, is_anthropic, json_res
 from tritok.gateway.anthropic_replies import MessageWriter
 from tritok.gateway.body import ApiRequest
 from tritok.gateway.catalog import Model
+from tritok.gateway.cutoff import Cutoffs
 from tritok.gateway.errors import ApiError, as_api_error
 from tritok.gateway.layers import entry_of
 from tritok.gateway.openai_replies import ChatWriter, CompletionWriter
 from tritok.gateway.responses_replies import ResponseWriter
+from tritok.gateway.uploads import Uploads
 from tritok.gateway.upstream import Upstream
 from tritok.gateway.writer import Json, ReplyWriter
 from tritok.prompt import Prompt
@@ -32,16 +33,14 @@ from tritok.prompt import Prompt
 T = TypeVar("T")
 Endpoint = Callable[[Request], Awaitable[Response]]
 
-# A larger body takes over a millisecond to read, and so is read off the loop that streams.
-_SMALL_BODY_BYTES = 1 << 16
-
 
 class _Routes:
-    def __init__(self, url: str, api_key: str, model_name: str, max_body_bytes: int) -> None:
+    def __init__(self, url: str, api_key: str, model_name: str, max_body_bytes: int, cutoffs: Cutoffs) -> None:
         self._url = url
         self._key = os.fsencode(api_key)
         self._name = model_name
-        self._max_body_bytes = max_body_bytes
+        self._uploads = Uploads(max_body_bytes, cutoffs.uploads)
+        self._cutoff = cutoffs.replies
         self._created = int(time.time())
 
     @contextlib.asynccontextmanager
@@ -53,6 +52,7 @@ class _Routes:
             yield
         finally:
             self._triton.close()
+            self._uploads.close()
 
     async def health(self, _: Request) -> Response:
         await self._triton.check_ready()
@@ -123,7 +123,7 @@ class _Routes:
             rows = [model.deployment.declared(row | own) for row in asked.rows]
         except RequestError as error:
             raise as_api_error(error, asked.client_names) from None
-        return Answer(trips.generate(rows, model.deployment.way), writer(model.id, asked))
+        return Answer(trips.generate(rows, model.deployment.way), writer(model.id, asked), self._cutoff)
 
     async def _prepare(self, request: Request, read: Callable[[bytes], ApiRequest]) -> Prompt:
         asked = await self._read(request, read)
@@ -164,21 +164,7 @@ class _Routes:
     async def _read(self, request: Request, read: Callable[[bytes], T]) -> T:
         """Nothing is read from a client without the key, and nothing beyond the limit."""
         self._authorize(request)
-        self._check_size(int(request.headers.get("content-length", 0)))
-        parts, size = [], 0
-        async for part in request.stream():
-            size += len(part)
-            self._check_size(size)
-            parts.append(part)
-        if size <= _SMALL_BODY_BYTES:
-            return read(b"".join(parts))
-        return await asyncio.to_thread(lambda: read(b"".join(parts)))
-
-    def _check_size(self, size: int) -> None:
-        limit = self._max_body_bytes
-        if size > limit:
-            message = f"The body is over the limit of {limit} bytes. Send less, or raise --max-body-bytes."
-            raise ApiError(413, message, code="request_too_large")
+        return await self._uploads.read(request, read)
 
 
 def _logged_as(route: str, endpoint: Endpoint) -> Endpoint:
@@ -195,9 +181,9 @@ def _logged_as(route: str, endpoint: Endpoint) -> Endpoint:
     return logged
 
 
-def make_app(url: str, api_key: str, model_name: str, max_body_bytes: int) -> FastAPI:
+def make_app(url: str, api_key: str, model_name: str, max_body_bytes: int, cutoffs: Cutoffs | None = None) -> FastAPI:
     """`url` is Triton's gRPC address. An empty `api_key` admits everyone; an empty `model_name` is worked out."""
-    routes = _Routes(url, api_key, model_name, max_body_bytes)
+    routes = _Routes(url, api_key, model_name, max_body_bytes, cutoffs or Cutoffs())
     app = FastAPI(lifespan=routes.lifespan, openapi_url=None)
     for method, path, endpoint in (
         ("GET", "/health", routes.health),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import time
 import uuid
 from abc import abstractmethod
@@ -26,6 +27,8 @@ class ChoicesWriter(ReplyWriter):
         super().__init__(model, request)
         self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         self._opened = 0
+        # For each choice, the frame of a chunk of text: what comes before the text, and what after.
+        self._text_frames: dict[int, tuple[bytes, bytes]] = {}
 
     def whole(self, events: Sequence[Event]) -> Json:
         choices = []
@@ -39,6 +42,20 @@ class ChoicesWriter(ReplyWriter):
                 choice["logprobs"] = self._logprobs(delta.logprobs)
             choices.append(choice)
         return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()}
+
+    def frames_of(self, event: Event) -> bytes:
+        """Nearly every event is a piece of text alone, and their frames differ in nothing else."""
+        delta, index = event.delta, self._index_of(event)
+        has_more = delta.reasoning or delta.call_parts or delta.logprobs or delta.finish_reason
+        if has_more or not delta.text or index >= self._opened or self.request.continuous_usage:
+            return super().frames_of(event)
+        if index not in self._text_frames:
+            mark = uuid.uuid4().hex
+            frame = super().frames_of(Event(Delta(mark), event.row, event.sequence))
+            before, _, after = frame.partition(json.dumps(mark).encode())
+            self._text_frames[index] = before, after
+        before, after = self._text_frames[index]
+        return before + json.dumps(delta.text).encode() + after
 
     def chunks(self, event: Event) -> Iterator[Json]:
         if event.is_empty:

@@ -9,11 +9,14 @@ from typing import Any
 
 from tritok.fields import Row
 from tritok.gateway.ways import Way
+from tritok.preprocessing.size import size_of
 from tritok.serving.events import Event
 
 # An engine may still refuse what preprocessing has accepted, and a status cannot be taken back. So a stream's
 # headers wait this long for its first token. An engine judges a guide only once it has compiled that.
 _REFUSAL_SECONDS, _GUIDE_REFUSAL_SECONDS = 0.25, 10.0
+# Each trip has its own copy of the fields that all share. So where those are large, only a few run at once.
+_MOST_BYTES_AT_ONCE = 2 << 20
 # A trip that is cancelled may take a while to end, and asyncio keeps only weak references.
 _running: set[asyncio.Task[None]] = set()
 
@@ -26,6 +29,7 @@ async def generate(rows: Sequence[Row], way: Way) -> AsyncGenerator[list[Event],
     arrived: list[Event] = []
     unaccepted, silent = set(range(len(rows))), set(range(len(rows)))
     changed = asyncio.Event()
+    turns = asyncio.Semaphore(1 + _MOST_BYTES_AT_ONCE // (1 + size_of(rows[:1])))
 
     async def follow(number: int) -> None:
         def emit(event: Event) -> None:
@@ -37,7 +41,8 @@ async def generate(rows: Sequence[Row], way: Way) -> AsyncGenerator[list[Event],
             changed.set()
 
         try:
-            await way.generate(rows[number], emit)
+            async with turns:
+                await way.generate(rows[number], emit)
         finally:
             changed.set()
 

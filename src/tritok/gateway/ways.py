@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import json
 import logging
 from collections import Counter
@@ -21,11 +20,11 @@ from tritok.postprocessing.reader import Delta
 from tritok.processor import Processor
 from tritok.serving import origin
 from tritok.serving.admission import Admission
-from tritok.serving.client import CONTROL_SECONDS, ModelInfo, TritonClient
+from tritok.serving.client import ModelInfo, TritonClient
 from tritok.serving.events import Emit, Event
 from tritok.serving.messages import infer_request, outputs_of
 from tritok.serving.metrics import FLUSH_SECONDS
-from tritok.serving.service import Service, repeat
+from tritok.serving.service import Service, repeat, tell_preprocessing
 from tritok.serving.sharing import SharedFolder, fingerprint, identify
 from tritok.serving.slot import Slot
 from tritok.serving.tensors import Array, arrays_of
@@ -194,12 +193,7 @@ class ThroughEnsemble:
         """A true ensemble has no code that could count them, so `preprocessing` does, for both forms."""
         while self._refusals:
             counts, self._refusals = self._refusals, Counter()
-            # Triton takes no request without inputs.
-            inputs = {contract.FIELD_NAMES["stream"]: arrays_of([{"stream": False}])["stream"]}
-            request = infer_request(self._names.preprocessing, inputs, [contract.PACKED_PROMPTS.name])
-            request.parameters[contract.REFUSALS].string_param = json.dumps(counts)
-            with contextlib.suppress(TritokError):
-                await self._client.infer(request, CONTROL_SECONDS)
+            await tell_preprocessing(self._client, self._names.preprocessing, contract.REFUSALS, json.dumps(counts))
             await asyncio.sleep(FLUSH_SECONDS)
 
 

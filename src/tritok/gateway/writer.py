@@ -45,5 +45,8 @@ class ReplyWriter(ABC):
     def error_chunks(self, error: ApiError) -> list[Json]:
         """For a failure after the stream has begun."""
 
+    def frames_of(self, event: Event) -> bytes:
+        return self.frames(self.chunks(event))
+
     def frames(self, chunks: Iterable[Json]) -> bytes:
         return b"".join([b"data: %s\n\n" % encoded(chunk) for chunk in chunks])

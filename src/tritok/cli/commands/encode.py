@@ -66,8 +66,11 @@ def _name(source: str) -> str:
 
 
 def _body(options: argparse.Namespace) -> Any:
+    if options.text == "-":
+        return {"text_input": _read("-")}
     if options.request is None:
-        return {"text_input": _read("-") if options.text == "-" else options.text}
+        # In an ASCII locale, Python leaves an argument's other bytes undecoded.
+        return {"text_input": options.text.encode(errors="surrogateescape").decode(errors="surrogateescape")}
     try:
         return json.loads(_read(options.request))
     except (ValueError, RecursionError) as error:

@@ -15,9 +15,6 @@ from tritok.settings import MIB
 
 log = logging.getLogger(__name__)
 
-# Longer than a client's or a proxy's idle time, so that they never reuse a connection that is being closed.
-_KEEP_ALIVE_SECONDS = 75
-
 
 def register(subcommands: Subcommands) -> None:
     parser = add_command(subcommands, "gateway", "serve OpenAI's and Anthropic's APIs for a running Triton", run)
@@ -68,6 +65,20 @@ def add_shared_options(parser: argparse.ArgumentParser) -> None:
         default=os.environ.get(access_log.VARIABLE) or "text",
         help=f"the form of the line for each request, on standard error (default: text; or set {access_log.VARIABLE})",
     )
+    parser.add_argument(
+        "--gateway-workers",
+        metavar="N",
+        type=positive(int, 256),
+        default=os.environ.get("TRITOK_GATEWAY_WORKERS") or 1,
+        help="the gateway's processes; each can use one core (default: 1; or set TRITOK_GATEWAY_WORKERS)",
+    )
+    parser.add_argument(
+        "--drain-seconds",
+        metavar="N",
+        type=positive(int),
+        default=30,
+        help="how long requests may run after SIGTERM (default: %(default)s)",
+    )
 
 
 def shared_options(options: argparse.Namespace) -> list[str]:
@@ -75,6 +86,8 @@ def shared_options(options: argparse.Namespace) -> list[str]:
         f"--served-model-name={options.served_model_name}",
         f"--allowed-origins={','.join(options.allowed_origins)}",
         f"--access-log={options.access_log}",
+        f"--gateway-workers={options.gateway_workers}",
+        f"--drain-seconds={options.drain_seconds}",
     ]
 
 
@@ -106,25 +119,24 @@ def run(options: argparse.Namespace) -> None:
     # Uvicorn lets running requests finish, and then raises the signal again.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
-    import uvicorn
+    from starlette.types import ASGIApp
 
+    from tritok.gateway import server
     from tritok.gateway.app import make_app
+    from tritok.gateway.cutoff import Cutoffs
     from tritok.gateway.layers import with_outer_layers
     from tritok.triton.server.launcher import Endpoints, check_ports
 
     # Triton's models have said all that there is to say about the checkpoint.
     logging.getLogger("tritok.checkpoint").setLevel(logging.ERROR)
     check_ports(options.host, {"--port": options.port})
-    routes = make_app(options.url, options.api_key.strip(), options.served_model_name, options.max_body_bytes)
-    app = with_outer_layers(routes, options.allowed_origins, access_log.AccessLog(options.access_log))
+
+    def make_whole_app(cutoffs: Cutoffs) -> ASGIApp:
+        key = options.api_key.strip()
+        routes = make_app(options.url, key, options.served_model_name, options.max_body_bytes, cutoffs)
+        return with_outer_layers(routes, options.allowed_origins, access_log.AccessLog(options.access_log))
+
     log.info(
         "The gateway is at http://%s/v1, for Triton at %s.", Endpoints(options.host).address(options.port), options.url
     )
-    uvicorn.run(
-        app,
-        host=options.host,
-        port=options.port,
-        log_level="warning",
-        access_log=False,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-    )
+    server.run(server.Plan(make_whole_app, options.host, options.port, options.drain_seconds, options.gateway_workers))

@@ -51,13 +51,6 @@ def register(subcommands: Subcommands) -> None:
     parser.add_argument("--api-key", help="the key that the gateway demands (or set TRITOK_API_KEY)")
     add_shared_options(parser)
     parser.add_argument(
-        "--drain-seconds",
-        metavar="N",
-        type=positive(int),
-        default=30,
-        help="how long streams may run after SIGTERM",
-    )
-    parser.add_argument(
         "--stall-seconds",
         metavar="N",
         type=positive(float),
@@ -172,6 +165,7 @@ def _supervise(
 ) -> None:
     from tritok.model_sets import set_of
     from tritok.triton.server import proof
+    from tritok.triton.server.activity import Activity
     from tritok.triton.server.engine_watch import EngineWatch
 
     http, metrics = endpoints.port(endpoints.http_port), endpoints.port(endpoints.metrics_port)
@@ -182,6 +176,8 @@ def _supervise(
             names = replace(set_of(model.name, models), engine=model.name)
             watches.append(EngineWatch(http, metrics, names, proof.beam_width(models, names)))
     server.supervise(watches, options.stall_seconds)
+    has_foreign_models = not all(model.is_ours or model.is_native or model.steps() for model in models.values())
+    server.shut_down(watches, Activity(metrics, has_foreign_models))
 
 
 def _gateway(server: Server, endpoints: Endpoints, options: argparse.Namespace) -> bool:
@@ -192,7 +188,7 @@ def _gateway(server: Server, endpoints: Endpoints, options: argparse.Namespace) 
         os.environ["TRITOK_API_KEY"] = options.api_key
     command = [sys.executable, "-m", "tritok", "gateway", "--url", endpoints.address(endpoints.grpc_port)]
     command += shared_options(options)
-    server.start_companion([*command, "--host", endpoints.host, "--port", str(options.openai_port)])
+    server.start_gateway([*command, "--host", endpoints.host, "--port", str(options.openai_port)])
     return server.wait_until_ready(options.openai_port, "/health")
 
 

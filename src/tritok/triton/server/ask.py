@@ -20,10 +20,10 @@ class Port:
     host: str
     number: int
 
-    def get(self, path: str) -> str | None:
-        """None unless the answer is a prompt 200."""
+    def get(self, path: str, body: bytes | None = None) -> str | None:
+        """None unless the answer is a prompt 200. With a body, it is a POST."""
         try:
-            status, text = self._call(path, None, seconds=2)
+            status, text = self._call(path, body, seconds=2)
         except (OSError, http.client.HTTPException):
             return None
         if status != 200:

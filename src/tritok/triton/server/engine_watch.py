@@ -27,7 +27,7 @@ class EngineWatch:
             return False
         self._looked_at = now
         metrics = self._read_metrics()
-        if metrics is None or not _has_open_requests(metrics) or _progress(metrics) != self._progress:
+        if metrics is None or not open_requests(metrics) or _progress(metrics) != self._progress:
             self._moved_at = now
         if metrics:
             self._progress = _progress(metrics)
@@ -53,12 +53,12 @@ class EngineWatch:
         return metrics.of_models(self._names.by_role.values())
 
 
-def _has_open_requests(metrics: Metrics) -> bool:
+def open_requests(metrics: Metrics) -> float:
     """By the count of tritok's own callers, or by the engine's, which also has its direct clients."""
     opened = sum(metrics.matching("tritok_engine_calls_total", 'event="opened"'))
     closed = sum(metrics.matching("tritok_engine_calls_total", 'event="closed"'))
     own_count = metrics.matching(*_NVIDIAS_OPEN) + metrics.matching("tritok_engine_requests", 'state="open"')
-    return opened > closed or any(own_count)
+    return max(opened - closed, sum(own_count))
 
 
 def _progress(metrics: Metrics) -> list[float]:

@@ -23,14 +23,16 @@ from typing import Any
 import psutil
 
 from tritok import access_log, contract
-from tritok.errors import LOG_PREFIX, TritokError
+from tritok.errors import LOG_PREFIX, SHUTTING_DOWN, TritokError
 from tritok.guard.diagnose import explain
 from tritok.triton import quirks
 from tritok.triton.server import processes
+from tritok.triton.server.activity import Activity
 from tritok.triton.server.ask import Port
 from tritok.triton.server.binary import find_triton
 from tritok.triton.server.engine_log import EngineLog
 from tritok.triton.server.engine_watch import EngineWatch
+from tritok.triton.server.lifelines import WORKER_DIED, Lifelines
 
 _CHILD = Path(__file__).with_name("child.py")
 _ERROR_LINE = re.compile(
@@ -39,7 +41,11 @@ _ERROR_LINE = re.compile(
 _NO_GPU_NOISE = re.compile(r"CUDA|NVML|DCGM|[cC]uda[A-Z]|pinned")
 # When LLM fails to load, its workers end first, and its error with the cause comes a little later.
 _WAIT_FOR_CAUSE_SECONDS = 5
-_WORKER_DIED = "A worker process of TensorRT-LLM died. It may have run out of memory, on the GPU or on the host."
+# After a signal, Triton says this each second until its clients have closed their connections, idle ones too.
+_WAITS_FOR_CONNECTIONS = re.compile(r"Timeout \d+: Found [1-9]\d* \S+ service connections")
+_MODEL_CONTROL = re.compile(r"--model-control-mode[= ](explicit|poll)", re.IGNORECASE)
+# How long the error that ends a request takes to reach its client.
+_ERROR_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -87,8 +93,8 @@ class Server:
         self._binary = find_triton(scratch)
         self._memory_prefix = f"tritok_{os.getpid()}_{scratch.name}_"
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._stubs: dict[psutil.Process, str] = {}
-        self._workers: set[psutil.Process] = set()
+        self._lifelines: Lifelines | None = None
+        self._waited_for_connections_at = 0.0
         self.engine_log = EngineLog(scratch / quirks.WINDOW_FILE)
         self._access_log = access_log.AccessLog("text")
         self._errors: deque[str] = deque(maxlen=8)
@@ -102,16 +108,19 @@ class Server:
         return self
 
     def __exit__(self, *_: object) -> None:
+        strays = []
+        if self._lifelines:
+            strays = [*self._lifelines.stubs, *self._lifelines.workers]
         for process in self._processes:
             family = processes.family(process.pid) if process.poll() is None else []
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-            for member in [*family, *self._stubs, *self._workers]:
+            for member in [*family, *strays]:
                 with contextlib.suppress(psutil.Error):
                     member.kill()
             process.wait()
         deadline = time.monotonic() + 2
-        while any(map(processes.is_alive, self._stubs)) and time.monotonic() < deadline:
+        while any(map(processes.is_alive, strays)) and time.monotonic() < deadline:
             time.sleep(0.02)
         for region in Path("/dev/shm").glob(f"{self._memory_prefix}*"):
             region.unlink(missing_ok=True)
@@ -145,16 +154,20 @@ class Server:
     def _triton(self, repository: Path, extra: Sequence[str], rank: str = "") -> list[str]:
         """`extra` comes last, so it wins."""
         ends = self._endpoints
+        http_host = grpc_host = ends.host
+        if ":" in ends.host:
+            http_host, grpc_host = f"ipv6:{ends.host}", f"[{ends.host}]"
         return [
             *self._binary.command,
             f"--model-repository={repository.absolute()}",
-            f"--http-address={ends.host}",
-            f"--grpc-address={f'[{ends.host}]' if ':' in ends.host else ends.host}",
-            f"--metrics-address={ends.host}",
+            f"--http-address={http_host}",
+            f"--grpc-address={grpc_host}",
+            f"--metrics-address={http_host}",
             f"--http-port={ends.http_port}",
             f"--grpc-port={ends.grpc_port}",
             f"--metrics-port={ends.metrics_port}",
-            f"--exit-timeout-secs={self._drain}",
+            # `shut_down` keeps the time. Triton would cut its streams without an error.
+            f"--exit-timeout-secs={self._drain + 5}",
             f"--backend-config=python,shm-region-prefix-name={self._memory_prefix}{rank}",
             "--disable-auto-complete-config",
             *extra,
@@ -179,11 +192,13 @@ class Server:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         )
+        http = self._endpoints.port(self._endpoints.http_port)
+        self._lifelines = Lifelines(self._processes[0].pid, http, bool(_MODEL_CONTROL.search(" ".join(command))))
         self._reader = threading.Thread(target=self._read_log, daemon=True)
         self._reader.start()
 
-    def start_companion(self, command: Sequence[str]) -> None:
-        """A process that lives and dies with the server, such as the gateway."""
+    def start_gateway(self, command: Sequence[str]) -> None:
+        """It lives and dies with the server."""
         self._spawn(command)
 
     def _spawn(self, command: Sequence[str], stack_bytes: int = 0, **options: Any) -> None:
@@ -200,6 +215,8 @@ class Server:
                 continue
             if not self._ready:
                 self.engine_log.read(line)
+            if self._signals and _WAITS_FOR_CONNECTIONS.search(line):
+                self._waited_for_connections_at = time.monotonic()
             if self._verbose:
                 _say(line)
             elif line.startswith(LOG_PREFIX):
@@ -219,19 +236,21 @@ class Server:
 
     def wait_until_ready(self, port: int, path: str) -> bool:
         """False if a signal came first. Raises if a process ends."""
-        started = told = workers_seen_at = time.monotonic()
+        assert self._lifelines
+        started = told = time.monotonic()
         while not self._signals:
             if any(process.poll() is not None for process in self._processes):
-                raise TritokError(self._describe_exit("The server did not start"))
+                raise TritokError(self._describe_exit("The server did not start: "))
             is_ready = self._endpoints.port(port).get(path) is not None
-            self._workers.update(processes.llm_workers(self._processes[0].pid))
+            self._lifelines.find_workers()
             if is_ready:
-                self._stubs, self._ready = processes.stubs(self._processes[0].pid), True
+                self._lifelines.find_stubs()
+                self._ready = True
+                # They did not keep Triton from starting, so they will not be why it ends.
+                self._errors.clear()
                 return True
-            if all(map(processes.is_alive, self._workers)):
-                workers_seen_at = time.monotonic()
-            elif time.monotonic() - workers_seen_at > _WAIT_FOR_CAUSE_SECONDS:
-                raise TritokError(self._with_reasons(f"The server did not start. {_WORKER_DIED}"))
+            if self._lifelines.seconds_without_a_worker() > _WAIT_FOR_CAUSE_SECONDS:
+                raise TritokError(self._with_reasons(f"The server did not start. {WORKER_DIED}"))
             if time.monotonic() - told > 10:
                 told = time.monotonic()
                 print(f"{LOG_PREFIX}Still loading ({told - started:.0f} s).", file=sys.stderr, flush=True)
@@ -258,44 +277,65 @@ class Server:
         return None
 
     def supervise(self, watches: Sequence[EngineWatch], stall_seconds: float) -> None:
-        """Returns after a signal, when running streams have finished. Raises if a process dies or the engine hangs."""
+        """Returns after a signal. Raises if a process dies or the engine hangs."""
         while not self._signals:
             self._check_processes()
             if any(watch.hangs(stall_seconds) for watch in watches):
                 self._give_up(f"The engine has open requests, and has made no step in {stall_seconds:g} s.")
             time.sleep(0.2)
-        # Companions go first, since their streams need Triton. A second signal ends the wait.
-        deadline = time.monotonic() + self._drain + 10
-        for process in reversed(self._processes):
-            self._ask_to_end(process)
-            while process.poll() is None and self._signals < 2 and time.monotonic() < deadline:
-                if process is self._processes[0] and self._only_an_idle_engine_is_left(watches):
-                    return
+
+    def shut_down(self, watches: Sequence[EngineWatch], activity: Activity) -> None:
+        """Returns when running requests have finished, or have had their error. A second signal ends the wait."""
+        deadline = time.monotonic() + self._drain
+        triton, *gateways = self._processes
+        # The gateway goes first, since its streams need Triton. It keeps the same time.
+        for gateway in gateways:
+            gateway.terminate()
+            while gateway.poll() is None and self._signals < 2 and time.monotonic() < deadline + _ERROR_SECONDS:
                 time.sleep(0.05)
+        self._ask_to_end(triton)
+        activity.start_watching()
+        told_at = time.monotonic()
+        while triton.poll() is None and self._signals < 2:
+            if time.monotonic() > deadline:
+                _say(f"{LOG_PREFIX}The time for running requests is over (--drain-seconds {self._drain}).")
+                self._fail_requests(SHUTTING_DOWN)
+                return
+            # Idle connections are not worth waiting for.
+            if activity.is_idle() and time.monotonic() - self._waited_for_connections_at < 2:
+                return
+            if self._only_an_idle_engine_is_left(watches):
+                return
+            if time.monotonic() > told_at + 1:
+                told_at = time.monotonic() + 4
+                _say(f"{LOG_PREFIX}{_waiting_for(activity.running_requests(), deadline - time.monotonic())}")
+            time.sleep(0.1)
 
     def _check_processes(self) -> None:
-        """See `quirks.LETS_REQUESTS_HANG`. LLM does not notice a dead worker either."""
+        assert self._lifelines
         if any(process.poll() is not None for process in self._processes):
-            raise TritokError(self._describe_exit("The server ended"))
-        for stub, model in self._stubs.items():
-            if not processes.is_alive(stub):
-                self._give_up(f"The process of the model {model} died.")
-        if not all(map(processes.is_alive, self._workers)):
-            self._give_up(_WORKER_DIED)
+            raise TritokError(self._describe_exit("The server ended: "))
+        if death := self._lifelines.death():
+            self._give_up(death)
 
     def _give_up(self, message: str) -> None:
         """Has the running requests fail with this message, and raises. After a signal, processes are meant to end."""
         if self._signals:
             return
+        self._fail_requests(message)
+        raise TritokError(f"{message} Stopping, so that a supervisor can start the server again.")
+
+    def _fail_requests(self, message: str) -> None:
+        """See `quirks.LETS_REQUESTS_HANG`."""
         # It appears whole, so that no reader finds it empty.
         (self._scratch / "draft").write_text(message)
         (self._scratch / "draft").rename(self._scratch / "fault")
-        time.sleep(1)
-        raise TritokError(f"{message} Stopping, so that a supervisor can start the server again.")
+        time.sleep(_ERROR_SECONDS)
 
     def _only_an_idle_engine_is_left(self, watches: Sequence[EngineWatch]) -> bool:
         """Once NVIDIA's backend has stopped or refused a request, it never unloads, and Triton waits out its time."""
-        others = [stub for stub, model in self._stubs.items() if model != contract.ENGINE]
+        assert self._lifelines
+        others = [stub for stub, model in self._lifelines.stubs.items() if model != contract.ENGINE]
         if not watches or not others or any(map(processes.is_alive, others)):
             return False
         return all(watch.nvidias_backend_is_idle() for watch in watches)
@@ -311,14 +351,17 @@ class Server:
                         return
         process.terminate()
 
-    def _describe_exit(self, what: str) -> str:
-        status = next(process.returncode for process in self._processes if process.returncode is not None)
-        if self._reader and self._processes[0].returncode is not None:
+    def _describe_exit(self, opening: str) -> str:
+        triton = self._processes[0]
+        if triton.returncode is None:
+            # The gateway has said its own last words.
+            return f"{opening}the gateway {_how_it_ended(self._processes[1].returncode)}."
+        message = f"{opening}Triton {_how_it_ended(triton.returncode)}."
+        if triton.returncode == -signal.SIGKILL:
+            return message
+        if self._reader:
             self._reader.join(2)
-        how = f"exit status {status}"
-        if status < 0:
-            how = f"signal {-status}"
-        return self._with_reasons(f"{what} ({how}).")
+        return self._with_reasons(message)
 
     def _with_reasons(self, message: str) -> str:
         """The message, and under it the last errors in Triton's log."""
@@ -327,6 +370,23 @@ class Server:
         if not self._verbose:
             lines.append("Run with --verbose for Triton's whole log.")
         return "\n  ".join(lines)
+
+
+def _how_it_ended(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "was killed (signal 9), perhaps for want of memory"
+    if status < 0:
+        return f"got signal {-status}"
+    return f"gave exit status {status}"
+
+
+def _waiting_for(running_requests: int | None, seconds: float) -> str:
+    what = "Triton to unload its models"
+    if running_requests is None:
+        what = "Triton's running requests and open connections"
+    elif running_requests:
+        what = f"Triton's running requests ({running_requests})"
+    return f"Stopping. Waiting up to {seconds:.0f} s for {what}. Another signal stops at once."
 
 
 def _say(line: str) -> None:

@@ -44,7 +44,7 @@ def first_failure(http: Port, models: Mapping[str, ModelFolder], names: ModelSet
         request["beam_width"] = beam_width(models, names)
     if is_ours(models, names):
         # Whatever --request-defaults says, this is a plain and short request.
-        request |= {"min_tokens": 0, "stream": False, contract.WIRE_ERRORS: True}
+        request |= {"min_tokens": 0, "stream": False, contract.WIRE_ERRORS: True, contract.UNCOUNTED: True}
     for adapter in ["", *adapter_names(parse_strings(stored.get("lora", "")) or ())]:
         what = "The first generation"
         if names.label:
