@@ -91,6 +91,7 @@ class Settings:
     max_word_bytes: int = _limit(1024, "size of one such word")
     max_template_bytes: int = _limit(0, "a template's output (default: twice --max-prompt-bytes)")
     max_template_seconds: float = _limit(2.0, "time to render a template")
+    max_prepare_seconds: float = _limit(20.0, "time to prepare a large request, or one with a guide")
     max_guide_seconds: float = _limit(10.0, "time for xgrammar to compile a guide")
     max_requests: int = _limit(1024, "prompts in flight in `ensemble` and the gateway together")
     max_media_items: int = _limit(16, "images and audio clips in one request")

@@ -23,7 +23,7 @@ from tritok.serving.tensors import pack_prompts
 from tritok.triton.repository.writer import model_config
 
 HI = {"text_input": b"Hi", "stream": True}
-LONG = {"text_input": b"a" * 9000}
+LONG = {"text_input": b"a" * 70_000, "truncate": True}
 
 
 def step(text="", last=False):
@@ -47,6 +47,7 @@ class Rig:
     def __init__(self, processor, version):
         self.processor, self.version = processor, version
         self.backend = "python"
+        self.has_feed, self.feed = False, None
         self.script, self.events = [], []
         self.requests, self.stops, self.calls = [], [], []
         self.preprocessing_may_answer = asyncio.Event()
@@ -73,6 +74,10 @@ class Rig:
         call.end()
 
     def _take(self, call, request):
+        if contract.OPEN_FEED in request.parameters:
+            self.feed = call
+            call.send(step(last=not self.has_feed))
+            return
         if any(tensor.name == "stop" for tensor in request.inputs):
             self.stops.append(request.id)
             return
@@ -112,6 +117,21 @@ async def test_a_stream_is_emitted_but_for_its_last_event_and_a_whole_reply_is_r
         whole = await rig.start({"text_input": b"a"}, {"text_input": b"b"})
         assert [(event.row, event.delta.text) for event in whole] == [(0, "low!"), (1, "low!")]
         assert (rig.stops, rig.counted()) == ([], {"stop": 3})
+
+
+async def test_tokens_come_early_by_the_feed_and_none_is_lost_when_it_fails(byte_model):
+    async with rig_for(byte_model) as rig:
+        rig.has_feed = True
+        trip = rig.start(HI)
+        await until(lambda: rig.requests)
+        # Pairs of a request's number and a token. Number 1 is nobody's.
+        rig.feed.send(step("\0l\1x\0o"))
+        await until(lambda: rig.text == "lo")
+        rig.feed.send(failure("std::bad_alloc"))
+        rig.calls[-1].send(step("low"))
+        rig.calls[-1].send(step("!", last=True))
+        [closing] = await trip
+        assert rig.text + closing.delta.text == "low!"
 
 
 @pytest.mark.parametrize(
@@ -275,6 +295,7 @@ async def test_the_fast_encoder_starts_afresh_only_while_no_request_runs(byte_mo
         encoder, builds = rig.processor.preprocessor.tokenizer.fast_encoder, []
         monkeypatch.setattr(encoder, "_build", lambda: builds.append(1) or encoder._encode)
         monkeypatch.setattr(encoder, "_is_full", True)
+        monkeypatch.setattr(service, "QUIET_SECONDS", 0)
         trip = rig.start(HI)
         await until(lambda: rig.requests)
         rig.service.do_chores()
@@ -305,7 +326,7 @@ async def test_a_chore_that_fails_is_tried_again_and_logged_once(caplog):
 )
 def test_only_a_schema_to_check_makes_a_short_request_slow(byte_model, fields, quick):
     preprocessor, rows = Processor.from_pretrained(byte_model).preprocessor, [{"messages": [user("Hi")], **fields}]
-    assert (cost.fits_between_tokens(rows, preprocessor), cost.is_slow(rows, preprocessor)) == (quick, not quick)
+    assert (cost.fits_between_tokens(rows, preprocessor), cost.has_guide(rows, preprocessor)) == (quick, not quick)
 
 
 def test_a_histogram_is_cumulative():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import queue
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +43,7 @@ class EchoBackend:
         self._openers = openers
         self.vocab_size = vocab_size
         self._step_seconds = step_seconds
+        self.after_step: Callable[[], None] = lambda: None
         self._arrivals: queue.SimpleQueue[tuple[Iterator[bool], Sink] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="echo", daemon=True)
         self._thread.start()
@@ -58,15 +59,21 @@ class EchoBackend:
     def _run(self) -> None:
         """In-flight batching: each round gives every running sequence one step."""
         running: list[tuple[Iterator[bool], Sink]] = []
+        due = 0.0
         while True:
             while not running or not self._arrivals.empty():
                 arrival = self._arrivals.get()
                 if arrival is None:
                     return
+                if not running:
+                    due = time.monotonic()
                 running.append(arrival)
             if self._step_seconds:
-                time.sleep(self._step_seconds)
+                # As on a GPU, a step takes its time while the tokens of the one before are sent.
+                due = max(due + self._step_seconds, time.monotonic())
+                time.sleep(max(due - time.monotonic(), 0))
             running = [entry for entry in running if _advance(*entry)]
+            self.after_step()
 
 
 def _advance(steps: Iterator[bool], sink: Sink) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
@@ -114,6 +114,13 @@ class Measured(Protocol):
     """A backend that knows its load."""
 
     def load(self) -> Load: ...
+
+
+@runtime_checkable
+class Batching(Protocol):
+    """A backend whose running jobs all get a token in one step. It calls `after_step` when it has sent those."""
+
+    after_step: Callable[[], None]
 
 
 class Runner(Protocol):

@@ -66,9 +66,21 @@ class Call:
         while not self._messages:
             if self.error:
                 raise self.error
-            self._arrival.clear()
-            await self._arrival.wait()
+            await self.wait()
         return self._messages.popleft()
+
+    @property
+    def has_news(self) -> bool:
+        """Whether `receive` would not wait."""
+        return bool(self._messages or self.error)
+
+    async def wait(self) -> None:
+        """Until the next message, the call's end or `wake`."""
+        self._arrival.clear()
+        await self._arrival.wait()
+
+    def wake(self) -> None:
+        self._arrival.set()
 
     def hang_up(self) -> None:
         """Ends our side. The server still gets what was sent, and its answers are dropped."""

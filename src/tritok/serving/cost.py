@@ -6,22 +6,24 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from tritok.checkpoint.tokenizer.hurry import SlowTextError, hurrying
 from tritok.fields import Row
 from tritok.preprocessing.media.parts import mentions_media
 from tritok.preprocessing.pipeline import Preprocessor
 from tritok.preprocessing.size import size_of
+from tritok.prompt import Prompt
 
-# A reference tokenizer takes about a millisecond for each 2,000 bytes, and the fast one a sixteenth of that.
-_BYTES_BETWEEN_TOKENS = 8192
-_QUICK_BYTES, _QUICK_BYTES_WHEN_FAST = 16_000, 256_000
+# A reference tokenizer takes about a millisecond for each 2,000 bytes, and a fast one a sixteenth of that.
+_BYTES_BETWEEN_TOKENS, _QUICK_BYTES = 1 << 16, 1 << 17
+_SLOW_BYTES = 16_000
 # Each prompt, and each stop, bad or bias word, is encoded by itself.
 _TEXTS_BETWEEN_TOKENS = 32
 _WORD_LISTS = ("stop_words", "bad_words", "embedding_bias_words")
-_STRICT = re.compile(r"""strict["']\s*:\s*[tT]rue""")
+_STRICT = re.compile(rb"""strict["']\s*:\s*[tT]rue""")
 
 
 def fits_between_tokens(rows: Sequence[Row], preprocessor: Preprocessor) -> bool:
-    """Whether it can be prepared, or refused, on the loop that streams."""
+    """Whether to try preparing it, or refusing it, on the loop that streams."""
     size = size_of(rows)
     # A huge text is refused at once, which saves copying it. Messages may be large for their media.
     if size > preprocessor.settings.max_prompt_bytes and "messages" not in rows[0]:
@@ -29,25 +31,34 @@ def fits_between_tokens(rows: Sequence[Row], preprocessor: Preprocessor) -> bool
     texts = len(rows) + sum(len(row.get(name, ())) for row in rows for name in _WORD_LISTS)
     if size > _BYTES_BETWEEN_TOKENS or texts > _TEXTS_BETWEEN_TOKENS:
         return False
-    return not (runs_plugins(preprocessor) or is_slow(rows, preprocessor) or has_media(rows, preprocessor))
+    return not (runs_plugins(preprocessor) or has_guide(rows, preprocessor) or has_media(rows, preprocessor))
 
 
-def is_slow(rows: Sequence[Row], preprocessor: Preprocessor) -> bool:
-    """Whether it may compute for long enough that the requests behind it would notice."""
-    # Checking a schema runs in Python.
-    if any(_has_guide({**preprocessor.validator.defaults, **row}) for row in rows):
-        return True
-    quick_bytes = _QUICK_BYTES
-    if preprocessor.tokenizer.is_fast:
-        quick_bytes = _QUICK_BYTES_WHEN_FAST
-    return quick_bytes < size_of(rows) <= preprocessor.settings.max_prompt_bytes
+def prepare_if_quick(rows: Sequence[Row], preprocessor: Preprocessor) -> list[Prompt] | None:
+    """None where too much of the text turns out to need a slow tokenizer."""
+    try:
+        with hurrying(_SLOW_BYTES):
+            return preprocessor.prepare(rows)
+    except SlowTextError:
+        return None
+
+
+def is_large(rows: Sequence[Row], preprocessor: Preprocessor) -> bool:
+    """Whether the requests behind it would notice. One over the limit is refused at once."""
+    return _QUICK_BYTES < size_of(rows) <= preprocessor.settings.max_prompt_bytes
+
+
+def has_guide(rows: Sequence[Row], preprocessor: Preprocessor) -> bool:
+    """Even a short schema or regex can take seconds to check."""
+    return any(_has_guide({**preprocessor.validator.defaults, **row}) for row in rows)
 
 
 def has_media(rows: Sequence[Row], preprocessor: Preprocessor) -> bool:
     """Whether it may bring media to decode, or more of it than can be refused at once."""
-    if preprocessor.encoder.media or size_of(rows) > preprocessor.settings.max_prompt_bytes:
-        return mentions_media(rows)
-    return False
+    if size_of(rows) > preprocessor.settings.max_prompt_bytes:
+        # Searching so much text for media is slow too.
+        return "messages" in rows[0]
+    return bool(preprocessor.encoder.media) and mentions_media(rows)
 
 
 def runs_plugins(preprocessor: Preprocessor) -> bool:
@@ -58,10 +69,10 @@ def runs_plugins(preprocessor: Preprocessor) -> bool:
 def _has_guide(row: Row) -> bool:
     if row.get("guided_decoding_guide") or _forces_a_call(row.get("tool_choice", "")):
         return True
-    tools = row.get("tools") or ""
-    if isinstance(tools, bytes):
-        tools = tools.decode(errors="replace")
-    return bool(_STRICT.search(str(tools)))
+    tools = row.get("tools") or b""
+    if not isinstance(tools, bytes):
+        tools = str(tools).encode(errors="replace")
+    return bool(_STRICT.search(tools))
 
 
 def _forces_a_call(choice: Any) -> bool:

@@ -26,12 +26,15 @@ DESCRIPTIONS = {
     "engine_steps_total": "Signs of progress from the engine",
     "engine_requests": "Requests in the engine, by state",
     "engine_kv_cache_use": "Share of the KV cache in use, from 0 to 1",
+    "slow_requests": "Requests that preprocessing has put aside as slow, and has not answered",
     "preprocessing_seconds": "Time to turn a request into ids",
     "time_to_first_token_seconds": "Time from a request's arrival to its first text",
 }
 # Those for which the gateway itself may refuse a request.
 GATEWAY_CAUSES = ("invalid", "limit", "too_long", "template", "unsupported", "unauthorized", "not_found")
 GAUGES = ("engine_requests", "engine_kv_cache_use")
+# Gauges that several processes add to and take from.
+SHARED_GAUGES = ("slow_requests",)
 # How often a host passes on what has been counted.
 FLUSH_SECONDS = 0.1
 _BOUNDS = (0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 10)
@@ -68,6 +71,9 @@ class Metrics:
 
     def engine_call(self, event: str) -> None:
         self.add({Series("engine_calls_total", label="event", label_value=event): 1})
+
+    def count_slow_requests(self, change: int) -> None:
+        self.add({Series("slow_requests"): change})
 
     def refused(self, error: RequestError) -> None:
         self.count_refusals(error.cause, 1)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import copy
 import logging
+import secrets
 import time
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Mapping, Sequence
@@ -11,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from tritok import contract
-from tritok.errors import EngineError
+from tritok.errors import EngineError, TritokError
 from tritok.fields import Row
 from tritok.postprocessing.reader import Delta, Postprocessor
 from tritok.preprocessing.pipeline import Preprocessor
@@ -19,7 +22,7 @@ from tritok.preprocessing.size import check_row_count
 from tritok.prompt import Prompt
 from tritok.serving import cost, origin, tensors
 from tritok.serving.admission import Admission
-from tritok.serving.client import TritonClient
+from tritok.serving.client import CONTROL_SECONDS, TritonClient
 from tritok.serving.events import Emit, Event, merge
 from tritok.serving.messages import infer_request, raw_outputs
 from tritok.serving.metrics import Metrics
@@ -31,6 +34,8 @@ log = logging.getLogger(__name__)
 
 # Beyond the time for fetching media. It ends only a call whose answer was lost, so a long queue must fit in it.
 PREPARE_SECONDS = 300.0
+# The fast encoder starts afresh only after so long without a request, since one that came meanwhile would wait.
+QUIET_SECONDS = 10.0
 
 
 class Service:
@@ -51,6 +56,7 @@ class Service:
         self._slot = slot
         self._postprocessor = postprocessor
         self._preprocessor = preprocessor
+        self._busy_at = time.monotonic()
         self._fast_encoder = None
         if preprocessor and preprocessor.tokenizer.fast_encoder:
             self._fast_encoder = preprocessor.tokenizer.fast_encoder
@@ -65,7 +71,7 @@ class Service:
         event is returned for each sequence, in order. However this ends, cancellation included, the engine is stopped.
         With `announce`, a stream starts with an empty event for each prompt, once all are accepted.
         """
-        arrived = time.monotonic()
+        arrived = self._busy_at = time.monotonic()
         with self.metrics.counting_errors():
             check_row_count(rows, self._settings)
             with self.admission.holding(len(rows)):
@@ -82,22 +88,29 @@ class Service:
                 await _run_all([self._read(row, one, delivery.add) for row, one in enumerate(generations)])
                 return delivery.closing_events()
 
+    def uncounted(self) -> Service:
+        """The same service, with metrics that nobody publishes."""
+        twin = copy.copy(self)
+        twin.metrics = Metrics()
+        return twin
+
     def do_chores(self, fault_file: str = "") -> None:
         """The host calls this several times a second. For `fault_file`, see `quirks.LETS_REQUESTS_HANG`."""
         if self.admission.own:
+            self._busy_at = time.monotonic()
             if fault_file and Path(fault_file).exists():
                 self._slot.client.fail_all(Path(fault_file).read_text())
-        elif self._fast_encoder:
+        elif self._fast_encoder and time.monotonic() - self._busy_at >= QUIET_SECONDS:
             self._fast_encoder.restart_if_full()
 
     async def _prepare(self, rows: Sequence[Row]) -> list[Prompt]:
         """Short work is done here. Any other would hold up the streams, so it goes to another process."""
         started = time.monotonic()
+        prompts = None
         if self._preprocessor and cost.fits_between_tokens(rows, self._preprocessor):
-            prompts = self._preprocessor.prepare(rows)
-        else:
-            call = call_preprocessing(self._slot.client, rows, self._settings, self._slot.names.preprocessing)
-            prompts = await _finish_even_if_cancelled(call)
+            prompts = cost.prepare_if_quick(rows, self._preprocessor)
+        if prompts is None:
+            prompts = await call_preprocessing(self._slot.client, rows, self._settings, self._slot.names.preprocessing)
         self.metrics.prepared(prompts, time.monotonic() - started)
         return prompts
 
@@ -163,28 +176,34 @@ class _Delivery:
 
 
 async def call_preprocessing(client: TritonClient, rows: Sequence[Row], settings: Settings, model: str) -> list[Prompt]:
-    """Has the model `preprocessing` prepare a request."""
+    """Has the model `preprocessing` prepare a request. If this is cancelled, it ends when that work has."""
     inputs = {contract.FIELD_NAMES[name]: array for name, array in tensors.arrays_of(rows).items()}
-    if not inputs:
-        # Triton takes no request without inputs, and the refusal is to be preprocessing's own.
-        inputs = {contract.FIELD_NAMES["stream"]: tensors.arrays_of([{"stream": False}])["stream"]}
-    request = infer_request(model, inputs, [contract.PACKED_PROMPTS.name])
+    request = infer_request(model, inputs or _no_fields(), [contract.PACKED_PROMPTS.name])
     request.id = origin.current.get().request_id
+    ticket = request.parameters[contract.TICKET].string_param = secrets.token_hex(8)
     seconds = PREPARE_SECONDS + settings.max_media_items * settings.max_fetch_seconds
-    packed = raw_outputs(await client.infer(request, seconds)).get(contract.PACKED_PROMPTS.name)
+    call = asyncio.create_task(client.infer(request, seconds))
+    try:
+        response = await asyncio.shield(call)
+    except asyncio.CancelledError:
+        await asyncio.gather(call, tell_preprocessing(client, model, contract.DROP, ticket), return_exceptions=True)
+        raise
+    packed = raw_outputs(response).get(contract.PACKED_PROMPTS.name)
     if packed is None:
         raise EngineError(f"The model {model} is not tritok's. Write the repository again with `tritok init`.")
     return tensors.unpack_prompts(packed)
 
 
-async def _finish_even_if_cancelled(work: Coroutine[Any, Any, list[Prompt]]) -> list[Prompt]:
-    """`preprocessing` cannot be told to drop a request, so the request keeps its place until that work is done."""
-    task = asyncio.create_task(work)
-    try:
-        return await asyncio.shield(task)
-    except asyncio.CancelledError:
-        await asyncio.gather(task, return_exceptions=True)
-        raise
+async def tell_preprocessing(client: TritonClient, model: str, parameter: str, value: str) -> None:
+    request = infer_request(model, _no_fields(), [contract.PACKED_PROMPTS.name])
+    request.parameters[parameter].string_param = value
+    with contextlib.suppress(TritokError):
+        await client.infer(request, CONTROL_SECONDS)
+
+
+def _no_fields() -> dict[str, Array]:
+    """Triton takes no request without inputs."""
+    return {contract.FIELD_NAMES["stream"]: tensors.arrays_of([{"stream": False}])["stream"]}
 
 
 async def _run_all(coroutines: Sequence[Coroutine[Any, Any, None]]) -> None:

@@ -6,7 +6,10 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from tritok import contract
 from tritok.backends import TENSORRTLLM
@@ -18,6 +21,7 @@ from tritok.postprocessing.scored_tokens import Score
 from tritok.prompt import Prompt
 from tritok.serving import origin, scores, tensors
 from tritok.serving.client import ModelInfo, Stream, TritonClient
+from tritok.serving.feed import Feed, Preview
 from tritok.serving.lora import EngineAdapters, is_not_cached
 from tritok.serving.messages import add_scalar, as_type, infer_request, outputs_of, raw_outputs
 from tritok.serving.tensors import Array
@@ -57,13 +61,18 @@ class Slot:
         self.adapters = EngineAdapters(lora)
         self._runs_our_engine = runs_our_engine
         self._engine: ModelInfo | None = None
+        # Only tritok's own engines have one.
+        self._feed: Feed | None = None
 
     async def generation(self, prompt: Prompt, passed: Mapping[str, Array]) -> Generation:
         """Builds a request, and sends nothing yet. `passed` are the client's own tensors for the engine."""
         if self._engine is None:
             self._engine = await self.client.describe(self.names.engine)
         engine = self._engine
-        return Generation(self, engine, await self._takes_stop(engine), prompt, passed)
+        takes_stop = await self._takes_stop(engine)
+        if self._feed is None and takes_stop and engine.backend != TENSORRTLLM.name:
+            self._feed = Feed(self.client, partial(_stop_request, self.names.engine, engine))
+        return Generation(self, engine, takes_stop, self._feed, prompt, passed)
 
     async def _takes_stop(self, engine: ModelInfo) -> bool:
         """Whether to end a request by sending `stop`, and not by cancelling it."""
@@ -76,14 +85,28 @@ class Slot:
         return self._runs_our_engine
 
     def forget_config(self) -> None:
-        self._engine = None
+        self._engine = self._feed = None
+
+
+def _stop_request(model: str, engine: ModelInfo) -> Any:
+    """Triton demands the required inputs even here."""
+    request = infer_request(model, {"input_ids": np.zeros((1, 1), np.int32)})
+    for name in ("input_lengths", "request_output_len", "stop"):
+        add_scalar(request, name, engine.inputs[name], 1)
+    return request
 
 
 class Generation:
     """One prompt's request to the engine. Call `next_step` until one is the last, and `close` in any case."""
 
     def __init__(
-        self, slot: Slot, engine: ModelInfo, takes_stop: bool, prompt: Prompt, passed: Mapping[str, Array]
+        self,
+        slot: Slot,
+        engine: ModelInfo,
+        takes_stop: bool,
+        feed: Feed | None,
+        prompt: Prompt,
+        passed: Mapping[str, Array],
     ) -> None:
         self.prompt = prompt
         self._slot, self._client = slot, slot.client
@@ -116,6 +139,10 @@ class Generation:
             self._adapter = scalars.pop("lora_name")
             scalars["lora_task_id"] = slot.adapters.task_id(self._adapter)
         self._streaming = streaming
+        # A feed carries nothing but the ids of one sequence. A reply's last token never goes by it.
+        is_plain = prompt.sequences == 1 and not self._relays and not prompt.reply.logprobs
+        self._feed = feed if streaming and is_plain and prompt.reply.max_tokens > 1 else None
+        self._preview: Preview | None = None
         # How many ids of each sequence have come.
         self._counts: dict[int, int] = defaultdict(int)
         # The sequences whose prompt has been scored.
@@ -132,6 +159,8 @@ class Generation:
 
     def close(self, is_ending: bool) -> None:
         """Stops the engine if it is still running. With `is_ending`, it is about to end by itself."""
+        if self._feed and self._preview:
+            self._feed.leave(self._preview)
         stream, self._stream = self._stream, None
         if stream is None:
             return
@@ -139,7 +168,9 @@ class Generation:
             self._client.close_stream(stream, is_ending)
             return
         if stream.busy:
-            stream.send(self._stop_request())
+            request = _stop_request(self._slot.names.engine, self._engine)
+            request.id = self._request.id
+            stream.send(request)
         self._client.return_stream(stream)
 
     async def _receive_with_adapter(self) -> Step:
@@ -163,14 +194,27 @@ class Generation:
             return await self._read(await self._client.infer(self._request), last=True)
         if self._stream is None:
             self._stream = await self._start()
-        response = await self._stream.receive()
-        return await self._read(response, last=not self._stream.busy)
+        stream, preview = self._stream, self._preview
+        while preview and not stream.call.has_news:
+            if ids := preview.take():
+                return Step({0: ids}, last=False)
+            await stream.call.wait()
+        response = await stream.receive()
+        step = await self._read(response, last=not stream.busy)
+        if preview and step.ids:
+            step.ids[0] = preview.new_among(step.ids[0])
+        return step
 
     async def _start(self) -> Stream:
+        if self._feed:
+            self._preview = await self._feed.join()
         if self._takes_stop:
             stream = await self._client.borrow_stream()
         else:
             stream = await self._client.open_stream()
+        if self._preview:
+            self._request.parameters[contract.USE_FEED].string_param = self._preview.label
+            self._preview.on_token = stream.call.wake
         stream.send(self._request)
         return stream
 
@@ -198,14 +242,6 @@ class Generation:
             if spelling in self._engine.inputs:
                 return spelling
         raise tensors.cannot_honour(name)
-
-    def _stop_request(self) -> Any:
-        """Triton demands the required inputs even here."""
-        request = infer_request(self._slot.names.engine, {"input_ids": self.prompt.ids[None, :1]})
-        request.id = self._request.id
-        for name in ("input_lengths", "request_output_len", "stop"):
-            add_scalar(request, name, self._engine.inputs[name], 1)
-        return request
 
     async def _read(self, response: Any, last: bool) -> Step:
         # This runs for every token, where numpy would cost more than decoding does.

@@ -26,6 +26,8 @@ from tritok.settings import MIB, Settings
 
 # Sequences that advance together. Each holds a KV cache; further ones wait.
 _MOST_RUNNING = 32
+# Of one job, so that its neighbours find room.
+_MOST_RUNNING_OF_A_JOB = 4
 _MOST_LOGITS_BYTES = 512 * MIB
 # These never leave the process.
 _MOST_SCORED_LOGITS_BYTES = 4096 * MIB
@@ -109,11 +111,17 @@ class TransformersBackend:
         for name in ("return_generation_logits", contract.TOP_COUNT.name):
             if job.beam_width > 1 and name in job.options:
                 raise RequestError(f"The transformers backend cannot honour {name} with beam_width.")
-        for sequence in range(job.separate_sequences):
-            self._pool.submit(_Generation(self, job, sink, sequence).run)
+        generations = [_Generation(self, job, sink, sequence) for sequence in range(job.separate_sequences)]
+        for first in range(min(len(generations), _MOST_RUNNING_OF_A_JOB)):
+            self._pool.submit(_run_in_turn, generations[first::_MOST_RUNNING_OF_A_JOB])
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
+
+
+def _run_in_turn(generations: list[_Generation]) -> None:
+    for generation in generations:
+        generation.run()
 
 
 class _Generation:

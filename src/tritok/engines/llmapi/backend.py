@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -53,6 +54,8 @@ class LlmApiBackend:
             self._adapters[adapter.name] = api.lora_request_class()(adapter.name, number, str(adapter.path))
         self._llm = api.start_llm(self._api, arguments)
         self._statistics = Statistics()
+        self.after_step: Callable[[], None] = lambda: None
+        self._is_in_step = False
         self._running: dict[asyncio.Task[None], Sink] = {}
         self._loop = asyncio.new_event_loop()
         # `generate_async` runs the media processor, so it must not run on the loop that streams. But a result belongs
@@ -133,9 +136,20 @@ class LlmApiBackend:
         self._loop.call_soon_threadsafe(self._follow, result, sequence)
 
     def _follow(self, result: Any, sequence: Sequence) -> None:
-        task = self._loop.create_task(sequence.follow(result, self._statistics.count_step))
+        task = self._loop.create_task(sequence.follow(result, self._note_progress))
         self._running[task] = sequence.sink
         task.add_done_callback(lambda _: self._finish(task, result, sequence))
+
+    def _note_progress(self) -> None:
+        """LLM wakes all the results of one step at once, so the step is over on the loop's next turn."""
+        self._statistics.count_step()
+        if not self._is_in_step:
+            self._is_in_step = True
+            self._loop.call_soon(self._end_step)
+
+    def _end_step(self) -> None:
+        self._is_in_step = False
+        self.after_step()
 
     def _finish(self, task: asyncio.Task[None], result: Any, sequence: Sequence) -> None:
         """Every task ends here, even one that was cancelled before it began."""

@@ -33,6 +33,7 @@ class Client:
     # Whether it is another of tritok's processes, and whether that has asked for `contract.DETAILS`.
     is_ours: bool = False
     wants_details: bool = False
+    is_counted: bool = True
     prompts: int = 1
     task: asyncio.Task[None] | None = None
     # A stream's events that have not been sent yet.

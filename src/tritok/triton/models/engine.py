@@ -4,24 +4,28 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from tritok import contract
 from tritok.engines.backends import start_backend
-from tritok.engines.job import Chunk, Job, Load, Measured, read_jobs
-from tritok.errors import EngineError, RequestError, one_line
+from tritok.engines.job import Batching, Chunk, Job, Load, Measured, Runner, read_jobs
+from tritok.errors import SHUTTING_DOWN, EngineError, RequestError, one_line
 from tritok.parsing import parse_boolean
 from tritok.serving import tensors
 from tritok.serving.metrics import Series
 from tritok.serving.tensors import Array
 from tritok.triton.models import common
+from tritok.triton.models.feeds import Feeds, Place
 from tritok.triton.models.metrics import Publisher
 from tritok.triton.models.responses import Responder
 
-# Asking Triton whether a request was cancelled is a round trip between processes.
-_POLL_SECONDS = 0.01
+# Asking Triton whether a request was cancelled is a round trip between processes. A front end that uses a feed sends
+# `stop`, so asking only notices its death.
+_POLL_SECONDS, _POLL_SECONDS_IN_A_FEED = 0.01, 1.0
 # On a stream, which carries no code, this tells the engine's direct clients a refusal from a failure.
 _REFUSAL_PREFIX = "invalid request: "
 
@@ -33,27 +37,33 @@ class TritonPythonModel:
             self._decoupled = model.decoupled
             self._exclude_input = bool(parse_boolean(model.parameters.get("exclude_input_in_output", "")))
             self._running: set[_Exchange] = set()
-            self._publisher = None
-            if isinstance(self._backend, Measured):
-                self._publisher = Publisher(model.name, _LoadChanges(self._backend).take)
+            self._publisher = Publisher(model.name, _LoadChanges(self._backend, self._running).take)
+            self._feeds: Feeds | None = None
+            if isinstance(self._backend, Batching) and model.decoupled:
+                self._feeds = Feeds()
+                self._backend.after_step = self._feeds.flush
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             exchange = _Exchange(request, self._decoupled, self._running)
             try:
                 inputs = common.inputs_of(request)
-                if "stop" in inputs and inputs["stop"].any():
+                parameters = common.parameters_of(request)
+                if self._feeds and contract.OPEN_FEED in parameters:
+                    self._feeds.open(str(parameters[contract.OPEN_FEED]), exchange.responder)
+                elif "stop" in inputs and inputs["stop"].any():
                     self._stop(exchange)
                 else:
-                    self._start(exchange, inputs)
+                    self._start(exchange, inputs, str(parameters.get(contract.USE_FEED, "")))
             except Exception as error:
                 exchange.fail(error)
 
     def finalize(self) -> None:
         for exchange in list(self._running):
-            exchange.fail(EngineError("The server is shutting down."))
-        if self._publisher:
-            self._publisher.close()
+            exchange.fail(EngineError(SHUTTING_DOWN))
+        if self._feeds:
+            self._feeds.close()
+        self._publisher.close()
         self._backend.close()
 
     def _stop(self, exchange: _Exchange) -> None:
@@ -65,25 +75,32 @@ class TritonPythonModel:
                 other.stopped.set()
         exchange.acknowledge()
 
-    def _start(self, exchange: _Exchange, inputs: dict[str, Array]) -> None:
+    def _start(self, exchange: _Exchange, inputs: dict[str, Array], feed_label: str) -> None:
         jobs = read_jobs(inputs, self._backend, self._exclude_input)
         if not self._decoupled and any(job.streaming for job in jobs):
             raise RequestError("Streaming is only supported if model is deployed using decoupled mode.")
         exchange.expect(jobs)
+        if self._feeds and (place := self._feeds.find(feed_label)):
+            exchange.take_place(place)
         for row, job in enumerate(jobs):
             self._backend.submit(job, _RowSink(exchange, row))
 
 
 class _LoadChanges:
-    def __init__(self, backend: Measured) -> None:
-        self._backend = backend
+    def __init__(self, backend: Runner, running: Collection[_Exchange]) -> None:
+        self._measured = backend if isinstance(backend, Measured) else None
+        self._running = running
         self._published: Load | None = None
 
     def take(self) -> dict[Series, float]:
-        earlier, load = self._published, self._backend.load()
+        earlier, load = self._published, Load(open=len(self._running))
+        if self._measured:
+            load = self._measured.load()
         if load == earlier:
             return {}
         self._published = load
+        if not self._measured:
+            return {Series("engine_requests", label="state", label_value="open"): load.open}
         changes = {
             Series("engine_steps_total"): load.steps - (earlier or Load()).steps,
             Series("engine_kv_cache_use"): load.kv_cache_use,
@@ -100,7 +117,7 @@ class _Exchange:
         self.id: str = request.request_id()
         # It is set without the lock, which a poll holds for a whole round trip. Nothing ever clears it.
         self.stopped = threading.Event()
-        self._responder = Responder(request, _REFUSAL_PREFIX)
+        self.responder = Responder(request, _REFUSAL_PREFIX)
         self._decoupled = decoupled
         self._running = running
         self._lock = threading.Lock()
@@ -109,6 +126,16 @@ class _Exchange:
         self._unfinished = 0
         # Where the model is not decoupled: each row's outputs, by sequence, until all have finished.
         self._finished: list[dict[int, dict[str, Array]]] = []
+        self._place: Place | None = None
+        # Ids that have gone into the feed, and into none of the request's own responses yet.
+        self._held: list[int] = []
+
+    def take_place(self, place: Place) -> None:
+        """Call it before the jobs start."""
+        [job, *others] = self._jobs
+        if job.streaming and job.sequences == 1 and job.beam_width == 1 and not others:
+            self._place = place
+            place.feed.count_user(1)
 
     def expect(self, jobs: list[Job]) -> None:
         self._jobs = jobs
@@ -121,35 +148,43 @@ class _Exchange:
             if last:
                 self._unfinished -= 1
             try:
-                if self._decoupled:
+                if self._place and not last and self._place.add(chunk.beams[0]) and not chunk.extras:
+                    self._held += chunk.beams[0]
+                elif self._decoupled:
                     self._send_chunk(row, chunk)
                 else:
                     self._keep_chunk(row, chunk)
             except Exception as error:
-                self._responder.fail(error)
+                self.responder.fail(error)
             self._leave_if_ended()
 
     def acknowledge(self) -> None:
-        self._responder.finish({})
+        self.responder.finish({})
 
     def fail(self, error: Exception) -> None:
         if not isinstance(error, (RequestError, EngineError)):
             common.log.error("Generation failed: %s", type(error).__name__, exc_info=error)
             error = EngineError(f"{type(error).__name__}: {one_line(str(error), 300)}")
         with self._lock:
-            self._responder.fail(error)
+            if self._held:
+                self._send_chunk(0, Chunk([[]]))
+            self.responder.fail(error)
             self._leave_if_ended()
 
     def cancelled(self) -> bool:
-        if not self.stopped.is_set() and time.monotonic() - self._polled_at > _POLL_SECONDS:
+        interval = _POLL_SECONDS_IN_A_FEED if self._place else _POLL_SECONDS
+        if not self.stopped.is_set() and time.monotonic() - self._polled_at > interval:
             with self._lock:
                 self._polled_at = time.monotonic()
-                if self._responder.client_left():
+                if self.responder.client_left():
                     self.stopped.set()
         return self.stopped.is_set()
 
     def _send_chunk(self, row: int, chunk: Chunk) -> None:
         job = self._jobs[row]
+        if self._held:
+            chunk = replace(chunk, beams=[self._held + chunk.beams[0]])
+            self._held = []
         outputs = _outputs_of(job, chunk)
         if len(self._jobs) > 1:
             outputs["batch_index"] = np.array([row], dtype=np.int32)
@@ -157,20 +192,23 @@ class _Exchange:
             outputs["sequence_index"] = np.array([chunk.sequence], dtype=np.int32)
         batch = {name: array[None] for name, array in outputs.items()}
         if self._unfinished:
-            self._responder.send(batch)
+            self.responder.send(batch)
         else:
-            self._responder.finish(batch)
+            self.responder.finish(batch)
 
     def _keep_chunk(self, row: int, chunk: Chunk) -> None:
         self._finished[row][chunk.sequence] = _outputs_of(self._jobs[row], chunk)
         if not self._unfinished:
             rows = [[sequences[number] for number in sorted(sequences)] for sequences in self._finished]
-            self._responder.finish(tensors.join_outputs(rows))
+            self.responder.finish(tensors.join_outputs(rows))
 
     def _leave_if_ended(self) -> None:
-        if self._responder.ended:
+        if self.responder.ended:
             self.stopped.set()
             self._running.discard(self)
+            if self._place:
+                self._place.feed.count_user(-1)
+                self._place = None
 
 
 def _outputs_of(job: Job, chunk: Chunk) -> dict[str, Array]:

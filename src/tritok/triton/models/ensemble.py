@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tritok import access_log, contract
-from tritok.errors import EngineError, RequestError
+from tritok.errors import SHUTTING_DOWN, EngineError, RequestError
 from tritok.processor import Processor
 from tritok.serving import origin, tensors
 from tritok.serving.admission import Admission
@@ -113,6 +113,7 @@ class TritonPythonModel:
         parameters = common.parameters_of(request)
         client.is_ours = contract.WIRE_ERRORS in parameters
         client.wants_details = contract.DETAILS in parameters
+        client.is_counted = contract.UNCOUNTED not in parameters
         if contract.IDENTIFY in parameters:
             identity = Identity(self._server.name, str(self._shared.path) if self._shared else "")
             client.responder.finish({"text_output": tensors.strings([identity.to_json()])})
@@ -145,7 +146,8 @@ class TritonPythonModel:
         try:
             await self._server.confirm()
             origin.current.set(client.origin)
-            closing = await self._service.serve(rows, partial(self._clients.emit, client), passed, client.wants_details)
+            service = self._service if client.is_counted else self._service.uncounted()
+            closing = await service.serve(rows, partial(self._clients.emit, client), passed, client.wants_details)
             if rows[0].get("stream"):
                 self._clients.finish_stream(client, closing)
             else:
@@ -162,7 +164,7 @@ class TritonPythonModel:
 
     async def _shut_down(self) -> None:
         for client in list(self._clients.open):
-            self._clients.fail(client, EngineError("The server is shutting down."))
+            self._clients.fail(client, EngineError(SHUTTING_DOWN))
         self._server.client.close()
         tasks = asyncio.all_tasks() - {asyncio.current_task()}
         for task in tasks:

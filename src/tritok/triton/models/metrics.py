@@ -10,7 +10,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from tritok.serving.metrics import DESCRIPTIONS, FLUSH_SECONDS, GAUGES, Series
+from tritok.serving.metrics import DESCRIPTIONS, FLUSH_SECONDS, GAUGES, SHARED_GAUGES, Series
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ class Publisher:
             name = f"tritok_{series.name}{series.suffix}"
             if name not in self._families:
                 kind = pb_utils.MetricFamily.COUNTER
-                if series.name in GAUGES:
+                if series.name in GAUGES + SHARED_GAUGES:
                     kind = pb_utils.MetricFamily.GAUGE
                 self._families[name] = pb_utils.MetricFamily(
                     name=name, description=DESCRIPTIONS[series.name], kind=kind

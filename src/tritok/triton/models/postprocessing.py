@@ -33,7 +33,8 @@ class TritonPythonModel:
         responses = []
         for request in requests:
             try:
-                responses.append(make_last_response(self._outputs(common.inputs_of(request))))
+                is_counted = contract.UNCOUNTED not in common.parameters_of(request)
+                responses.append(make_last_response(self._outputs(common.inputs_of(request), is_counted)))
             except Exception as error:
                 responses.append(make_error_response(request, error))
         return responses
@@ -61,7 +62,7 @@ class TritonPythonModel:
                 "two chunks. To filter streams, use the ensemble that `tritok init` writes."
             )
 
-    def _outputs(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    def _outputs(self, inputs: Mapping[str, Array], is_counted: bool) -> dict[str, Array]:
         replies: list[Delta] = []
         omit: Any = ["num_input_tokens"]
         for row, beams in enumerate(_beams_of(inputs)):
@@ -79,8 +80,9 @@ class TritonPythonModel:
             outputs.pop("finish_reason", None)
             for reply in replies:
                 reply.finish_reason = ""
-        for reply in replies:
-            self._metrics.finished(reply)
+        if is_counted:
+            for reply in replies:
+                self._metrics.finished(reply)
         relayed = {f"OUT_{t.name}": inputs[t.name] for t in contract.POSTPROCESSING_RELAYS if t.name in inputs}
         return {contract.REPLY_NAMES[name]: array for name, array in outputs.items()} | relayed
 
