@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import io
 import json
 import random
 import statistics
@@ -13,12 +14,16 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
+from benchmarks.costly import CHAT, COMPLETIONS, GENERATE, costly_requests
+from benchmarks.isolation import megabytes, port_for
 from tests.support.server import Served
 
 HANG_SECONDS = 60
 # The word caches fill and empty, so the level is compared between thirds of the run, not between two moments.
 ALLOWED_GROWTH_MB = 60
 ODD = ["你好", "龘", "🦩", "👩‍💻", "Привет", "é", "\n", "\t", "  ", ",", "1234"]
+HANZI = [chr(point) for point in range(0x4E00, 0x9FA5, 9)]
+TOOLS = [{"type": "function", "function": {"name": "note", "parameters": {"type": "object"}}}]
 BAD = [
     {"text_input": "\udc00"},
     {"text_input": ""},
@@ -47,64 +52,104 @@ class Result:
 class Client:
     """On the `echo` backend, the right reply is the prompt, up to its first stop string."""
 
-    def __init__(self, session, url, seed, result):
-        self.session, self.url, self.rng, self.result = session, url, random.Random(seed), result
+    def __init__(self, session, server, seed, result):
+        self.session, self.server, self.rng, self.result = session, server, random.Random(seed), result
 
     def text(self, words):
         rng = self.rng
         fresh = lambda: " " + "".join(rng.choices(string.ascii_lowercase, k=rng.randint(2, 9)))  # noqa: E731
         return "x" + "".join(rng.choice(ODD) if rng.random() < 0.15 else fresh() for _ in range(words))
 
-    async def ask(self, body, leave_after=None):
+    def chinese(self, phrases):
+        rng = self.rng
+        return "".join("".join(rng.choices(HANZI, k=rng.randint(2, 12))) + rng.choice("，。") for _ in range(phrases))
+
+    def post(self, path, **content):
+        return self.session.post(f"http://127.0.0.1:{port_for(self.server, path)}{path}", **content)
+
+    async def ask(self, path, body, leave_after=None):
         """The status, and the events."""
-        route = "generate_stream" if body.get("stream") else "generate"
-        async with self.session.post(f"{self.url}/v2/models/ensemble/{route}", json=body) as response:
-            if response.status != 200 or route == "generate":
+        if path == GENERATE and body.get("stream"):
+            path += "_stream"
+        async with self.post(path, json=body) as response:
+            if response.status != 200 or not body.get("stream"):
                 return response.status, [await response.json()]
             events = []
             async for line in response.content:
-                if line.strip():
+                if line.startswith(b"data: {"):
                     events.append(json.loads(line.removeprefix(b"data: ")))
                 if leave_after and len(events) >= leave_after:
                     response.close()
                     break
             return 200, events
 
+    async def complete(self, text, stream, max_tokens=4000, stop=("\x07never",), leave_after=None):
+        """On either route. The reply, and its finish reason."""
+        body = {"stream": stream, "max_tokens": max_tokens}
+        if self.rng.random() < 0.5:
+            status, events = await self.ask(GENERATE, body | {"text_input": text, "stop_words": stop}, leave_after)
+            parts = [(event.get("text_output", ""), event.get("finish_reason")) for event in events]
+        else:
+            status, events = await self.ask(COMPLETIONS, body | {"prompt": text, "stop": stop}, leave_after)
+            parts = [(one["text"], one["finish_reason"]) for event in events for one in event.get("choices", ())]
+        assert status == 200 and "error" not in events[-1], (status, events[-1])
+        return "".join(piece for piece, _ in parts), parts[-1][1]
+
     async def good(self, text, expected, reason="stop", **fields):
-        status, events = await self.ask({"text_input": text, "stream": self.rng.random() < 0.5, **fields})
-        reply = "".join(event.get("text_output", "") for event in events)
-        assert (status, reply, events[-1].get("finish_reason")) == (200, expected, reason), (
-            status,
-            events[-1],
-            expected[:80],
-        )
+        reply = await self.complete(text, self.rng.random() < 0.5, **fields)
+        assert reply == (expected, reason), (reply, expected[:80])
 
     async def short(self):
         text = self.text(self.rng.randint(1, 30))
         await self.good(text, text)
 
+    async def in_chinese(self):
+        text = self.chinese(self.rng.randint(1, 6))
+        await self.good(text, text)
+
+    async def call(self):
+        """`echo` starts with the system message, so that holds the call, as Qwen writes one."""
+        arguments = {"text": self.chinese(2) + self.text(5)}
+        call = json.dumps({"name": "note", "arguments": arguments}, ensure_ascii=False)
+        system = {"role": "system", "content": f"<tool_call>\n{call}\n</tool_call>\x07"}
+        body = {"messages": [system, {"role": "user", "content": "Hi"}], "tools": TOOLS, "stop": "\x07"}
+        status, events = await self.ask(CHAT, body | {"stream": self.rng.random() < 0.5})
+        choices = [choice for event in events for choice in event.get("choices", ())]
+        parts = [choice.get("delta") or choice.get("message") or {} for choice in choices]
+        written = "".join(call["function"]["arguments"] for part in parts for call in part.get("tool_calls", ()))
+        assert (status, choices[-1]["finish_reason"], json.loads(written)) == (200, "tool_calls", arguments), events
+
+    async def costly(self):
+        request = self.rng.choice(costly_requests())
+        async with self.post(request.path, data=io.BytesIO(request.body)) as response:
+            assert response.status in (200, 400, 413), (request.name, await response.text())
+        await asyncio.sleep(1)
+
     async def long(self):
-        text = self.text(self.rng.choice([200, 2000]))
+        text = self.rng.choice([self.text, self.chinese])(self.rng.choice([200, 1000]))
         await self.good(" a" * 5 + " " + text, " a" * 5, "length", max_tokens=5)
 
     async def stop_string(self):
         text = self.text(60)
         start = self.rng.randrange(1, len(text) - 6)
         stop = text[start : start + self.rng.randint(1, 6)]
-        await self.good(text, text[: text.index(stop)], stop_words=[stop, "\x07never"])
+        await self.good(text, text[: text.index(stop)], stop=[stop, "\x07never"])
 
     async def disconnect(self):
         text = self.text(300)
-        status, events = await self.ask({"text_input": text, "stream": True}, leave_after=self.rng.randint(1, 3))
-        assert status == 200 and text.startswith("".join(event["text_output"] for event in events)), events
+        reply, _ = await self.complete(text, stream=True, leave_after=self.rng.randint(1, 3))
+        assert text.startswith(reply), reply
 
     async def bad(self):
         body = self.rng.choice(BAD) if self.rng.random() < 0.99 else {"text_input": "a " * 1_500_000}
-        status, (reply,) = await self.ask(body)
+        status, (reply,) = await self.ask(GENERATE, body)
         assert status == 400 and "\n" not in reply["error"] and "internal" not in reply["error"], reply
 
-    async def run(self, deadline):
-        kinds = {self.short: 30, self.long: 20, self.stop_string: 20, self.disconnect: 10, self.bad: 20}
+    async def run(self, deadline, is_costly):
+        kinds = {self.short: 20, self.in_chinese: 15, self.long: 15, self.stop_string: 15, self.call: 10}
+        kinds |= {self.disconnect: 10, self.bad: 15}
+        if is_costly:
+            kinds = {self.costly: 1}
         while time.monotonic() < deadline:
             (kind,) = self.rng.choices(list(kinds), list(kinds.values()))
             self.result.counts[kind.__name__] += 1
@@ -117,12 +162,13 @@ class Client:
 
 
 async def soak(server, seconds, clients=64):
-    result, processes = Result(), server.processes()
+    """One of the clients sends only costly requests."""
+    result = Result()
     deadline = time.monotonic() + seconds
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-        running = asyncio.gather(*(Client(session, server.url, n, result).run(deadline) for n in range(clients)))
+        running = asyncio.gather(*(Client(session, server, n, result).run(deadline, n == 0) for n in range(clients)))
         while not running.done() and server.process.poll() is None:
-            result.megabytes.append(sum(process.memory_info().rss for process in processes) / 1e6)
+            result.megabytes.append(await asyncio.to_thread(megabytes, server))
             await asyncio.wait([running], timeout=1)
         await running
     return result
@@ -130,12 +176,14 @@ async def soak(server, seconds, clients=64):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="Qwen/Qwen2.5-0.5B-Instruct", help="only its tokenizer is used")
+    parser.add_argument(
+        "model", nargs="?", default="Qwen/Qwen2.5-0.5B-Instruct", help="it must write calls as Qwen does"
+    )
     parser.add_argument("--seconds", type=int, default=600)
     parser.add_argument("--clients", type=int, default=64)
     options = parser.parse_args()
 
-    with Served(options.model, "--backend", "echo") as server:
+    with Served(options.model, "--backend", "echo", openai=True) as server:
         result = asyncio.run(soak(server, options.seconds, options.clients))
     levels = result.levels()
     print(f"{result.counts.total()} requests ({dict(result.counts)}), {len(result.failures)} wrong or hung.")

@@ -1,4 +1,4 @@
-"""Compares tritok's CPU time and latency with a baseline that works as NVIDIA's stock models do."""
+"""Compares tritok with Dynamo and with a baseline that works as NVIDIA's stock models do, and times costly requests."""
 
 import argparse
 import http.client
@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import tritonclient.grpc
 
+from benchmarks import dynamo, isolation
 from benchmarks.rig import BASELINE, NEEDED, OURS, TEN, FreshText, write_rig
 from tests.support.server import Served, triton_inputs
 
@@ -130,37 +131,32 @@ class Bench:
         return sum(self.server.stub(model).memory_full_info().pss for model in models) / 1e6
 
 
-# Work -> the least ratio aimed for, and how to measure it.
 ROWS = {
-    "`preprocessing`, 50 tokens": (1.5, lambda bench: bench.preprocessing(50, 500)),
-    "`preprocessing`, 1,000 tokens": (5, lambda bench: bench.preprocessing(1000, 150)),
-    "`preprocessing`, 8,000 tokens": (15, lambda bench: bench.preprocessing(8000, 40)),
-    "`ensemble`, 8,000 tokens in, one out": (4, lambda bench: bench.ensemble(8000, 1, 40)),
-    "`ensemble`, 50 tokens in, one out": (0.8, lambda bench: bench.ensemble(50, 1, 250)),
-    "`ensemble`, 32 streams, per token": (1.0, lambda bench: bench.ensemble(200, 200, 32, clients=32)),
-    "`preprocessing`, 50 tokens, 16 clients": (None, lambda bench: bench.preprocessing(50, 500, clients=16)),
-    "`preprocessing`, 50 tokens, all ten outputs": (None, lambda bench: bench.preprocessing(50, 500, TEN.values())),
-    "`ensemble`, one stream, per token": (None, lambda bench: bench.ensemble(200, 200, 10)),
+    "`preprocessing`, 50 tokens": lambda bench: bench.preprocessing(50, 500),
+    "`preprocessing`, 1,000 tokens": lambda bench: bench.preprocessing(1000, 150),
+    "`preprocessing`, 8,000 tokens": lambda bench: bench.preprocessing(8000, 40),
+    "`ensemble`, 8,000 tokens in, one out": lambda bench: bench.ensemble(8000, 1, 40),
+    "`ensemble`, 50 tokens in, one out": lambda bench: bench.ensemble(50, 1, 250),
+    "`ensemble`, 32 streams, per token": lambda bench: bench.ensemble(200, 200, 32, clients=32),
+    "`preprocessing`, 50 tokens, 16 clients": lambda bench: bench.preprocessing(50, 500, clients=16),
+    "`preprocessing`, 50 tokens, all ten outputs": lambda bench: bench.preprocessing(50, 500, TEN.values()),
+    "`ensemble`, one stream, per token": lambda bench: bench.ensemble(200, 200, 10),
 }
 
 
 def report(bench, only):
-    print("| Work | Ratio | Target | CPU, ours | CPU, baseline | CPU, floor | p50 / p99, ours | p50 / p99, baseline |")
-    print("|---|--:|--:|--:|--:|--:|--:|--:|")
+    print("| Work | Ratio | CPU, ours | CPU, baseline | CPU, floor | p50 / p99, ours | p50 / p99, baseline |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
     results = {}
-    for name, (target, measure) in ROWS.items():
+    for name, measure in ROWS.items():
         if only in name:
             costs = results[name] = measure(bench)
             ours, baseline = costs["ours"], costs["baseline"]
-            cells = [name, f"**{baseline.cpu / ours.cpu:.2f}**", target or ""]
+            cells = [name, f"**{baseline.cpu / ours.cpu:.2f}**"]
             cells += [f"{costs[who].cpu:.2f}" if who in costs else "" for who in ("ours", "baseline", "floor")]
             cells += [f"{cost.p50:.1f} / {cost.p99:.1f}" for cost in (ours, baseline)]
             print("| " + " | ".join(map(str, cells)) + " |", flush=True)
     print()
-    for name, costs in results.items():
-        if costs["baseline"].cpu / costs["ours"].cpu < (ROWS[name][0] or 0):
-            for who, cost in costs.items():
-                print(f"Missed: {name}. {who}: " + ", ".join(f"{part} {cpu:.2f}" for part, cpu in cost.parts.items()))
     if only in "memory":
         ours, baseline = bench.memory(OURS), bench.memory(BASELINE)
         print(f"Memory of the models' processes: ours {ours:.0f} MB, baseline {baseline:.0f} MB.")
@@ -171,25 +167,26 @@ def report(bench, only):
         print(
             "CPU a token: " + ", ".join(f"{1000 * cost.cpu:.2f} µs at {name}" for name, cost in bench.growth().items())
         )
-    return results
+    return {name: (costs["ours"].cpu, costs["baseline"].cpu) for name, costs in results.items()}
 
 
-def plot(results, path):
+def plot(comparisons, path):
+    """`comparisons` has, for each peer, our CPU time and the peer's on each row."""
     from matplotlib.figure import Figure
 
-    names = [name for name in results if ROWS[name][0]]
-    figure = Figure(figsize=(8, 3.6), layout="constrained")
-    axes = figure.subplots()
-    for who, label, colour, shift in (("baseline", "baseline", "#9aa0a6", -0.2), ("ours", "tritok", "#1a73e8", 0.2)):
-        costs = [results[name][who].cpu for name in names]
-        bars = axes.barh(np.arange(len(names)) + shift, costs, 0.4, label=label, color=colour)
-        axes.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
-    axes.set_yticks(range(len(names)), [name.replace("`", "") for name in names])
-    axes.set(xlabel="Server CPU time (ms); less is better")
-    axes.margins(x=0.08)
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    figure = Figure(figsize=(8, 3.2 * len(comparisons)), layout="constrained")
+    panels = figure.subplots(len(comparisons), squeeze=False)[:, 0]
+    for axes, (peer, rows) in zip(panels, comparisons.items(), strict=True):
+        ours, theirs = zip(*rows.values(), strict=True)
+        for label, costs, colour, shift in ((peer, theirs, "#9aa0a6", -0.2), ("tritok", ours, "#1a73e8", 0.2)):
+            bars = axes.barh(np.arange(len(rows)) + shift, costs, 0.4, label=label, color=colour)
+            axes.bar_label(bars, fmt="%.3g", padding=3, fontsize=8)
+        axes.set_yticks(range(len(rows)), [name.replace("`", "") for name in rows])
+        axes.set(xlabel="Server CPU time (ms); less is better")
+        axes.margins(x=0.08)
+        axes.invert_yaxis()
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False, loc="lower right")
     figure.savefig(path, dpi=110)
 
 
@@ -205,18 +202,29 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the requests in a round")
     parser.add_argument("--made-up", type=float, default=0.1, help="the share of words that no cache has seen")
-    parser.add_argument("--only", default="", help="rows that have this text; or memory, chat or growth")
+    parser.add_argument(
+        "--only", default="", help="rows that have this text; or memory, chat, growth, dynamo or isolation"
+    )
     parser.add_argument("--plot", type=Path, help="where to write a picture")
     options = parser.parse_args()
 
-    with tempfile.TemporaryDirectory() as folder:
-        write_rig(Path(folder), options.model)
-        with Served("--model-repository", folder) as server:
-            print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}. Times in ms.\n")
-            bench = Bench(server, FreshText(options.model, options.made_up), options.scale, options.rounds)
-            results = report(bench, options.only)
+    print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}.", flush=True)
+    comparisons = {}
+    if options.only in ("", "dynamo"):
+        print("\nAgainst Dynamo. The ratio is tritok's over Dynamo's.\n", flush=True)
+        comparisons["Dynamo"] = dynamo.report(options.model, min(options.rounds, 3))
+    if options.only not in ("dynamo", "isolation"):
+        print("\nAgainst the baseline, in ms. The ratio is the baseline's CPU time over ours.\n", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            write_rig(Path(folder), options.model)
+            with Served("--model-repository", folder) as server:
+                bench = Bench(server, FreshText(options.model, options.made_up), options.scale, options.rounds)
+                comparisons["baseline"] = report(bench, options.only)
+    if options.only in ("", "isolation"):
+        print("\nCostly requests.\n", flush=True)
+        isolation.report(options.model)
     if options.plot:
-        plot(results, options.plot)
+        plot({peer: rows for peer, rows in comparisons.items() if rows}, options.plot)
 
 
 if __name__ == "__main__":

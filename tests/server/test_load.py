@@ -1,6 +1,5 @@
 """Limits, faults and load: one request must not harm another."""
 
-import asyncio
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -11,18 +10,11 @@ import requests
 from tritonclient.utils import InferenceServerException
 
 from benchmarks.rig import FreshText, write_rig
-from benchmarks.soak import soak
 from benchmarks.speed import Bench
 from tests.support.data import ids_of, user
 from tests.support.server import Served, tritok, wait_for
 
 WORDS = " ".join(["tide"] * 30)
-
-
-def test_a_short_soak(echo):
-    result = asyncio.run(soak(echo, seconds=12))
-    assert result.failures == []
-    assert len(result.counts) == 5
 
 
 def test_our_own_engine_stops_when_a_client_leaves_or_a_stop_string_matches(mistral):

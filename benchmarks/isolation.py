@@ -1,0 +1,80 @@
+"""How long an ordinary request waits beside a costly one, and how much the server grows."""
+
+import contextlib
+import http.client
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+
+from benchmarks.costly import CHAT, GENERATE, costly_requests
+from tests.support.server import Served
+
+_MESSAGES = [{"role": "user", "content": "When is high tide?"}]
+_TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": {"type": "object", "properties": {}}}}]
+_ORDINARY = (
+    (CHAT, {"messages": _MESSAGES, "max_tokens": 4}),
+    (CHAT, {"messages": _MESSAGES, "max_tokens": 4, "tools": _TOOLS, "tool_choice": "auto"}),
+    (CHAT, {"messages": _MESSAGES, "max_tokens": 4, "tools": _TOOLS, "tool_choice": "required"}),
+    (GENERATE, {"text_input": "When is high tide?", "max_tokens": 4}),
+)
+
+
+def port_for(server, path):
+    if path.startswith("/v1"):
+        return server.openai_port
+    return server.http_port
+
+
+def megabytes(server):
+    """Of all its processes, with shared pages divided among their users."""
+    total = 0
+    for process in server.processes():
+        with contextlib.suppress(psutil.Error):
+            total += process.memory_full_info().pss
+    return total / 1e6
+
+
+def _post(server, path, body):
+    """The status, and the seconds that it took."""
+    started = time.monotonic()
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port_for(server, path), timeout=120)) as connection:
+        connection.request("POST", path, body, {"content-type": "application/json"})
+        response = connection.getresponse()
+        response.read()
+    return response.status, time.monotonic() - started
+
+
+def _longest_ordinary_wait(server):
+    longest = 0.0
+    for path, body in _ORDINARY:
+        status, seconds = _post(server, path, json.dumps(body))
+        assert status == 200, (path, body, status)
+        longest = max(longest, seconds)
+    return longest
+
+
+def _peak_megabytes(server, until):
+    peak = megabytes(server)
+    while not until.done():
+        time.sleep(0.05)
+        peak = max(peak, megabytes(server))
+    return peak
+
+
+def report(model):
+    print("| Request | Status | Takes, s | Longest wait beside it, ms | Growth, MB |\n|---|--:|--:|--:|--:|")
+    with Served(model, "--backend", "echo", openai=True) as server, ThreadPoolExecutor(2) as pool:
+        _longest_ordinary_wait(server)
+        for request in costly_requests():
+            before = megabytes(server)
+            answer = pool.submit(_post, server, request.path, request.body)
+            peak = pool.submit(_peak_megabytes, server, answer)
+            longest = _longest_ordinary_wait(server)
+            while not answer.done():
+                time.sleep(0.02)
+                longest = max(longest, _longest_ordinary_wait(server))
+            status, seconds = answer.result()
+            growth = max(peak.result() - before, 0)
+            print(f"| {request.name} | {status} | {seconds:.2f} | {1000 * longest:.0f} | {growth:.0f} |", flush=True)
