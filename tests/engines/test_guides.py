@@ -126,9 +126,9 @@ def test_a_guide_that_takes_too_long_is_refused_and_the_next_is_checked(byte_mod
 
 
 @pytest.mark.parametrize("rival", [{"ignore_eos": True}, {"min_tokens": 2}, {"bad_words": ["b"]}])
-def test_what_can_leave_a_guide_no_token_is_refused_beside_it(byte_model, rival):
+def test_what_can_leave_a_guide_no_token_is_refused_beside_it(mistral, rival):
     with pytest.raises(RequestError, match=f"{next(iter(rival))} cannot be used with a guide"):
-        prepare(byte_model, LLMAPI, text_input="a", **guide("regex", "a+"), **rival)
+        prepare(mistral, LLMAPI, text_input="a", **guide("regex", "a+"), **rival)
 
 
 def test_on_an_engine_a_running_request_outlives_its_neighbours_guides(rig):

@@ -112,7 +112,8 @@ def test_with_a_full_dev_shm_a_large_response_is_an_error_that_names_the_fix(mis
 
 
 def test_ensemble_never_answers_from_another_tritons_engine(echo, mistral):
-    with Served(mistral, "--backend", "echo", "--grpc-address", echo.grpc_url) as stray:
+    with Served(mistral, "--backend", "echo", "--grpc-address", echo.grpc_url, "--skip-version-check") as stray:
+        assert "The first generation failed" in stray.log
         for model in ("ensemble", "ensemble_unary"):
             error = stray.post(model=model, text_input="tide").json()["error"]
             assert echo.grpc_url in error and "another server" in error and "--enable-kserve-frontends" in error

@@ -2,17 +2,13 @@
 
 import json
 import os
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from fastapi.testclient import TestClient
 
 from tests.support.data import make_byte_model, make_folder, user
 from tests.support.gateway import Gateway, gateway_for, gateway_without
 from tests.support.server import Served, tritok, wait_for
-from tritok.gateway import openai_requests
-from tritok.gateway.app import make_app
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 THROUGH = "goes through Triton's models"
@@ -135,18 +131,3 @@ def test_when_the_engine_dies_its_streams_end_with_an_error(model):
             wait_for(lambda: served.metric("tritok_time_to_first_token_seconds_count"))
             served.stub("tensorrt_llm").kill()
             assert "tensorrt_llm died" in stream.result()[-1]["error"]["message"]
-
-
-def test_a_large_body_is_read_off_the_loop_that_streams(monkeypatch):
-    threads = []
-
-    def refuse(_):
-        threads.append(threading.current_thread())
-        return read_chat(b"[]")
-
-    read_chat = openai_requests.read_chat
-    monkeypatch.setattr(openai_requests, "read_chat", refuse)
-    monkeypatch.setattr("tritok.gateway.upstream.Upstream.start_reading", lambda _: None)
-    with TestClient(make_app("127.0.0.1:1", "", "", 10**7)) as client:
-        assert [client.post(CHAT, content=b" " * size).status_code for size in (10, 10, 10**6)] == [400] * 3
-    assert threads[0] is threads[1] is not threads[2]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -152,6 +153,7 @@ class TestEdits:
             self.init(byte_model, tmp_path / form, *options)
             with (tmp_path / form / "postprocessing" / file).open("a") as edited:
                 edited.write(addition)
+            shutil.copy(tmp_path / form / "postprocessing/1/model.py", tmp_path / form / "postprocessing/1/mine.py")
         assert ("--plugin" in self.warnings(tmp_path / "default").get("postprocessing-ignored", "")) == ignored
         assert not self.warnings(tmp_path / "true")
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 
 import anthropic
 import openai
@@ -258,13 +259,18 @@ def test_keys_models_and_origins(servers, direct):
 
 
 def test_the_gateways_own_refusals_are_counted_once(server, gateway):
-    before = server.metric("tritok_refusals_total")
+    def count_after_a_404():
+        """Counts come late. Those of earlier requests show before this one, or with it."""
+        missing = server.metric("tritok_refusals_total", cause="not_found")
+        assert gateway.get("/v1/nothing").status_code == 404
+        wait_for(lambda: server.metric("tritok_refusals_total", cause="not_found") > missing)
+        time.sleep(0.5)
+        return server.metric("tritok_refusals_total")
+
+    before = count_after_a_404()
     assert gateway.post("/v1/responses", input="Hi", background=True).status_code == 400
     assert gateway.post("/v1/responses", input=[{"role": "cook", "content": "Hi"}]).status_code == 400
-    missing = server.metric("tritok_refusals_total", cause="not_found")
-    assert gateway.get("/v1/nothing").status_code == 404
-    wait_for(lambda: server.metric("tritok_refusals_total", cause="not_found") == missing + 1)
-    assert wait_for(lambda: server.metric("tritok_refusals_total") == before + 3)
+    assert count_after_a_404() == before + 3
 
 
 def test_a_request_can_be_followed(server, gateway, request):

@@ -18,6 +18,12 @@ class Scripted(Served):
         super().__init__("--model-repository", folder / "models", openai=openai)
         self.say([])
 
+    def __enter__(self):
+        """Forgets the generation that `serve` runs at start."""
+        super().__enter__()
+        (self._slot / "seen.jsonl").write_text("")
+        return self
+
     def say(self, ids, chunk=1, step=0.0, fail_after=None):
         """Sets the reply to every later request, and forgets earlier ones. The engine heeds only the length."""
         script = {"ids": list(map(int, ids)), "chunk": chunk, "step": step, "fail_after": fail_after}
