@@ -19,7 +19,7 @@ EXTRAS = ("openai,media", "openai")
 # cap is waived as a last resort. The present protobuf stays all the same, and PROOF shows whether the pair works.
 WAIVERS = ((), ("protobuf",))
 PROOF = """
-import fastapi, tritok.serving.service, uvicorn
+import starlette, tritok.serving.service, uvicorn
 from tritok.settings import Settings
 from tritok.triton.repository.writer import repository_files
 assert repository_files(Settings())

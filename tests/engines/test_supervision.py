@@ -87,8 +87,9 @@ def test_serve_does_not_wait_for_an_engine_that_a_stop_keeps_from_unloading(rig,
     assert rig.process.wait(100) == 0
 
 
-def test_a_window_that_an_engine_lowers_is_shown_and_kept_to(rig):
-    server = rig.ours("1.2.1", "--engine-param", "max_tokens_in_paged_kv_cache=9")
+def test_a_window_that_an_engine_lowers_is_shown_and_kept_to(rig, tmp_path):
+    rig.write_ours("1.2.1", "--engine-param", "max_tokens_in_paged_kv_cache=9")
+    server = rig.start(*as_backend_tensorrtllm(rig, tmp_path))
     assert "lowered the window to 9 tokens" in server.log
     reply = server.generate(text_input=TEXT)
     assert (reply["num_output_tokens"], reply["finish_reason"]) == (3, "length")

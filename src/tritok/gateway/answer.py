@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
-from fastapi import Response
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tritok.gateway.cutoff import Cutoff

@@ -10,9 +10,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import datetime, timezone
 from typing import Any, TypeVar
 
-from fastapi import FastAPI, Request, Response
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 
 from tritok.errors import RequestError, TritokError, show
 from tritok.gateway import anthropic_requests, openai_requests, responses_requests, trips
@@ -44,7 +45,7 @@ class _Routes:
         self._created = int(time.time())
 
     @contextlib.asynccontextmanager
-    async def lifespan(self, _: FastAPI) -> AsyncIterator[None]:
+    async def lifespan(self, _: Starlette) -> AsyncIterator[None]:
         self._triton = Upstream(self._url, self._name)
         # If Triton is up already, the first request need not wait for the checkpoint to load.
         self._triton.start_reading()
@@ -181,10 +182,10 @@ def _logged_as(route: str, endpoint: Endpoint) -> Endpoint:
     return logged
 
 
-def make_app(url: str, api_key: str, model_name: str, max_body_bytes: int, cutoffs: Cutoffs | None = None) -> FastAPI:
+def make_app(url: str, api_key: str, model_name: str, max_body_bytes: int, cutoffs: Cutoffs | None = None) -> Starlette:
     """`url` is Triton's gRPC address. An empty `api_key` admits everyone; an empty `model_name` is worked out."""
     routes = _Routes(url, api_key, model_name, max_body_bytes, cutoffs or Cutoffs())
-    app = FastAPI(lifespan=routes.lifespan, openapi_url=None)
+    app = Starlette(lifespan=routes.lifespan)
     for method, path, endpoint in (
         ("GET", "/health", routes.health),
         ("GET", "/v1/models", routes.models),

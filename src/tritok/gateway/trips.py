@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
 from tritok.fields import Row
 from tritok.gateway.ways import Way
 from tritok.preprocessing.size import size_of
+from tritok.serving.bell import Bell
 from tritok.serving.events import Event
 
 # An engine may still refuse what preprocessing has accepted, and a status cannot be taken back. So a stream's
@@ -27,8 +27,9 @@ async def generate(rows: Sequence[Row], way: Way) -> AsyncGenerator[list[Event],
     Each prompt takes its own trip, since one tensor cannot hold prompts of ids that differ in length.
     """
     arrived: list[Event] = []
+    ended: list[asyncio.Task[None]] = []
     unaccepted, silent = set(range(len(rows))), set(range(len(rows)))
-    changed = asyncio.Event()
+    changed = Bell()
     turns = asyncio.Semaphore(1 + _MOST_BYTES_AT_ONCE // (1 + size_of(rows[:1])))
 
     async def follow(number: int) -> None:
@@ -38,43 +39,53 @@ async def generate(rows: Sequence[Row], way: Way) -> AsyncGenerator[list[Event],
             unaccepted.discard(number)
             if silent and not event.is_empty:
                 silent.discard(number)
-            changed.set()
+            changed.ring()
 
-        try:
-            async with turns:
-                await way.generate(rows[number], emit)
-        finally:
-            changed.set()
+        async with turns:
+            await way.generate(rows[number], emit)
+
+    def note_end(task: asyncio.Task[None]) -> None:
+        _running.discard(task)
+        ignore_outcome(task)
+        ended.append(task)
+        changed.ring()
+
+    def stop_waiting() -> None:
+        silent.clear()
+        changed.ring()
 
     async def wait_while(waiting: set[int]) -> None:
-        while waiting and not all(task.done() for task in tasks):
-            changed.clear()
-            await changed.wait()
+        while waiting and len(ended) < len(tasks):
+            await changed.next_ring()
             if waiting:
-                _raise_first_failure(tasks)
+                _raise_first_failure(ended)
 
     tasks = [asyncio.create_task(follow(number)) for number in range(len(rows))]
     for task in tasks:
         _running.add(task)
-        task.add_done_callback(_running.discard)
-        task.add_done_callback(ignore_outcome)
+        task.add_done_callback(note_end)
     try:
         await wait_while(unaccepted)
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(wait_while(silent), _seconds_to_refuse(rows[0]))
         if silent:
-            _raise_first_failure(tasks)
+            _raise_first_failure(ended)
+            timer = asyncio.get_running_loop().call_later(_seconds_to_refuse(rows[0]), stop_waiting)
+            try:
+                await wait_while(silent)
+            finally:
+                timer.cancel()
         while True:
-            changed.clear()
-            ended = [task for task in tasks if task.done()]
             if arrived:
                 events = arrived.copy()
                 arrived.clear()
                 yield events
-            _raise_first_failure(ended)
+            # What a trip said before it failed goes first, but the others' events must not put its failure off.
+            if ended and not any(tasks[event.row].done() for event in arrived):
+                _raise_first_failure(ended)
+            if arrived:
+                continue
             if len(ended) == len(tasks):
                 return
-            await changed.wait()
+            await changed.next_ring()
     finally:
         for task in tasks:
             task.cancel()
@@ -88,8 +99,7 @@ def _seconds_to_refuse(row: Row) -> float:
 
 def _raise_first_failure(tasks: Sequence[asyncio.Task[None]]) -> None:
     for task in tasks:
-        if task.done():
-            task.result()
+        task.result()
 
 
 def ignore_outcome(task: asyncio.Task[Any]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
-from fastapi import Request
+from starlette.requests import Request
 
 from tritok.gateway.cutoff import Cutoff
 from tritok.gateway.errors import ApiError

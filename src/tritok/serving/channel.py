@@ -1,4 +1,4 @@
-"""A small gRPC client on `h2`, which runs on the event loop's own thread.
+"""A small gRPC client, which runs on the event loop's own thread.
 
 grpcio hands each message across three threads, which costs more than all else that tritok does with a token. Here
 one read of the socket delivers every message that is waiting.
@@ -7,17 +7,16 @@ one read of the socket delivers every message that is waiting.
 from __future__ import annotations
 
 import asyncio
-import contextlib
+import struct
+import time
 from collections import deque
 from typing import cast
 from urllib.parse import unquote
 
-from h2 import events
-from h2.config import H2Configuration
-from h2.connection import ConnectionInputs, H2Connection, H2ConnectionStateMachine
-from h2.errors import ErrorCodes
-from h2.exceptions import H2Error, StreamClosedError
-from h2.settings import SettingCodes, Settings
+import hpack
+
+from tritok.serving import http2
+from tritok.serving.bell import Bell
 
 # gRPC's statuses.
 OK, UNKNOWN, INVALID_ARGUMENT, NOT_FOUND, UNAVAILABLE = 0, 2, 3, 5, 14
@@ -28,6 +27,10 @@ _LAST_STREAM_ID = 1 << 30
 _PREFIX_BYTES = 5
 # The most that is framed at once, so that a large message keeps the loop from its streams only briefly.
 _MOST_BYTES_AT_ONCE = 1 << 20
+# An engine sends one step's responses one by one, and waking for each costs more than reading it. So with this many
+# calls open, a small read that closely follows another is followed by a pause, in which the rest gather.
+_MANY_CALLS, _SMALL_READ_BYTES = 8, 1 << 14
+_GATHER_SECONDS = 0.003
 
 
 class CallError(Exception):
@@ -41,17 +44,21 @@ class CallError(Exception):
 class Call:
     """One gRPC call."""
 
-    def __init__(self, channel: Channel, stream_id: int) -> None:
+    def __init__(self, channel: Channel, stream_id: int, window: int) -> None:
         self.stream_id = stream_id
         # Why the call is over, once it is.
         self.error: Exception | None = None
         self.unsent: deque[memoryview] = deque()
         self.half_closed = False
+        # Flow control: the bytes that may still be sent, and those received since the server was last given room.
+        self.window = window
+        self.received = 0
+        # It rings for each message, and at the end.
+        self.bell = Bell()
         self._channel = channel
         self._ignores_messages = False
         self._partial = bytearray()
         self._messages: deque[bytes] = deque()
-        self._arrival = asyncio.Event()
 
     def send(self, message: bytes, last: bool = False) -> None:
         """With `last`, our side of the call ends. Once the call is over this does nothing, and `receive` says why."""
@@ -66,21 +73,13 @@ class Call:
         while not self._messages:
             if self.error:
                 raise self.error
-            await self.wait()
+            await self.bell.next_ring()
         return self._messages.popleft()
 
     @property
     def has_news(self) -> bool:
         """Whether `receive` would not wait."""
         return bool(self._messages or self.error)
-
-    async def wait(self) -> None:
-        """Until the next message, the call's end or `wake`."""
-        self._arrival.clear()
-        await self._arrival.wait()
-
-    def wake(self) -> None:
-        self._arrival.set()
 
     def hang_up(self) -> None:
         """Ends our side. The server still gets what was sent, and its answers are dropped."""
@@ -102,22 +101,13 @@ class Call:
                 break
             self._messages.append(bytes(self._partial[_PREFIX_BYTES:end]))
             del self._partial[:end]
-            self._arrival.set()
+            self.bell.ring()
 
     def end(self, error: Exception) -> None:
         if self.error is None:
             self.error = error
         self._ignores_messages = True
-        self._arrival.set()
-
-
-class _DrainingStateMachine(H2ConnectionStateMachine):
-    """h2 takes GOAWAY for the end of a connection. But a server that shuts down still finishes its running calls."""
-
-    def process_input(self, input_: ConnectionInputs) -> list[events.Event]:
-        if input_ is ConnectionInputs.RECV_GOAWAY:
-            return []
-        return super().process_input(input_)
+        self.bell.ring()
 
 
 class Channel(asyncio.Protocol):
@@ -126,14 +116,21 @@ class Channel(asyncio.Protocol):
     def __init__(self) -> None:
         self.usable = True
         self.calls: dict[int, Call] = {}
-        self._http = H2Connection(H2Configuration(header_encoding="utf-8"))
-        self._http.state_machine = _DrainingStateMachine()
-        self._http.local_settings = Settings(
-            initial_values={SettingCodes.ENABLE_PUSH: 0, SettingCodes.INITIAL_WINDOW_SIZE: _OUR_WINDOW}
-        )
+        self._loop = asyncio.get_running_loop()
+        self._next_id = 1
+        self._settings = dict(http2.DEFAULT_SETTINGS)
+        # Flow control for the whole connection, as for each call.
+        self._window = self._settings[http2.FIRST_WINDOW]
+        self._received = 0
+        self._unread = b""
+        self._unwritten: list[bytes] = []
+        self._header_decoder = hpack.Decoder()
+        self._header_block = b""
+        self._headers_end_the_call = False
         # Set when the server has sent its settings, or has turned out not to be one.
         self._greeted = asyncio.Event()
         self._socket_is_full = False
+        self._read_at = 0.0
         # Calls that have more to send.
         self._waiting: set[Call] = set()
 
@@ -154,18 +151,20 @@ class Channel(asyncio.Protocol):
     @property
     def has_room(self) -> bool:
         """Whether the server allows one more call on this connection."""
-        return self.usable and len(self.calls) < self._http.remote_settings.max_concurrent_streams
+        return self.usable and len(self.calls) < self._settings[http2.MAX_STREAMS]
 
     def open(self, path: str, traceparent: str = "") -> Call:
-        stream_id = self._http.get_next_available_stream_id()
-        if stream_id > _LAST_STREAM_ID:
+        call = self.calls[self._next_id] = Call(self, self._next_id, self._settings[http2.FIRST_WINDOW])
+        # A client's streams have the odd numbers.
+        self._next_id += 2
+        if self._next_id > _LAST_STREAM_ID:
             self.usable = False
-        headers = [(":method", "POST"), (":scheme", "http"), (":path", path), (":authority", "localhost")]
+        headers = {":method": "POST", ":scheme": "http", ":path": path, ":authority": "localhost"}
+        headers |= {"content-type": "application/grpc", "te": "trailers"}
         if traceparent:
-            headers.append(("traceparent", traceparent))
-        self._http.send_headers(stream_id, [*headers, ("content-type", "application/grpc"), ("te", "trailers")])
-        self.calls[stream_id] = Call(self, stream_id)
-        return self.calls[stream_id]
+            headers["traceparent"] = traceparent
+        self._unwritten.append(http2.headers_frame(call.stream_id, headers))
+        return call
 
     def transmit(self, call: Call) -> None:
         """Sends as much as flow control and the socket allow. The rest follows when there is room."""
@@ -174,26 +173,27 @@ class Channel(asyncio.Protocol):
             return
         budget = _MOST_BYTES_AT_ONCE
         while call.unsent and not self._socket_is_full:
-            window = self._http.local_flow_control_window(call.stream_id)
-            size = min(window, self._http.max_outbound_frame_size, budget)
+            size = min(len(call.unsent[0]), call.window, self._window, self._settings[http2.MAX_FRAME_BYTES], budget)
             if size <= 0:
                 break
             data = call.unsent.popleft()
             if len(data) > size:
                 call.unsent.appendleft(data[size:])
-            self._http.send_data(call.stream_id, bytes(data[:size]))
-            budget -= min(size, len(data))
+            self._unwritten.append(http2.frame(http2.DATA, 0, call.stream_id, data[:size]))
+            call.window -= size
+            self._window -= size
+            budget -= size
         if call.unsent:
             self._waiting.add(call)
             if not budget:
-                asyncio.get_running_loop().call_soon(self._transmit_waiting)
+                self._loop.call_soon(self._transmit_waiting)
         elif call.half_closed:
-            self._http.end_stream(call.stream_id)
+            self._unwritten.append(http2.frame(http2.DATA, http2.END_STREAM, call.stream_id))
         self._flush()
 
     def reset(self, call: Call) -> None:
         if call.stream_id in self.calls:
-            self._http.reset_stream(call.stream_id, ErrorCodes.CANCEL)
+            self._unwritten.append(http2.number_frame(http2.RESET, call.stream_id, http2.CANCELLED))
             self._flush()
             self._finish(call.stream_id, CallError(UNKNOWN, "The call was cancelled."))
 
@@ -203,8 +203,8 @@ class Channel(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._http.initiate_connection()
-        self._http.increment_flow_control_window(_OUR_WINDOW)
+        settings = http2.settings_frame({http2.ENABLE_PUSH: 0, http2.FIRST_WINDOW: _OUR_WINDOW})
+        self._unwritten += [http2.PREFACE, settings, http2.number_frame(http2.WINDOW_UPDATE, 0, _OUR_WINDOW)]
         self._flush()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -222,45 +222,92 @@ class Channel(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         try:
-            received = self._http.receive_data(data)
-        except H2Error as error:
+            frames, self._unread = http2.split_frames(self._unread + data)
+            for frame in frames:
+                self._handle(*frame)
+        except (ValueError, struct.error, hpack.HPACKError) as error:
             self.connection_lost(error)
             self.close()
             return
-        for event in received:
-            self._handle(event)
         self._transmit_waiting()
         self._flush()
+        self._let_responses_gather(len(data))
 
-    def _handle(self, event: events.Event) -> None:
-        if isinstance(event, events.DataReceived):
-            self._http.acknowledge_received_data(event.flow_controlled_length, event.stream_id)
-            if call := self.calls.get(event.stream_id):
-                call.take_data(event.data)
-        elif isinstance(event, (events.ResponseReceived, events.TrailersReceived)):
-            if event.stream_ended:
-                headers = {str(name): str(value) for name, value in event.headers}
-                reason = unquote(headers.get("grpc-message", "")) or "Triton ended the call without an answer."
-                self._end_our_side(event.stream_id)
-                self._finish(event.stream_id, CallError(int(headers.get("grpc-status", UNKNOWN)), reason))
-        elif isinstance(event, (events.StreamEnded, events.StreamReset)):
-            self._end_our_side(event.stream_id)
-            self._finish(event.stream_id, CallError(UNKNOWN, "Triton cancelled the call."))
-        elif isinstance(event, events.RemoteSettingsChanged):
-            self._greeted.set()
-        elif isinstance(event, events.ConnectionTerminated):
-            self.usable = False
-            for stream_id in list(self.calls):
-                if stream_id > (event.last_stream_id or 0):
-                    self._finish(stream_id, CallError(UNAVAILABLE, "Triton is shutting down."))
-            self._close_if_drained()
+    def _let_responses_gather(self, read_bytes: int) -> None:
+        earlier, self._read_at = self._read_at, time.monotonic()
+        if len(self.calls) < _MANY_CALLS or read_bytes > _SMALL_READ_BYTES or self._waiting:
+            return
+        if self._read_at - earlier < 2 * _GATHER_SECONDS and not self._transport.is_closing():
+            self._transport.pause_reading()
+            self._loop.call_later(_GATHER_SECONDS, self._resume_reading)
 
-    def _end_our_side(self, stream_id: int) -> None:
-        """The server has ended a call. Its stream counts against the server's limit until we end it too."""
+    def _resume_reading(self) -> None:
+        if not self._transport.is_closing():
+            self._transport.resume_reading()
+
+    def _handle(self, kind: int, flags: int, stream_id: int, payload: bytes) -> None:
         call = self.calls.get(stream_id)
-        if call and (call.unsent or not call.half_closed):
-            with contextlib.suppress(StreamClosedError):
-                self._http.end_stream(stream_id)
+        if kind == http2.DATA:
+            self._received = self._give_room(0, self._received + len(payload))
+            if call:
+                call.received = self._give_room(stream_id, call.received + len(payload))
+                call.take_data(http2.content_of(kind, flags, payload))
+                if flags & http2.END_STREAM:
+                    self._end_call(call, {})
+        elif kind in (http2.HEADERS, http2.CONTINUATION):
+            self._take_headers(kind, flags, call, payload)
+        elif kind == http2.WINDOW_UPDATE and call:
+            call.window += http2.number_in(payload)
+        elif kind == http2.WINDOW_UPDATE and not stream_id:
+            self._window += http2.number_in(payload)
+        elif kind == http2.RESET:
+            self._finish(stream_id, CallError(UNKNOWN, "Triton cancelled the call."))
+        elif kind == http2.PING and not flags & http2.ACK:
+            self._unwritten.append(http2.frame(http2.PING, http2.ACK, 0, payload))
+        elif kind == http2.SETTINGS and not flags & http2.ACK:
+            self._take_settings(http2.settings_in(payload))
+        elif kind == http2.GO_AWAY:
+            self._drain(last_served=http2.number_in(payload))
+
+    def _give_room(self, stream_id: int, received: int) -> int:
+        """Once half of our window is used. Returns how much of it stays used."""
+        if received < _OUR_WINDOW // 2:
+            return received
+        self._unwritten.append(http2.number_frame(http2.WINDOW_UPDATE, stream_id, received))
+        return 0
+
+    def _take_headers(self, kind: int, flags: int, call: Call | None, payload: bytes) -> None:
+        if kind == http2.HEADERS:
+            self._header_block, self._headers_end_the_call = b"", bool(flags & http2.END_STREAM)
+        self._header_block += http2.content_of(kind, flags, payload)
+        if flags & http2.END_HEADERS:
+            # Every block is decoded, since later ones refer to it.
+            headers = {str(name): str(value) for name, value in self._header_decoder.decode(self._header_block)}
+            if call and self._headers_end_the_call:
+                self._end_call(call, headers)
+
+    def _end_call(self, call: Call, trailers: dict[str, str]) -> None:
+        """The server has ended it. Its stream counts against the server's limit until we end it too."""
+        if call.unsent or not call.half_closed:
+            self._unwritten.append(http2.frame(http2.DATA, http2.END_STREAM, call.stream_id))
+        reason = unquote(trailers.get("grpc-message", "")) or "Triton ended the call without an answer."
+        self._finish(call.stream_id, CallError(int(trailers.get("grpc-status", UNKNOWN)), reason))
+
+    def _take_settings(self, settings: dict[int, int]) -> None:
+        earlier = self._settings[http2.FIRST_WINDOW]
+        self._settings |= settings
+        for call in self.calls.values():
+            call.window += self._settings[http2.FIRST_WINDOW] - earlier
+        self._unwritten.append(http2.frame(http2.SETTINGS, http2.ACK, 0))
+        self._greeted.set()
+
+    def _drain(self, last_served: int) -> None:
+        """A server that shuts down still finishes the calls that it has."""
+        self.usable = False
+        for stream_id in list(self.calls):
+            if stream_id > last_served:
+                self._finish(stream_id, CallError(UNAVAILABLE, "Triton is shutting down."))
+        self._close_if_drained()
 
     def _transmit_waiting(self) -> None:
         # The shortest goes first, so that a large prompt holds up no small one.
@@ -279,6 +326,6 @@ class Channel(asyncio.Protocol):
             self._transport.close()
 
     def _flush(self) -> None:
-        data = self._http.data_to_send()
+        data, self._unwritten = b"".join(self._unwritten), []
         if data and not self._transport.is_closing():
             self._transport.write(data)

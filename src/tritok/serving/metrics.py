@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from typing import NamedTuple
 
 from tritok.errors import RequestError
@@ -113,6 +115,11 @@ class Metrics:
         self.add({Series("finished_total", label="reason", label_value=reason): 1})
 
     def _observe(self, name: str, seconds: float) -> None:
-        amounts = {Series(name, "_bucket", "le", str(bound)): float(seconds <= bound) for bound in _BOUNDS}
-        amounts[Series(name, "_bucket", "le", "+Inf")] = 1
+        amounts = {bucket: float(seconds <= bound) for bucket, bound in _buckets_of(name).items()}
         self.add(amounts | {Series(name, "_sum"): seconds, Series(name, "_count"): 1})
+
+
+@cache
+def _buckets_of(name: str) -> dict[Series, float]:
+    buckets = {Series(name, "_bucket", "le", str(bound)): bound for bound in _BOUNDS}
+    return buckets | {Series(name, "_bucket", "le", "+Inf"): math.inf}

@@ -198,7 +198,7 @@ class Generation:
         while preview and not stream.call.has_news:
             if ids := preview.take():
                 return Step({0: ids}, last=False)
-            await stream.call.wait()
+            await stream.call.bell.next_ring()
         response = await stream.receive()
         step = await self._read(response, last=not stream.busy)
         if preview and step.ids:
@@ -214,7 +214,7 @@ class Generation:
             stream = await self._client.open_stream()
         if self._preview:
             self._request.parameters[contract.USE_FEED].string_param = self._preview.label
-            self._preview.on_token = stream.call.wake
+            self._preview.on_token = stream.call.bell.ring
         stream.send(self._request)
         return stream
 

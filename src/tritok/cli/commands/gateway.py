@@ -114,8 +114,8 @@ def _address(text: str) -> str:
 
 
 def run(options: argparse.Namespace) -> None:
-    if not (find_spec("fastapi") and find_spec("uvicorn")):
-        raise TritokError("The gateway needs fastapi and uvicorn. Install tritok's `openai` extra.")
+    if not (find_spec("starlette") and find_spec("uvicorn")):
+        raise TritokError("The gateway needs starlette and uvicorn. Install tritok's `openai` extra.")
     # Uvicorn lets running requests finish, and then raises the signal again.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 

@@ -70,8 +70,8 @@ def run(options: argparse.Namespace) -> None:
         options.parser.error(f"--model-repository has its own settings; give {extra[0]} to `tritok init`")
     if options.api_key and not options.openai_port:
         options.parser.error("--api-key protects only the gateway; give --openai-port too")
-    if options.openai_port and not (find_spec("fastapi") and find_spec("uvicorn")):
-        raise TritokError("The gateway needs fastapi and uvicorn. Install tritok's `openai` extra.")
+    if options.openai_port and not (find_spec("starlette") and find_spec("uvicorn")):
+        raise TritokError("The gateway needs starlette and uvicorn. Install tritok's `openai` extra.")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
     from tritok.guard.repository import read_models

@@ -15,12 +15,13 @@ from tritok.serving import tensors
 from tritok.serving.events import Event, Tally, merge
 from tritok.serving.origin import Origin
 from tritok.serving.tensors import Array
-from tritok.triton.models.responses import Responder
+from tritok.triton.models.responses import Responder, TextTensors
 
 # How often Triton is asked whether a client is still there: after a response, and while there is none.
-# Asking costs as much as sending, so the first interval grows with the number of clients.
+# Asking costs as much as sending, so the interval grows with the number of clients, up to the last figure.
 _BUSY_POLL_SECONDS = 0.015
 _QUIET_POLL_SECONDS = 0.2
+_MOST_POLL_SECONDS = 0.5
 
 
 @dataclass(eq=False)
@@ -66,6 +67,7 @@ class Clients:
 
     def __init__(self) -> None:
         self.open: set[Client] = set()
+        self.text_tensors = TextTensors()
         self._with_pending: list[Client] = []
 
     def emit(self, client: Client, event: Event) -> None:
@@ -95,20 +97,28 @@ class Clients:
         client.fail(error)
 
     def poll_quiet_clients(self) -> None:
+        interval = max(self._poll_interval(), _QUIET_POLL_SECONDS)
         for client in list(self.open):
-            self._drop_if_gone(client, _QUIET_POLL_SECONDS)
+            self._drop_if_gone(client, interval)
+
+    def _poll_interval(self) -> float:
+        return min(_BUSY_POLL_SECONDS * len(self.open), _MOST_POLL_SECONDS)
 
     def _flush(self) -> None:
         clients, self._with_pending = self._with_pending, []
+        interval = self._poll_interval()
         for client in clients:
             self._send_pending(client)
-            self._drop_if_gone(client, min(_BUSY_POLL_SECONDS * len(self.open), _QUIET_POLL_SECONDS))
+            self._drop_if_gone(client, interval)
 
     def _send_pending(self, client: Client) -> None:
         events, client.pending = client.pending, []
         try:
             for event in _merged(events):
-                client.responder.send(_streamed_outputs(client, event))
+                if _is_only_text(client, event):
+                    client.responder.send_text(event.delta.text, self.text_tensors)
+                else:
+                    client.responder.send(_streamed_outputs(client, event))
         except Exception as error:
             client.fail(error)
 
@@ -131,6 +141,13 @@ def _merged(events: Sequence[Event]) -> list[Event]:
     for event in events:
         by_sequence.setdefault((event.row, event.sequence), []).append(event)
     return [merge(own) for own in by_sequence.values()]
+
+
+def _is_only_text(client: Client, event: Event) -> bool:
+    delta = event.delta
+    if delta.reasoning or delta.logprobs or delta.finish_reason or event.extras:
+        return False
+    return not client.wants_details and client.prompts == 1 and event.sequences == 1
 
 
 def _streamed_outputs(client: Client, event: Event) -> dict[str, Array]:

@@ -8,6 +8,7 @@ import os
 import threading
 from collections.abc import Mapping
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,15 @@ log = logging.getLogger(__name__)
 _PASSED_THROUGH = frozenset(tensor.name for tensor in contract.PASSED_THROUGH)
 
 
+def _new_loop() -> asyncio.AbstractEventLoop:
+    """uvloop comes with the `openai` extra."""
+    if find_spec("uvloop"):
+        import uvloop
+
+        return uvloop.new_event_loop()
+    return asyncio.new_event_loop()
+
+
 class TritonPythonModel:
     def initialize(self, args: Mapping[str, str]) -> None:
         with common.loading(args) as model:
@@ -47,7 +57,7 @@ class TritonPythonModel:
             self._access_log = access_log.AccessLog(os.environ.get(access_log.VARIABLE) or "off", access_log.MARK)
             self._publisher = Publisher(model.name, self._service.metrics.take)
             self._service.metrics.on_add = self._publisher.publish_if_quiet
-            self._loop = asyncio.new_event_loop()
+            self._loop = _new_loop()
             self._chores = self._loop.create_task(repeat(FLUSH_SECONDS, self._do_chores))
             self._thread = threading.Thread(target=self._loop.run_forever, name="ensemble", daemon=True)
             self._thread.start()
@@ -67,6 +77,7 @@ class TritonPythonModel:
         asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
+        self._clients.text_tensors.release()
         self._publisher.close()
         self._access_log.close()
         self._service.admission.close()

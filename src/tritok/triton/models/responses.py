@@ -5,19 +5,21 @@ from __future__ import annotations
 import logging
 import shutil
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
 from tritok import contract
 from tritok.errors import FAILURE_PREFIX, EngineError, RequestError, one_line, to_wire
-from tritok.serving.tensors import Array
+from tritok.serving.tensors import Array, strings
 
 log = logging.getLogger(__name__)
 
 # Triton's pool of shared memory grows by a mebibyte at a time. A smaller response fits while that is possible.
 _SMALL_RESPONSE_BYTES = 1 << 16
 _LEAST_FREE_BYTES = 4 << 20
+_MOST_KEPT_TENSORS, _LONGEST_KEPT_TEXT = 4096, 32
 _NO_SUCH_MODEL = "tritok-no-such-model"
 
 
@@ -86,6 +88,26 @@ def _error_response(error: BaseException, for_wire: bool, refusal_prefix: str = 
     return pb_utils.InferenceResponse(error=pb_utils.TritonError(message, code))
 
 
+class TextTensors:
+    """Making a tensor costs about as much as sending it, and most tokens have come before. Use it from one thread."""
+
+    def __init__(self) -> None:
+        self._kept = lru_cache(_MOST_KEPT_TENSORS)(_text_tensor)
+
+    def of(self, text: str) -> Any:
+        if len(text) > _LONGEST_KEPT_TEXT:
+            return _text_tensor(text)
+        return self._kept(text)
+
+    def release(self) -> None:
+        """They live in Triton's shared memory, so this must be done before the model is unloaded."""
+        self._kept.cache_clear()
+
+
+def _text_tensor(text: str) -> Any:
+    return pb_utils.Tensor("text_output", strings([text]))
+
+
 class Responder:
     """The way back to one request's client. It ends once, and then ignores every call. No method raises.
 
@@ -108,6 +130,15 @@ class Responder:
             return
         try:
             self._sender.send(make_response(outputs))
+        except Exception as error:
+            self.fail(error)
+
+    def send_text(self, text: str, tensors: TextTensors) -> None:
+        """As `send`, for a response that has only a piece of text."""
+        if self.ended:
+            return
+        try:
+            self._sender.send(pb_utils.InferenceResponse([tensors.of(text)]))
         except Exception as error:
             self.fail(error)
 
