@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 import psutil
 
 from tritok.errors import EngineError, RequestError
-from tritok.memory import trim_heap
+from tritok.memory import settle_after_loading, trim_heap
 
 _POLL_SECONDS = 0.05
 # A worker whose memory has grown by this much is not used again.
@@ -46,6 +46,8 @@ class Workers:
     """
 
     def __init__(self, work: Callable[..., Any]) -> None:
+        # Otherwise the collector would write to every page that the fork shares.
+        settle_after_loading()
         self._lock = threading.Lock()
         self._idle: list[_Worker] = []
         self._forker, far_end = multiprocessing.Pipe()

@@ -119,6 +119,14 @@ async def test_a_stream_is_emitted_but_for_its_last_event_and_a_whole_reply_is_r
         assert (rig.stops, rig.counted()) == ([], {"stop": 3})
 
 
+async def test_responses_that_look_alike_keep_their_own_tokens(byte_model):
+    """Token 1 has the bytes of its own `sequence_length`."""
+    async with rig_for(byte_model) as rig:
+        rig.script = [*map(step, ("\1", "l", "o", "\1", "w t", "", "i", "d")), step("e", last=True)]
+        [closing] = await rig.start(HI)
+        assert rig.text + closing.delta.text == "\1lo\1w tide"
+
+
 async def test_tokens_come_early_by_the_feed_and_none_is_lost_when_it_fails(byte_model):
     async with rig_for(byte_model) as rig:
         rig.has_feed = True
@@ -294,10 +302,10 @@ async def test_the_fast_encoder_starts_afresh_only_while_no_request_runs(byte_mo
     async with rig_for(byte_model) as rig:
         encoder, builds = rig.processor.preprocessor.tokenizer.fast_encoder, []
         monkeypatch.setattr(encoder, "_build", lambda: builds.append(1) or encoder._encode)
-        monkeypatch.setattr(encoder, "_is_full", True)
         monkeypatch.setattr(service, "QUIET_SECONDS", 0)
         trip = rig.start(HI)
         await until(lambda: rig.requests)
+        monkeypatch.setattr(encoder, "_is_full", True)
         rig.service.do_chores()
         rig.calls[-1].send(step("low", last=True))
         assert ((await trip)[0].delta.num_input_tokens, builds) == (2, [])

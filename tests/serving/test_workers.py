@@ -11,7 +11,6 @@ import pytest
 from tests.support.server import wait_for
 from tritok import RequestError
 from tritok.errors import EngineError
-from tritok.memory import settle_after_loading
 from tritok.workers import Workers
 
 KEPT = []
@@ -32,8 +31,6 @@ def work(what, note=None):
 
 @pytest.fixture
 def workers():
-    # As a server does. Otherwise a worker could give back more than it takes.
-    settle_after_loading()
     pool = Workers(work)
     yield pool
     pool.close()

@@ -116,9 +116,11 @@ class Answer(Response):
 
     async def _write(self, data: bytes, last: bool = False) -> None:
         self._written_at = time.monotonic()
-        # Some servers raise when the client has left.
-        with contextlib.suppress(OSError):
+        try:
             if not self._started:
                 self._started = True
                 await self._send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
             await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+        except OSError:
+            # Some servers raise when the client has left.
+            return

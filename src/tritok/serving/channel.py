@@ -30,7 +30,7 @@ _MOST_BYTES_AT_ONCE = 1 << 20
 # An engine sends one step's responses one by one, and waking for each costs more than reading it. So with this many
 # calls open, a small read that closely follows another is followed by a pause, in which the rest gather.
 _MANY_CALLS, _SMALL_READ_BYTES = 8, 1 << 14
-_GATHER_SECONDS = 0.003
+_GATHER_SECONDS = 0.004
 
 
 class CallError(Exception):
@@ -48,6 +48,8 @@ class Call:
         self.stream_id = stream_id
         # Why the call is over, once it is.
         self.error: Exception | None = None
+        # Those that have arrived, and have not been taken.
+        self.messages: deque[bytes] = deque()
         self.unsent: deque[memoryview] = deque()
         self.half_closed = False
         # Flow control: the bytes that may still be sent, and those received since the server was last given room.
@@ -58,7 +60,6 @@ class Call:
         self._channel = channel
         self._ignores_messages = False
         self._partial = bytearray()
-        self._messages: deque[bytes] = deque()
 
     def send(self, message: bytes, last: bool = False) -> None:
         """With `last`, our side of the call ends. Once the call is over this does nothing, and `receive` says why."""
@@ -70,16 +71,11 @@ class Call:
 
     async def receive(self) -> bytes:
         """The next message. After the last, it raises the call's `error`."""
-        while not self._messages:
+        while not self.messages:
             if self.error:
                 raise self.error
             await self.bell.next_ring()
-        return self._messages.popleft()
-
-    @property
-    def has_news(self) -> bool:
-        """Whether `receive` would not wait."""
-        return bool(self._messages or self.error)
+        return self.messages.popleft()
 
     def hang_up(self) -> None:
         """Ends our side. The server still gets what was sent, and its answers are dropped."""
@@ -94,12 +90,18 @@ class Call:
     def take_data(self, data: bytes) -> None:
         if self._ignores_messages:
             return
+        size = len(data) - _PREFIX_BYTES
+        if not self._partial and size >= 0 and size == int.from_bytes(data[1:_PREFIX_BYTES], "big"):
+            # Nearly always, a frame is one whole message.
+            self.messages.append(data[_PREFIX_BYTES:])
+            self.bell.ring()
+            return
         self._partial += data
         while len(self._partial) >= _PREFIX_BYTES:
             end = _PREFIX_BYTES + int.from_bytes(self._partial[1:_PREFIX_BYTES], "big")
             if len(self._partial) < end:
                 break
-            self._messages.append(bytes(self._partial[_PREFIX_BYTES:end]))
+            self.messages.append(bytes(self._partial[_PREFIX_BYTES:end]))
             del self._partial[:end]
             self.bell.ring()
 

@@ -69,6 +69,8 @@ class Stream:
         # A request has been sent, and its last response has not come.
         self.busy = False
         self.idle_since = 0.0
+        # The latest response, as it arrived.
+        self.latest = b""
         # Triton reads the trace from a stream's headers, so a stream with one can carry no other request.
         self.is_traced = bool(origin.current.get().traceparent)
 
@@ -79,7 +81,8 @@ class Stream:
         self.call.send(request.SerializeToString())
 
     async def receive(self) -> Any:
-        message = service_pb2.ModelStreamInferResponse.FromString(await _receive(self.call))
+        self.latest = await _receive(self.call)
+        message = service_pb2.ModelStreamInferResponse.FromString(self.latest)
         if message.error_message:
             raise _error_of(message.error_message)
         self.busy = not message.infer_response.parameters["triton_final_response"].bool_param

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 from tritok.errors import RequestError
 from tritok.fields import Row
-from tritok.memory import settle_after_loading
 from tritok.preprocessing.guides import check_schema
 from tritok.preprocessing.pipeline import Preprocessor
 from tritok.preprocessing.request import Request
@@ -34,7 +33,6 @@ class Lanes:
         self._preprocessor = preprocessor
         # Otherwise each worker would import the library for schemas.
         check_schema("", {})
-        settle_after_loading()
         self._workers = Workers(self._make_prompts)
         # Few, so that the memory of large requests does not add up.
         self.large = Lane(ThreadPoolExecutor(2, "large-lane"), uses_workers=True)

@@ -16,6 +16,7 @@ from typing import Any
 from tritok import contract
 from tritok.errors import EngineError, TritokError
 from tritok.fields import Row
+from tritok.memory import trim_heap
 from tritok.postprocessing.reader import Delta, Postprocessor
 from tritok.preprocessing.pipeline import Preprocessor
 from tritok.preprocessing.size import check_row_count
@@ -61,6 +62,9 @@ class Service:
         if preprocessor and preprocessor.tokenizer.fast_encoder:
             self._fast_encoder = preprocessor.tokenizer.fast_encoder
             self._fast_encoder.restarts_by_itself = False
+            # The few requests that need it go to the model `preprocessing`.
+            preprocessor.tokenizer.drop_reference()
+            trim_heap()
 
     async def serve(
         self, rows: Sequence[Row], emit: Emit, passed: Mapping[str, Array] | None = None, announce: bool = False

@@ -20,10 +20,12 @@ from tritok.parsing import parse_boolean
 from tritok.postprocessing.scored_tokens import Score
 from tritok.prompt import Prompt
 from tritok.serving import origin, scores, tensors
+from tritok.serving.channel import Call
 from tritok.serving.client import ModelInfo, Stream, TritonClient
 from tritok.serving.feed import Feed, Preview
 from tritok.serving.lora import EngineAdapters, is_not_cached
 from tritok.serving.messages import add_scalar, as_type, infer_request, outputs_of, raw_outputs
+from tritok.serving.one_token import OneTokenResponse
 from tritok.serving.tensors import Array
 
 _RELAYED_TYPES = {tensor.name: tensors.DTYPES[tensor.type] for tensor in contract.RELAYED_OUTPUTS}
@@ -139,9 +141,11 @@ class Generation:
             self._adapter = scalars.pop("lora_name")
             scalars["lora_task_id"] = slot.adapters.task_id(self._adapter)
         self._streaming = streaming
-        # A feed carries nothing but the ids of one sequence. A reply's last token never goes by it.
-        is_plain = prompt.sequences == 1 and not self._relays and not prompt.reply.logprobs
-        self._feed = feed if streaming and is_plain and prompt.reply.max_tokens > 1 else None
+        # Whether its steps are nothing but the ids of one sequence.
+        self._is_plain = streaming and prompt.sequences == 1 and not self._relays and not prompt.reply.logprobs
+        self._one_token = OneTokenResponse()
+        # A reply's last token never goes by the feed.
+        self._feed = feed if self._is_plain and prompt.reply.max_tokens > 1 else None
         self._preview: Preview | None = None
         # How many ids of each sequence have come.
         self._counts: dict[int, int] = defaultdict(int)
@@ -150,6 +154,8 @@ class Generation:
         self._request = self._build_request(scalars, passed)
 
     async def next_step(self) -> Step:
+        if self._stream and self._is_plain and (ids := await self._plain_ids(self._stream.call)):
+            return Step({0: ids}, last=False)
         try:
             return await self._receive_with_adapter()
         except EngineError as error:
@@ -173,6 +179,20 @@ class Generation:
             stream.send(request)
         self._client.return_stream(stream)
 
+    async def _plain_ids(self, call: Call) -> Sequence[int]:
+        """Waits for the next ids. It returns none where a response must be parsed first, or the call is over."""
+        while True:
+            ids = []
+            if self._preview:
+                ids = self._preview.take()
+            else:
+                while call.messages and (token := self._one_token.token_in(call.messages[0])) is not None:
+                    ids.append(token)
+                    call.messages.popleft()
+            if ids or call.messages or call.error:
+                return ids
+            await call.bell.next_ring()
+
     async def _receive_with_adapter(self) -> Step:
         """An adapter's weights are large, so they are sent only when the engine says that it lacks them."""
         adapter, self._adapter = self._adapter, ""
@@ -194,15 +214,14 @@ class Generation:
             return await self._read(await self._client.infer(self._request), last=True)
         if self._stream is None:
             self._stream = await self._start()
-        stream, preview = self._stream, self._preview
-        while preview and not stream.call.has_news:
-            if ids := preview.take():
+            if self._preview and (ids := await self._plain_ids(self._stream.call)):
                 return Step({0: ids}, last=False)
-            await stream.call.bell.next_ring()
-        response = await stream.receive()
-        step = await self._read(response, last=not stream.busy)
-        if preview and step.ids:
-            step.ids[0] = preview.new_among(step.ids[0])
+        stream = self._stream
+        step = await self._read(await stream.receive(), last=not stream.busy)
+        if self._preview and step.ids:
+            step.ids[0] = self._preview.new_among(step.ids[0])
+        elif self._is_plain and len(step.ids.get(0, ())) == 1 and not step.last and not step.cut_short:
+            self._one_token.learn(stream.latest, step.ids[0][0])
         return step
 
     async def _start(self) -> Stream:

@@ -103,6 +103,9 @@ class Tokenizer(ABC):
     def accelerate(self) -> None:  # noqa: B027
         """Moves to the fast encoder, where one gives the same ids."""
 
+    def drop_reference(self) -> None:  # noqa: B027
+        """Frees the reference library's memory, where that is large. What needs it then raises `SlowTextError`."""
+
     @property
     def encoder(self) -> str:
         return self.fast_encoder.name if self.fast_encoder else self.library

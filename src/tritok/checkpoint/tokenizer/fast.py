@@ -81,8 +81,8 @@ class FastEncoder:
         self._lock = threading.Lock()
         self._unchecked = self._resident = 0
         self._is_full = False
-        # A fresh start holds the interpreter for half a second. A server turns this off: it then uses the reference
-        # while the cache is full, and calls `restart_if_full` when it has been idle for a while.
+        # A fresh start holds the interpreter for half a second. A server turns this off. The reference then
+        # stands in while the cache is full, and the server calls `restart_if_full` when it has been idle for a while.
         self.restarts_by_itself = True
 
     @classmethod

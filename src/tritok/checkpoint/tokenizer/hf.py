@@ -18,7 +18,7 @@ from tritok.checkpoint.tokenizer import fast_libraries
 from tritok.checkpoint.tokenizer.base import AddedToken, Tokenizer, declared_markup, declared_tokens
 from tritok.checkpoint.tokenizer.control_mask import ControlMask
 from tritok.checkpoint.tokenizer.fast import FastEncoder, Ids
-from tritok.checkpoint.tokenizer.hurry import before_slow_encoding
+from tritok.checkpoint.tokenizer.hurry import SlowTextError, before_slow_encoding
 from tritok.checkpoint.tokenizer.token_bytes import (
     Detokenizer,
     OpaqueDecoder,
@@ -121,7 +121,7 @@ class HfTokenizer(Tokenizer):
             spec["model"]["dropout"] = None
         self._spec = json.dumps(spec, ensure_ascii=False).encode()
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_buffer(self._spec)
+            self._loaded: Any = tokenizers.Tokenizer.from_buffer(self._spec)
         except Exception as error:
             raise damaged(path, f"tokenizers {tokenizers.__version__} says: {error}") from None
         self.source = path.name
@@ -145,6 +145,17 @@ class HfTokenizer(Tokenizer):
             builds[fast_libraries.FASTOKENS] = partial(fast_libraries.from_json_by_fastokens, self._spec)
         self.fast_encoder = FastEncoder.checked(builds, self._reference, kinds.values())
 
+    def drop_reference(self) -> None:
+        if self.fast_encoder and isinstance(self.detokenizer, TokenBytes) and not self._matches_normalised:
+            self._loaded = None
+            vars(self).pop("_aliased", None)
+
+    @property
+    def _tokenizer(self) -> Any:
+        if self._loaded is None:
+            raise SlowTextError
+        return self._loaded
+
     def _reference(self, text: str) -> Ids:
         return np.array(_encode(self._tokenizer, text).ids, dtype=np.int32)
 
@@ -152,6 +163,8 @@ class HfTokenizer(Tokenizer):
         return self._encode_masked(text, mask) if mask else (self.fast_encoder or self._reference)(text)
 
     def token_id(self, text: str) -> int | None:
+        if text in self.added:
+            return self.added[text].id
         token: int | None = self._tokenizer.token_to_id(text)
         return token
 
