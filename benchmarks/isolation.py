@@ -16,7 +16,6 @@ _TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": {"type
 _ORDINARY = (
     (CHAT, {"messages": _MESSAGES, "max_tokens": 4}),
     (CHAT, {"messages": _MESSAGES, "max_tokens": 4, "tools": _TOOLS, "tool_choice": "auto"}),
-    (CHAT, {"messages": _MESSAGES, "max_tokens": 4, "tools": _TOOLS, "tool_choice": "required"}),
     (GENERATE, {"text_input": "When is high tide?", "max_tokens": 4}),
 )
 

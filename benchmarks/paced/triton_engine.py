@@ -48,8 +48,9 @@ class TritonPythonModel:
         self._thread.join()
 
     def _step_by_the_clock(self):
-        running = []
-        while not self._closing.wait(STEP_SECONDS - time.monotonic() % STEP_SECONDS):
+        running, due = [], time.monotonic()
+        while not self._closing.wait(max(due - time.monotonic(), 0)):
             while self._arrived:
                 running.append(self._arrived.pop())
             running = [request for request in running if request.send_next()]
+            due = max(due + STEP_SECONDS, time.monotonic())
