@@ -51,7 +51,7 @@ def plan_stops(
         end_id, own = _NO_ID, []
     ids = list(dict.fromkeys(own + asked))
     engine_words = [[token] for token in ids if token != end_id]
-    engine_words += [word for word in stop_sequences(strings, tokenizer) if word not in engine_words]
+    engine_words += [word for word in stop_sequences(tuple(strings), tokenizer) if word not in engine_words]
     if opening_id in own and opening_id not in (end_id, *asked):
         ids.remove(opening_id)
     return Stops(end_id, pad_id, ids, strings, engine_words)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import lru_cache
 
 from tritok.checkpoint.tokenizer.base import Tokenizer
 from tritok.checks import number, over_limit, refuse
@@ -17,7 +18,9 @@ def check_id(name: str, token: int, size: int) -> None:
         refuse(name, token, f"an id in the vocabulary, from 0 to {size - 1}")
 
 
-def stop_sequences(strings: Iterable[str], tokenizer: Tokenizer) -> list[list[int]]:
+# The prompts of one request share their stop strings.
+@lru_cache(2)
+def stop_sequences(strings: tuple[str, ...], tokenizer: Tokenizer) -> list[list[int]]:
     """An early exit for the engine; the match that counts is on text. Ids that spell other text are left out."""
     encoded = ((text, tokenizer.encode_fragment(text)) for text in strings)
     return [ids for text, ids in encoded if ids and text in tokenizer.decode(ids)]
