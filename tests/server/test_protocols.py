@@ -223,9 +223,36 @@ def test_responses_refuses_by_name(direct, body, words):
     assert response.status_code == 400 and words in response.json()["error"]["message"]
 
 
+def test_anthropics_tool_runner_sends_the_whole_conversation(server, direct):
+    """By default it would keep a thread on the server, and send only what is new."""
+
+    @anthropic.beta_tool
+    def tide(port: str) -> str:
+        """The next low tide."""
+        say(server, "At noon.")
+        return "noon"
+
+    say(server, CALLS)
+    client = anthropic.Anthropic(base_url=direct.url, api_key=KEY, max_retries=0)
+    runner = client.beta.messages.tool_runner(
+        model="any", max_tokens=99, tools=[tide], messages=[user("When's the ebb?")]
+    )
+    assert runner.until_done().content[0].text == "At noon."
+    prompt = preprocessor(checkpoint("qwen3")).tokenizer.decode(server.seen()[0]["input_ids"][0])
+    assert "When's the ebb?" in prompt and "noon" in prompt
+
+
+def test_the_settings_that_agent_frameworks_send_by_default_are_accepted(server, direct):
+    say(server, "Low.")
+    defaults = {"text": {"verbosity": "low"}, "reasoning": {"effort": "none"}, "include": []}
+    assert direct.client.responses.create(model="gpt-5", input="Hi", **defaults).output_text == "Low."
+    assert direct.chat([user("Hi")], verbosity="low").choices[0].message.content == "Low."
+
+
 @pytest.mark.parametrize(
     ("body", "words"),
     [
+        ({"thread": {"type": "continue", "previous_message_id": "msg_1"}}, "thread is not supported"),
         ({"max_tokens": None}, "max_tokens is missing"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search_20250305"),
         ({"messages": [user([{"type": "document", "source": {"type": "base64"}}])]}, "a document as text"),

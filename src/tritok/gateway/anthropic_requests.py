@@ -7,6 +7,7 @@ from typing import Any
 from tritok.checks import refuse
 from tritok.errors import RequestError, show
 from tritok.gateway.body import ApiRequest, Body, read_boolean, read_object, read_objects, read_text, read_words
+from tritok.gateway.errors import ApiError
 from tritok.gateway.openai_requests import SHARED_OPTIONS, keys_for, set_guide
 from tritok.gateway.writer import Json
 
@@ -14,11 +15,13 @@ from tritok.gateway.writer import Json
 _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "mcp_servers": (([],), "This server hosts no tools. Run them in the client."),
     "container": ((), "This server runs no code."),
+    "compaction": ((), "Ask for a summary in a message."),
+    "resumption": (({"type": "disabled"},), "To go on, send the reply back as the last message."),
     "response_format": ((), "Use output_config.format."),
     "n": ((1,), "Send several requests."),
 }
 # They cannot change the reply.
-_LABELS = frozenset(("model", "metadata", "service_tier", "cache_control", "inference_geo"))
+_LABELS = frozenset(("model", "metadata", "service_tier", "cache_control", "inference_geo", "speed", "diagnostics"))
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
@@ -33,6 +36,8 @@ def read_count_tokens(source: bytes) -> ApiRequest:
 
 
 def _read(body: Body) -> ApiRequest:
+    if "thread" in body.left:
+        raise _no_threads()
     body.refuse_unsupported(_UNSUPPORTED)
     body.require("messages")
     body.set_json("messages", (body.take("system", _system) or []) + body.take("messages", _messages), "messages")
@@ -50,6 +55,14 @@ def _read(body: Body) -> ApiRequest:
     stream = body.take("stream", read_boolean)
     body.refuse_misspelt(_LABELS)
     return ApiRequest([body.fields], body.client_names, bool(stream), model=body.model)
+
+
+def _no_threads() -> ApiError:
+    """In a thread, a client sends only its new messages. With these details, the SDK's tool runner sends them all."""
+    message = "thread is not supported. This server keeps no state, so send the whole conversation in messages."
+    error = ApiError(400, message, "thread", "unsupported_parameter")
+    error.details = {"error_code": "thread_unsupported_request", "unsupported": ["thread"]}
+    return error
 
 
 def _system(key: str, value: Any) -> list[Json]:

@@ -34,11 +34,16 @@ class ApiError(Exception):
         """`cause` is for the metrics and the access log."""
         super().__init__(one_line(message))
         self.status, self.param, self.code = status, param, code
+        # What Anthropic's SDKs read to recover by themselves.
+        self.details: dict[str, Any] = {}
         self.cause = cause or _CAUSES.get(code) or _CAUSES.get(status, "invalid")
 
     def anthropic_body(self) -> dict[str, Any]:
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+        error: dict[str, Any] = {"type": kind, "message": str(self)}
+        if self.details:
+            error["details"] = self.details
+        return {"type": "error", "error": error}
 
     def body(self) -> dict[str, Any]:
         kind = "invalid_request_error"

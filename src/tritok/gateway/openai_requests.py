@@ -61,7 +61,9 @@ _NOT_SHARED = ("max_tokens", "num_return_sequences", "messages", "tools", "tool_
 SHARED_OPTIONS = [entry for entry in _GENERATION + _CONVERSATION if entry[1] not in _NOT_SHARED]
 # They label a request for OpenAI's billing and logs, and ask nothing of the reply.
 _LABELS = frozenset(("model", "user", "metadata", "service_tier", "safety_identifier", "store"))
-_LABELS |= {"prompt_cache_key", "prompt_cache_retention"}
+_LABELS |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+# A hint that only OpenAI's own models take. Agent frameworks send it by default.
+_LABELS |= {"verbosity"}
 # What cannot be honoured -> the values that ask for nothing, and what to do.
 _LEAVE_OUT = "Leave it out."
 _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
@@ -73,7 +75,7 @@ _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "suffix": (("",), "Put the model's own fill-in tokens in prompt."),
     "functions": (([],), "Use tools."),
     "function_call": ((), "Use tool_choice."),
-    "verbosity": (("medium",), "Ask for it in a message."),
+    "moderation": ((), "Moderate in a plugin of the server."),
     "enable_thinking": ((), "Put it in chat_template_kwargs."),
     "chat_template": ((), "Serve with --chat-template."),
     "modalities": ((["text"],), "Replies are text."),

@@ -19,6 +19,7 @@ _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "prompt": ((), "This server stores no prompts. Use instructions."),
     "background": ((False,), "Use stream."),
     "context_management": (([],), "Set truncation to auto."),
+    "moderation": ((), "Moderate in a plugin of the server."),
     "messages": ((), "Use input."),
     "n": ((1,), "Send several requests."),
     "response_format": ((), "Use text.format."),
@@ -28,7 +29,7 @@ _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
 _LABELS = frozenset(
     (
         *("model", "user", "metadata", "service_tier", "safety_identifier", "store", "stream_options"),
-        *("prompt_cache_key", "prompt_cache_retention", "max_tool_calls"),
+        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "max_tool_calls"),
     )
 )
 # A response repeats these, with these values where the request has none.
@@ -146,10 +147,8 @@ def _effort(key: str, value: Any) -> bytes | None:
 
 
 def _format(key: str, value: Any) -> Json | None:
-    """As the chat API's `response_format`."""
+    """As the chat API's `response_format`. `verbosity` is a hint that only OpenAI's own models take."""
     text = read_object(key, value)
-    if text.get("verbosity") not in (None, "medium"):
-        raise RequestError(f"{key}.verbosity is not supported. Ask for it in instructions.", "unsupported")
     if text.get("format") is None:
         return None
     given = read_object(f"{key}.format", text["format"])
