@@ -46,6 +46,18 @@ def test_a_whole_tool_loop(gateway, choice):
     assert "17" in answer.message.content and answer.finish_reason == "stop"
 
 
+def test_beside_a_response_format_it_calls_once_and_then_answers(gateway):
+    schema = {"type": "object", "properties": {"celsius": {"type": "integer"}}, "required": ["celsius"]}
+    asked = {
+        "tools": TOOLS[:1],
+        "response_format": {"type": "json_schema", "json_schema": {"name": "w", "schema": schema}},
+    }
+    message = gateway.chat(WEATHER, **asked, **SETTINGS).choices[0].message
+    result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "Rain, 7 degrees"}
+    answer = gateway.chat([*WEATHER, message, result], **asked, **SETTINGS).choices[0].message
+    assert json.loads(answer.content)["celsius"] == 7
+
+
 def test_a_named_call_has_arguments_and_not_the_tools_name(gateway):
     choice = {"type": "function", "function": {"name": "create_user"}}
     reply = gateway.chat([user("Make an account for Ada Lovelace.")], tools=TOOLS, tool_choice=choice, **SETTINGS)

@@ -15,7 +15,7 @@ from tritok.backends import TRANSFORMERS
 from tritok.checkpoint.files import Folder
 from tritok.checkpoint.modality import find_modality
 from tritok.engines.hf.adapters import Adapters
-from tritok.engines.hf.logits import Bias, Guide, Guides, Penalties
+from tritok.engines.hf.logits import Bias, Guides, Penalties
 from tritok.engines.hf.round_robin import RoundRobin
 from tritok.engines.hf.scores import Scores
 from tritok.engines.job import SAMPLING_OPTIONS, Array, Chunk, Job, Sink, adapter_of
@@ -216,7 +216,7 @@ class _Generation:
         if any(penalties):
             processors.append(Penalties(self._start, *penalties))
         if "guided_decoding_guide_type" in options:
-            processors.append(Guide(self._backend.guides.matcher(self._job), self._start))
+            processors.append(self._backend.guides.processor(self._job, self._start))
         return processors
 
     def __call__(self, ids: Any, _scores: Any, **_: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,11 @@ import numpy as np
 import torch
 
 from tritok.engines.hf.structural_tags import JSON_STYLE, as_lark
-from tritok.engines.job import Job
+from tritok.engines.job import Array, Job
 from tritok.errors import RequestError, one_line
+
+# A guide that allows more first tokens than this starts with free text.
+_MOST_OPENINGS = 512
 
 
 def _bad_guide(why: str) -> RequestError:
@@ -41,9 +45,11 @@ class Penalties:
 class Guide:
     """Masks the tokens that a grammar forbids next. It follows one sequence."""
 
-    def __init__(self, matcher: Any, start: int) -> None:
+    def __init__(self, matcher: Any, start: int, text_of: Callable[[int], str] | None) -> None:
+        """`text_of` gives a token's text, where the grammar may offer both calls and an answer."""
         self._matcher = matcher
-        self._seen = start
+        self._start = self._seen = start
+        self._text_of = text_of
 
     def __call__(self, ids: Any, scores: Any) -> Any:
         self._matcher.consume_tokens(ids[0, self._seen :].tolist())
@@ -52,10 +58,21 @@ class Guide:
         if self._matcher.is_error():
             raise _bad_guide(f"cannot be followed: {one_line(self._matcher.get_error(), 200)}")
         allowed = np.unpackbits(bits, count=scores.shape[1], bitorder="little").astype(bool)
+        if self._seen == self._start and not allowed[int(scores.argmax())]:
+            allowed = self._only_the_answer(allowed)
         scores = scores.masked_fill(~torch.from_numpy(allowed).to(scores.device), -torch.inf)
         if scores.max() == -torch.inf:
             raise _bad_guide("allows only tokens that min_tokens or bad_words forbid.")
         return scores
+
+    def _only_the_answer(self, allowed: Array) -> Array:
+        """A model that would open with words means to answer. Its second choice is often a call, again and again."""
+        tokens = np.flatnonzero(allowed).tolist()
+        if self._text_of is None or len(tokens) > _MOST_OPENINGS:
+            return allowed
+        opens_json = np.zeros_like(allowed)
+        opens_json[[token for token in tokens if self._text_of(token).startswith("{")]] = True
+        return opens_json if opens_json.any() else allowed
 
 
 class Guides:
@@ -81,6 +98,11 @@ class Guides:
             special = {text: token for text, token in added.items() if vocabulary.is_special_token(token)}
             self._vocabularies = {end_id: (vocabulary, special)}
         return self._vocabularies[end_id]
+
+    def processor(self, job: Job, start: int) -> Guide:
+        if job.options["guided_decoding_guide_type"] == "structural_tag":
+            return Guide(self.matcher(job), start, lambda token: self._tokenizer.decode([token]))
+        return Guide(self.matcher(job), start, None)
 
     def matcher(self, job: Job) -> Any:
         from llguidance import LLMatcher, grammar_from
