@@ -83,7 +83,7 @@ ROWS = (
     _row("Guides", "guided_decoding_guide_type guided_decoding_guide",
          (0, 19), (1, 0), (1, 0), (1, 0), ALWAYS),
     _row("Guides that wait for the end of reasoning", "structural_tags",
-         NEVER, (1, 2), (1, 2), (1, 2), NEVER),
+         NEVER, (1, 2), (1, 2), (1, 2), ALWAYS),
     _row("`lora_name`", "lora_name",
          OLDEST, (1, 0), (1, 0), (1, 0), ALWAYS),
     _row("`lora_task_id`, `lora_weights`, `lora_config`", "lora_task_id lora_weights lora_config",
