@@ -24,6 +24,9 @@ from tritok.settings import Settings
 
 Chat = TemplateChat | LayoutChat | PlainChat
 
+# A fast encoder takes milliseconds for this much plain text, so a refusal can give its exact length.
+_COUNTED_CHARS = 1 << 19
+
 
 @dataclass(frozen=True)
 class Encoded:
@@ -172,7 +175,9 @@ class Encoder:
         if request.text_input is None:
             ids = self._given_ids(request)
         else:
-            if not request.truncate and (estimate := self._capacity.overflow(request.text_input, self._tokenizer)):
+            is_quick = self._tokenizer.fast_encoder and len(request.text_input) < _COUNTED_CHARS
+            is_counted = request.truncate or is_quick
+            if not is_counted and (estimate := self._capacity.overflow(request.text_input, self._tokenizer)):
                 raise self._capacity.too_long("text_input", f"about {estimate}")
             ids = self._with_specials(self._tokenizer.encode(request.text_input), request)
         if request.truncate:

@@ -90,8 +90,8 @@ class Capacity:
             return 0
         count = 0
         for end in range(_SLICE, len(text), _SLICE):
-            count += len(tokenizer.encode(text[end - _SLICE : end])) - _TOKENS_A_CUT
-            if count > self.max_input * 1.1:
+            count += len(tokenizer.encode(text[end - _SLICE : end]))
+            if count - _TOKENS_A_CUT * (end // _SLICE) > self.max_input * 1.1:
                 return count * len(text) // end
         return 0
 
