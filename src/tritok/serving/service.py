@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from tritok import contract
+from tritok.checkpoint.tokenizer.fast import QUIET_SECONDS
 from tritok.errors import EngineError, TritokError
 from tritok.fields import Row
 from tritok.memory import trim_heap
@@ -35,8 +36,6 @@ log = logging.getLogger(__name__)
 
 # Beyond the time for fetching media. It ends only a call whose answer was lost, so a long queue must fit in it.
 PREPARE_SECONDS = 300.0
-# The fast encoder starts afresh only after so long without a request, since one that came meanwhile would wait.
-QUIET_SECONDS = 10.0
 
 
 class Service:

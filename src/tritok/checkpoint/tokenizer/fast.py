@@ -27,6 +27,10 @@ Ids = npt.NDArray[np.int32]
 # gigatoken caches every word that it has seen, and has no limit of its own.
 CACHE_BYTES = 48 * MIB
 _CHARS_BETWEEN_CHECKS = MIB // 2
+# A text of up to this length adds little, so it may use a full cache until that has grown by half again.
+_SHORT_CHARS = 2000
+# A server starts afresh only after so long without a request, since one that came meanwhile would wait.
+QUIET_SECONDS = 10.0
 
 _PROBES = (
     "Hello, world! It's 07:45 and they'LL've paid $1234567.89 (or 3.14159).",
@@ -80,7 +84,7 @@ class FastEncoder:
         self._encode = build()
         self._lock = threading.Lock()
         self._unchecked = self._resident = 0
-        self._is_full = False
+        self._is_full = self._is_overfull = False
         # A fresh start holds the interpreter for half a second. A server turns this off. The reference then
         # stands in while the cache is full, and the server calls `restart_if_full` when it has been idle for a while.
         self.restarts_by_itself = True
@@ -108,7 +112,7 @@ class FastEncoder:
     def __call__(self, text: str) -> Ids:
         if self.restarts_by_itself:
             self.restart_if_full()
-        if self._is_full or not _all_settled(text):
+        if self._is_overfull or (self._is_full and len(text) > _SHORT_CHARS) or not _all_settled(text):
             return self._reference(text)
         with self._lock:
             self._unchecked += len(text)
@@ -121,7 +125,8 @@ class FastEncoder:
             if self._is_full:
                 self._encode = self._build()
                 trim_heap()
-                self._resident, self._is_full = 0, False
+                self._resident = 0
+                self._is_full = self._is_overfull = False
 
     def _measure_cache(self) -> None:
         """The cache's size cannot be read, so the process's growth stands for it."""
@@ -129,3 +134,4 @@ class FastEncoder:
         resident = psutil.Process().memory_info().rss
         self._resident = min(self._resident or resident, resident)
         self._is_full = resident > self._resident + CACHE_BYTES
+        self._is_overfull = resident > self._resident + 1.5 * CACHE_BYTES

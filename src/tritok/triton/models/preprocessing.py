@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import threading
 import time
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 
 from tritok import contract
 from tritok.backends import MEDIA_ADVICE
+from tritok.checkpoint.tokenizer.fast import QUIET_SECONDS, FastEncoder
 from tritok.errors import RequestError
 from tritok.fields import Row
 from tritok.prompt import Prompt
@@ -41,10 +43,15 @@ class TritonPythonModel:
     def initialize(self, args: Mapping[str, str]) -> None:
         with common.loading(args) as model:
             self._preprocessor = model.load_processor().preprocessor
-            if self._preprocessor.tokenizer.fast_encoder:
-                # Once its cache is full, long texts go to the workers, which start with an empty one.
-                self._preprocessor.tokenizer.fast_encoder.restarts_by_itself = False
+            encoder = self._preprocessor.tokenizer.fast_encoder
+            if encoder:
+                # While its cache is full, long texts go to the workers, which start with an empty one.
+                encoder.restarts_by_itself = False
             self._lanes = Lanes(self._preprocessor)
+            self._busy_at = time.monotonic()
+            self._closing = threading.Event()
+            if encoder:
+                threading.Thread(target=self._restart_when_quiet, args=(encoder,), name="encoder", daemon=True).start()
             # The tickets of the latest requests whose clients have left. One may come before its request.
             self._dropped: deque[str] = deque(maxlen=_MOST_DROPPED)
             self._metrics = Metrics()
@@ -52,11 +59,18 @@ class TritonPythonModel:
             self._metrics.on_add = self._publisher.publish_if_quiet
 
     def execute(self, requests: list[Any]) -> list[Any]:
+        self._busy_at = time.monotonic()
         return [self._take(request) for request in requests]
 
     def finalize(self) -> None:
+        self._closing.set()
         self._lanes.close()
         self._publisher.close()
+
+    def _restart_when_quiet(self, encoder: FastEncoder) -> None:
+        while not self._closing.wait(QUIET_SECONDS / 2):
+            if time.monotonic() - self._busy_at >= QUIET_SECONDS:
+                encoder.restart_if_full()
 
     def _take(self, request: Any) -> Any:
         """The response, or None for a slow request: that is answered from a thread, and holds up no other."""
