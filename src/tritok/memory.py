@@ -3,9 +3,25 @@
 import contextlib
 import ctypes
 import gc
+import os
 
 # Python's own 700 would collect during every request.
 _OBJECTS_BETWEEN_COLLECTIONS = 10_000
+
+# glibc gives a freed block back only if it is above a threshold, and raises that threshold to the largest block that
+# has been freed. So after a few large requests, a server's heap would only grow. These variables fix the threshold.
+STEADY_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(1 << 18), "MALLOC_TRIM_THRESHOLD_": str(1 << 21)}
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+
+
+def keep_large_blocks() -> None:
+    """Undoes `STEADY_HEAP` for an engine, which takes and frees large blocks at every step."""
+    for name, value in STEADY_HEAP.items():
+        if os.environ.get(name) == value:
+            del os.environ[name]
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 32 << 20)
+        ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, 64 << 20)
 
 
 def trim_heap() -> None:

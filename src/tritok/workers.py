@@ -23,6 +23,7 @@ from tritok.memory import settle_after_loading, trim_heap
 _POLL_SECONDS = 0.05
 # A worker whose memory has grown by this much is not used again.
 _MOST_GROWTH_BYTES = 40 << 20
+_MOST_IDLE = 2
 # A worker ends itself this long after its time limit, in case the process that would end it has died.
 _SPARE_SECONDS = 5
 
@@ -75,7 +76,7 @@ class Workers:
         except BaseException:
             worker.end()
             raise
-        if has_grown:
+        if has_grown or len(self._idle) >= _MOST_IDLE:
             worker.end()
         else:
             self._idle.append(worker)
@@ -167,14 +168,18 @@ def _work_until_closed(connection: Connection, work: Callable[..., Any]) -> None
     process = psutil.Process()
     most_bytes = process.memory_info().rss + _MOST_GROWTH_BYTES
     while True:
-        arguments, seconds = connection.recv()
-        signal.setitimer(signal.ITIMER_REAL, seconds + _SPARE_SECONDS)
-        result = failure = None
-        try:
-            result = work(*arguments)
-        except Exception as error:
-            failure = _Failure(type(error), str(error), vars(error), traceback.format_exc())
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        outcome = _outcome_of(work, *connection.recv())
         if process.memory_info().rss > most_bytes:
             trim_heap()
-        connection.send((result, failure, process.memory_info().rss > most_bytes))
+        connection.send((*outcome, process.memory_info().rss > most_bytes))
+        del outcome
+
+
+def _outcome_of(work: Callable[..., Any], arguments: tuple[Any, ...], seconds: float) -> tuple[Any, _Failure | None]:
+    signal.setitimer(signal.ITIMER_REAL, seconds + _SPARE_SECONDS)
+    try:
+        return work(*arguments), None
+    except Exception as error:
+        return None, _Failure(type(error), str(error), vars(error), traceback.format_exc())
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)

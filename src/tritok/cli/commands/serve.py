@@ -27,6 +27,7 @@ from tritok.cli.options import (
     settings_of,
 )
 from tritok.errors import TritokError
+from tritok.memory import settle_after_loading
 from tritok.settings import DEFAULT_MODEL
 
 if TYPE_CHECKING:
@@ -84,6 +85,7 @@ def run(options: argparse.Namespace) -> None:
         server = Server(Path(scratch), endpoints, options.verbose, options.drain_seconds)
         repository = _repository(options, Path(scratch))
         command = server.command(repository, options.triton_arg, _guard(options, repository))
+        settle_after_loading()
         with server:
             log.info("Starting Triton and loading the models.")
             models, _ = read_models(repository)

@@ -14,6 +14,7 @@ from tritok import contract
 from tritok.engines.backends import start_backend
 from tritok.engines.job import Batching, Chunk, Job, Load, Measured, Runner, read_jobs
 from tritok.errors import SHUTTING_DOWN, EngineError, RequestError, one_line
+from tritok.memory import keep_large_blocks
 from tritok.parsing import parse_boolean
 from tritok.serving import tensors
 from tritok.serving.metrics import Series
@@ -33,6 +34,7 @@ _REFUSAL_PREFIX = "invalid request: "
 class TritonPythonModel:
     def initialize(self, args: Mapping[str, str]) -> None:
         with common.loading(args) as model:
+            keep_large_blocks()
             self._backend = start_backend(model.settings)
             self._decoupled = model.decoupled
             self._exclude_input = bool(parse_boolean(model.parameters.get("exclude_input_in_output", "")))

@@ -25,6 +25,7 @@ import psutil
 from tritok import access_log, contract
 from tritok.errors import LOG_PREFIX, SHUTTING_DOWN, TritokError
 from tritok.guard.diagnose import explain
+from tritok.memory import STEADY_HEAP
 from tritok.triton import quirks
 from tritok.triton.server import processes
 from tritok.triton.server.activity import Activity
@@ -176,7 +177,7 @@ class Server:
     def start(self, command: Sequence[str]) -> None:
         # The working directory comes first on the stub's import path, so it must be empty.
         (self._scratch / "cwd").mkdir()
-        environment = {"TOKENIZERS_PARALLELISM": "false", **os.environ, **self._binary.environment}
+        environment = {"TOKENIZERS_PARALLELISM": "false", **STEADY_HEAP, **os.environ, **self._binary.environment}
         environment[quirks.FAULT_VARIABLE] = str(self._scratch / "fault")
         if os.environ.get("PYTHONPATH"):
             entries = os.environ["PYTHONPATH"].split(os.pathsep)
@@ -199,7 +200,7 @@ class Server:
 
     def start_gateway(self, command: Sequence[str]) -> None:
         """It lives and dies with the server."""
-        self._spawn(command)
+        self._spawn(command, env=STEADY_HEAP | dict(os.environ))
 
     def _spawn(self, command: Sequence[str], stack_bytes: int = 0, **options: Any) -> None:
         child = [sys.executable, "-I", "-S", str(_CHILD), str(stack_bytes), *command]
