@@ -127,6 +127,25 @@ async def test_responses_that_look_alike_keep_their_own_tokens(byte_model):
         assert rig.text + closing.delta.text == "\1lo\1w tide"
 
 
+async def test_a_worn_feed_serves_its_streams_and_takes_no_new_one(byte_model, monkeypatch):
+    monkeypatch.setattr("tritok.serving.feed.MOST_RESPONSES", 1)
+    async with rig_for(byte_model) as rig:
+        rig.has_feed = True
+        trips = [rig.start(HI)]
+        await until(lambda: rig.requests)
+        worn = rig.feed
+        worn.send(step("\0l"))
+        await until(lambda: rig.text == "l")
+        trips.append(rig.start(HI))
+        await until(lambda: len(rig.requests) == 2)
+        assert rig.feed is not worn
+        worn.send(step("\0o"))
+        await until(lambda: rig.text == "lo")
+        for trip in trips:
+            trip.cancel()
+        await asyncio.wait(trips)
+
+
 async def test_tokens_come_early_by_the_feed_and_none_is_lost_when_it_fails(byte_model):
     async with rig_for(byte_model) as rig:
         rig.has_feed = True

@@ -22,6 +22,9 @@ from tritok.errors import TritokError
 from tritok.serving.client import TritonClient
 from tritok.serving.messages import raw_outputs
 
+# Triton keeps every response of a request until that ends. So after this many, new requests go to a new feed.
+MOST_RESPONSES = 1000
+
 
 class Preview:
     """One request's ids. Each comes twice, in the feed and in the request's own responses, and is given out once."""
@@ -61,12 +64,17 @@ class Feed:
         self._client = client
         self._make_request = make_request
         self._is_offered = True
+        self._responses = 0
         # Empty while it is not open.
         self._name = ""
         self._answered = asyncio.Event()
         self._reading: asyncio.Task[None] | None = None
         self._previews: dict[int, Preview] = {}
         self._numbers = itertools.count()
+
+    @property
+    def is_worn(self) -> bool:
+        return self._responses >= MOST_RESPONSES
 
     async def join(self) -> Preview | None:
         """None where there is no feed."""
@@ -110,6 +118,7 @@ class Feed:
             answered.set()
 
     def _hand_out(self, data: bytes) -> None:
+        self._responses += 1
         pairs = memoryview(data).cast("i")
         for number, token in zip(pairs[::2], pairs[1::2], strict=True):
             if preview := self._previews.get(number):

@@ -72,7 +72,8 @@ class Slot:
             self._engine = await self.client.describe(self.names.engine)
         engine = self._engine
         takes_stop = await self._takes_stop(engine)
-        if self._feed is None and takes_stop and engine.backend != TENSORRTLLM.name:
+        has_feed = self._feed is not None and not self._feed.is_worn
+        if not has_feed and takes_stop and engine.backend != TENSORRTLLM.name:
             self._feed = Feed(self.client, partial(_stop_request, self.names.engine, engine))
         return Generation(self, engine, takes_stop, self._feed, prompt, passed)
 
