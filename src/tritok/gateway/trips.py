@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
-from tritok.fields import Row
+from tritok.fields import PROMPT_FIELDS, Row
 from tritok.gateway.ways import Way
 from tritok.preprocessing.size import size_of
 from tritok.serving.bell import Bell
@@ -16,7 +16,7 @@ from tritok.serving.events import Event
 # headers wait this long for its first token. An engine judges a guide only once it has compiled that.
 _REFUSAL_SECONDS, _GUIDE_REFUSAL_SECONDS = 0.25, 10.0
 # Each trip has its own copy of the fields that all share. So where those are large, only a few run at once.
-_MOST_BYTES_AT_ONCE = 2 << 20
+_MOST_BYTES_AT_ONCE = 1 << 19
 # A trip that is cancelled may take a while to end, and asyncio keeps only weak references.
 _running: set[asyncio.Task[None]] = set()
 
@@ -30,7 +30,8 @@ async def generate(rows: Sequence[Row], way: Way) -> AsyncGenerator[list[Event],
     ended: list[asyncio.Task[None]] = []
     unaccepted, silent = set(range(len(rows))), set(range(len(rows)))
     changed = Bell()
-    turns = asyncio.Semaphore(1 + _MOST_BYTES_AT_ONCE // (1 + size_of(rows[:1])))
+    shared = {name: value for name, value in rows[0].items() if name not in PROMPT_FIELDS}
+    turns = asyncio.Semaphore(1 + _MOST_BYTES_AT_ONCE // (1 + size_of([shared])))
 
     async def follow(number: int) -> None:
         def emit(event: Event) -> None:
