@@ -7,12 +7,11 @@ Triton's histograms cannot take a sum of observations. So each is kept as the co
 from __future__ import annotations
 
 import asyncio
+import bisect
 import contextlib
-import math
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
 from typing import NamedTuple
 
 from tritok.errors import RequestError
@@ -40,6 +39,7 @@ SHARED_GAUGES = ("slow_requests",)
 # How often a host passes on what has been counted.
 FLUSH_SECONDS = 0.1
 _BOUNDS = (0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 10)
+_BUCKET_LABELS = (*map(str, _BOUNDS), "+Inf")
 
 
 class Series(NamedTuple):
@@ -56,6 +56,8 @@ class Metrics:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._amounts: dict[Series, float] = defaultdict(float)
+        # For each histogram, how many observations had each bucket as the lowest that holds them.
+        self._observed: dict[str, Counter[int]] = defaultdict(Counter)
         # Called after each addition, on the thread that made it.
         self.on_add: Callable[[], None] | None = None
 
@@ -106,7 +108,19 @@ class Metrics:
             self.on_add()
 
     def take(self) -> dict[Series, float]:
-        """What has been added since the last call."""
+        """What has been added since it was last taken."""
+        with self._lock:
+            observed, self._observed = self._observed, defaultdict(Counter)
+        amounts = defaultdict(float, self.take_without_buckets())
+        for name, counts in observed.items():
+            total = 0
+            for index, label in enumerate(_BUCKET_LABELS):
+                total += counts[index]
+                amounts[Series(name, "_bucket", "le", label)] += total
+        return amounts
+
+    def take_without_buckets(self) -> dict[Series, float]:
+        """One observation may change a dozen buckets. They stay for `take`."""
         with self._lock:
             amounts, self._amounts = self._amounts, defaultdict(float)
         return amounts
@@ -115,11 +129,6 @@ class Metrics:
         self.add({Series("finished_total", label="reason", label_value=reason): 1})
 
     def _observe(self, name: str, seconds: float) -> None:
-        amounts = {bucket: float(seconds <= bound) for bucket, bound in _buckets_of(name).items()}
-        self.add(amounts | {Series(name, "_sum"): seconds, Series(name, "_count"): 1})
-
-
-@cache
-def _buckets_of(name: str) -> dict[Series, float]:
-    buckets = {Series(name, "_bucket", "le", str(bound)): bound for bound in _BOUNDS}
-    return buckets | {Series(name, "_bucket", "le", "+Inf"): math.inf}
+        with self._lock:
+            self._observed[name][bisect.bisect_left(_BOUNDS, seconds)] += 1
+        self.add({Series(name, "_sum"): seconds, Series(name, "_count"): 1})

@@ -24,7 +24,7 @@ from tritok.serving.slot import Slot
 from tritok.serving.tensors import Array
 from tritok.triton.models import common
 from tritok.triton.models.clients import Client, Clients
-from tritok.triton.models.metrics import Publisher
+from tritok.triton.models.metrics import start_publishing
 from tritok.triton.models.own_server import OwnServer
 from tritok.triton.models.responses import Responder
 from tritok.triton.quirks import FAULT_VARIABLE
@@ -55,8 +55,7 @@ class TritonPythonModel:
             self._clients = Clients()
             # `serve` sets this variable. A Triton that is started by hand logs no request unless it is set too.
             self._access_log = access_log.AccessLog(os.environ.get(access_log.VARIABLE) or "off", access_log.MARK)
-            self._publisher = Publisher(model.name, self._service.metrics.take)
-            self._service.metrics.on_add = self._publisher.publish_if_quiet
+            self._publisher = start_publishing(model.name, self._service.metrics)
             self._loop = _new_loop()
             self._chores = self._loop.create_task(repeat(FLUSH_SECONDS, self._do_chores))
             self._thread = threading.Thread(target=self._loop.run_forever, name="ensemble", daemon=True)

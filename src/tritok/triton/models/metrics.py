@@ -6,11 +6,12 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from tritok.serving.metrics import DESCRIPTIONS, FLUSH_SECONDS, GAUGES, SHARED_GAUGES, Series
+from tritok.serving.metrics import DESCRIPTIONS, FLUSH_SECONDS, GAUGES, SHARED_GAUGES, Metrics, Series
 
 log = logging.getLogger(__name__)
 
@@ -18,11 +19,19 @@ log = logging.getLogger(__name__)
 _QUIET_SECONDS = 1
 _ADDITIONS_AT_ONCE = 100
 
+TakeChanges = Callable[[], Mapping[Series, float]]
+
+
+def start_publishing(model: str, metrics: Metrics) -> Publisher:
+    publisher = Publisher(model, metrics.take)
+    metrics.on_add = partial(publisher.publish_if_quiet, metrics.take_without_buckets)
+    return publisher
+
 
 class Publisher:
     """Each update is a round trip to Triton. So a busy server's go out on a timer, and a quiet one's at once."""
 
-    def __init__(self, model: str, take_changes: Callable[[], Mapping[Series, float]]) -> None:
+    def __init__(self, model: str, take_changes: TakeChanges) -> None:
         """`take_changes` gives what each counter has gained since it was last called, and each gauge's new value."""
         self._model = model
         self._take_changes = take_changes
@@ -46,9 +55,9 @@ class Publisher:
 
     def _run(self) -> None:
         while not self._closing.wait(FLUSH_SECONDS):
-            self._publish()
+            self._publish(self._take_changes)
 
-    def publish_if_quiet(self) -> None:
+    def publish_if_quiet(self, take_changes: TakeChanges) -> None:
         """Call it after each addition."""
         now = time.monotonic()
         if now - self._last_addition > _QUIET_SECONDS:
@@ -56,12 +65,12 @@ class Publisher:
         self._last_addition = now
         if self._left_at_once > 0 and not self._closing.is_set():
             self._left_at_once -= 1
-            self._publish()
+            self._publish(take_changes)
 
-    def _publish(self) -> None:
+    def _publish(self, take_changes: TakeChanges) -> None:
         with self._publishing:
             try:
-                for series, amount in self._take_changes().items():
+                for series, amount in take_changes().items():
                     counter = self._counter(series)
                     if series.name in GAUGES:
                         counter.set(amount)

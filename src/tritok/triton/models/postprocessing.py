@@ -15,7 +15,7 @@ from tritok.serving import tensors
 from tritok.serving.metrics import Metrics
 from tritok.serving.tensors import Array
 from tritok.triton.models import common
-from tritok.triton.models.metrics import Publisher
+from tritok.triton.models.metrics import start_publishing
 from tritok.triton.models.responses import make_error_response, make_last_response
 
 log = logging.getLogger(__name__)
@@ -26,8 +26,7 @@ class TritonPythonModel:
         with common.loading(args) as model:
             self._load(model)
             self._metrics = Metrics()
-            self._publisher = Publisher(model.name, self._metrics.take)
-            self._metrics.on_add = self._publisher.publish_if_quiet
+            self._publisher = start_publishing(model.name, self._metrics)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         responses = []

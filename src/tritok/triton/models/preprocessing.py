@@ -21,7 +21,7 @@ from tritok.serving.lanes import Lane, Lanes
 from tritok.serving.metrics import GATEWAY_CAUSES, Metrics
 from tritok.serving.tensors import Array
 from tritok.triton.models import common
-from tritok.triton.models.metrics import Publisher
+from tritok.triton.models.metrics import start_publishing
 from tritok.triton.models.responses import Responder, make_error_response, make_last_response
 from tritok.triton.prepared_outputs import is_for_serving, prepared_outputs
 
@@ -55,8 +55,7 @@ class TritonPythonModel:
             # The tickets of the latest requests whose clients have left. One may come before its request.
             self._dropped: deque[str] = deque(maxlen=_MOST_DROPPED)
             self._metrics = Metrics()
-            self._publisher = Publisher(model.name, self._metrics.take)
-            self._metrics.on_add = self._publisher.publish_if_quiet
+            self._publisher = start_publishing(model.name, self._metrics)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         self._busy_at = time.monotonic()
