@@ -89,14 +89,14 @@ class Encoder:
 
     def decoder_ids(self, request: Request) -> list[int]:
         """A decoder's prompt starts with its start token, and must not end as a whole text does."""
+        if not request.decoder_text_input and not self._capacity.encoder_decoder:
+            return []
         ids = self._tokenizer.encode(request.decoder_text_input or "")
         if len(ids) > self._capacity.max_input:
             raise self._capacity.too_long("decoder_text_input", len(ids))
         if self._capacity.encoder_decoder:
             return [self._decoder_start, *ids.tolist()]
-        if request.decoder_text_input:
-            return list(self._with_specials(ids, request).tolist())
-        return []
+        return list(self._with_specials(ids, request).tolist())
 
     def text_of(self, ids: Ids, skip_special_tokens: bool) -> str:
         text = self._tokenizer.decode(ids.tolist(), skip_special_tokens)

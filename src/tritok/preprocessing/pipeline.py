@@ -81,7 +81,7 @@ class Preprocessor:
             # The engine's input is padded to the largest row.
             check_array_size(len(requests) * len(encoded.media))
             prompt = self._plan(request, conversation, encoded, plan.guide)
-            prompt.reply = self.replies.with_format(prompt.reply, request, conversation, end, plan)
+            self.replies.add_format(prompt.reply, request, conversation, end, plan)
             self.engine.apply(request, prompt)
             prompts.append(prompt)
         return prompts
@@ -117,7 +117,8 @@ class Preprocessor:
         if self._replays_prompt:
             opening_id = int(encoded.ids[0])
         stops = plan_stops(request, self.checkpoint, self.capacity.vocab_size, reply.skip_special_tokens, opening_id)
-        reply = replace(reply, stop_ids=stops.ids, stop_strings=stops.strings)
+        reply.stop_ids = stops.ids
+        reply.stop_strings = stops.strings
 
         options = self._sampling.engine_options(request) | guide.engine_options()
         options.update(request_output_len=reply.max_tokens, end_id=stops.end_id, pad_id=stops.pad_id)

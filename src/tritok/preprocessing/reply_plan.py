@@ -41,10 +41,11 @@ class ReplyPlanner:
             tail = self._tokenizer.decode(ids[-_PROMPT_TAIL:].tolist())
         return find_prompt_end(self.found, conversation, tail)
 
-    def with_format(
+    def add_format(
         self, reply: ReplyPlan, request: Request, conversation: Conversation | None, end: PromptEnd, plan: GuidePlan
-    ) -> ReplyPlan:
-        reply = replace(reply, reasoning_start=end.reasoning_start, opening=plan.opening)
+    ) -> None:
+        reply.reasoning_start = end.reasoning_start
+        reply.opening = plan.opening
         if plan.holds_reply:
             reply.format = self._guided_format(plan)
             if not plan.waits:
@@ -57,8 +58,7 @@ class ReplyPlanner:
         else:
             reply.format = self._without_tools
         if conversation and conversation.tools:
-            return self._with_tool_facts(reply, request, conversation, plan)
-        return reply
+            self._add_tool_facts(reply, request, conversation, plan)
 
     def _guided_format(self, plan: GuidePlan) -> str:
         """Only the markup that the guide allows, since a guided answer may quote any other."""
@@ -74,9 +74,7 @@ class ReplyPlanner:
                 guided = replace(guided, answer_close=written.answer_close)
         return self._as_json(guided)
 
-    def _with_tool_facts(
-        self, reply: ReplyPlan, request: Request, conversation: Conversation, plan: GuidePlan
-    ) -> ReplyPlan:
+    def _add_tool_facts(self, reply: ReplyPlan, request: Request, conversation: Conversation, plan: GuidePlan) -> None:
         functions = [tool["function"] for tool in conversation.tools]
         reply.tool_names = [function["name"] for function in functions]
         reply.parallel_tool_calls = request.parallel_tool_calls
@@ -90,7 +88,6 @@ class ReplyPlanner:
         if self.found.name_in_id:
             reply.call_id = ID_WITH_NAME
             reply.first_call = sum(len(message.get("tool_calls", ())) for message in conversation.messages)
-        return reply
 
     def _as_json(self, written: ReplyFormat) -> str:
         return written.with_tokens(self._tokenizer.control).as_json()

@@ -9,7 +9,7 @@ from typing import Any
 
 from tritok.checkpoint.model import Checkpoint
 from tritok.errors import RequestError
-from tritok.fields import FIELDS, OPTIONS, Role
+from tritok.fields import FIELDS, Role
 from tritok.preprocessing.engine_rules import EngineRules
 from tritok.preprocessing.request import Request
 
@@ -63,5 +63,4 @@ class Sampling:
 
 def _in_effect(values: Mapping[str, Any], role: Role) -> dict[str, Any]:
     """The options of one role that ask for something."""
-    given = [row for row in OPTIONS if row.role is role and row.name in values]
-    return {row.name: values[row.name] for row in given if values[row.name] != row.off}
+    return {name: value for name, value in values.items() if FIELDS[name].role is role and value != FIELDS[name].off}
