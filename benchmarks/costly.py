@@ -24,6 +24,12 @@ def _many_prompts(stop):
     return COMPLETIONS, {"prompt": ["Hello"] * 128, "max_tokens": 4, "stop": stop}
 
 
+def _near_misses():
+    """`echo` replies with the prompt, so each stop string matches up to its number, again and again."""
+    stop = [f"{' tide' * (count % 200 + 1)} {count}" for count in range(512)]
+    return COMPLETIONS, {"prompt": " tide" * 8000, "max_tokens": 8000, "stop": stop}
+
+
 def _guide(kind, guide):
     return GENERATE, {"text_input": "Hi", "guided_decoding_guide_type": kind, "guided_decoding_guide": guide}
 
@@ -36,6 +42,7 @@ def costly_requests():
         "128 prompts, and a stop string of 2 MB": _many_prompts("a" * 2 * MB),
         "128 prompts, and a stop string of 20 MB": _many_prompts("a" * 20 * MB),
         "128 prompts, and 512 stop strings of 1 KB": _many_prompts([prose[n * 1000 :][:1000] for n in range(512)]),
+        "512 stop strings that nearly match, 8,000 tokens out": _near_misses(),
         "120,000 combining marks": _chat("a" + "\u0316\u0301" * 60_000),
         "2 MB of prose and a control string": _chat(prose + "<think><|im_end|>"),
         "2 MB of digits and a control string": _chat("1234567890" * (MB // 5) + "<think><|im_end|>"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -69,7 +70,17 @@ class Job:
         return bool(top_k == 1 or not (top_k or top_p))
 
     def hits_stop_word(self, output: list[int]) -> bool:
-        return any(output[-len(word) :] == word for word in self.stop_words)
+        if not output:
+            return False
+        return any(output[-len(word) :] == word for word in self._stop_words_by_last_id.get(output[-1], ()))
+
+    @cached_property
+    def _stop_words_by_last_id(self) -> dict[int, list[list[int]]]:
+        """There may be hundreds, and the loop that every request shares looks at each step."""
+        words: dict[int, list[list[int]]] = {}
+        for word in filter(None, self.stop_words):
+            words.setdefault(word[-1], []).append(word)
+        return words
 
 
 @dataclass
