@@ -1,18 +1,29 @@
+import gc
 import os
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support import loaded_once
 from tests.support.data import SMOLLM, from_hub, from_wheel, make_byte_model, make_folder
 from tests.support.server import Served
 
 # Tests run side by side, and torch's threads spin while they wait for a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# With torch and many vocabularies loaded, each full collection is slow.
+gc.set_threshold(100_000)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def vocabularies_load_once():
+    with pytest.MonkeyPatch.context() as patch:
+        loaded_once.install(patch)
+        yield
 
 
 @pytest.fixture(scope="session")

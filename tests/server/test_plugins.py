@@ -1,5 +1,7 @@
 """Plugins and request defaults in a repository, in both forms of `ensemble` and in NVIDIA's."""
 
+import contextlib
+import io
 import json
 import os
 import shutil
@@ -11,6 +13,7 @@ from tests.support import nvidia
 from tests.support.data import ROOT, make_folder, user
 from tests.support.gateway import Gateway
 from tests.support.server import Served, free_ports, tritok, wait_for
+from tritok.cli import main
 
 PLUGIN = """
 import pathlib, time, tritok
@@ -134,9 +137,9 @@ class TestEdits:
         return tritok("init", model, "-o", folder, "--backend", "echo", *options)
 
     def warnings(self, repository):
-        done = tritok("check", "--model-repository", repository, "--json")
-        assert done.returncode == 0
-        return {finding["code"]: finding["fix"] for finding in json.loads(done.stdout)["findings"]}
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            assert main(["check", "--model-repository", str(repository), "--json"]) == 0
+        return {finding["code"]: finding["fix"] for finding in json.loads(output.getvalue())["findings"]}
 
     @pytest.mark.parametrize(
         ("file", "addition", "ignored"),
@@ -150,7 +153,7 @@ class TestEdits:
     )
     def test_check_warns_of_an_edit_that_ensemble_would_ignore(self, tmp_path, byte_model, file, addition, ignored):
         for form, options in (("default", ()), ("true", ("--no-streaming",))):
-            self.init(byte_model, tmp_path / form, *options)
+            assert main(["init", str(byte_model), "-o", str(tmp_path / form), "--backend", "echo", *options]) == 0
             with (tmp_path / form / "postprocessing" / file).open("a") as edited:
                 edited.write(addition)
             shutil.copy(tmp_path / form / "postprocessing/1/model.py", tmp_path / form / "postprocessing/1/mine.py")

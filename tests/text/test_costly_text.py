@@ -20,15 +20,10 @@ def test_nfc_is_unicodes(parts):
     assert to_nfc(text) == unicodedata.normalize("NFC", text)
 
 
-@pytest.fixture(scope="module")
-def roomy():
-    return Processor.from_pretrained(checkpoint("qwen3"), max_sequence_tokens=400_000)
-
-
 @pytest.mark.parametrize("unit", [" tide", "7", "a", " ", "潮", "<|im_end|>", "e\u0301", "=" * 9 + "\n"])
-def test_a_long_prompt_is_refused_only_if_it_does_not_fit(roomy, unit):
+def test_a_long_prompt_is_refused_only_if_it_does_not_fit(unit):
     folder, messages = checkpoint("qwen3"), [user(unit * (150_000 // len(unit)) + "<|im_end|>")]
-    ids = roomy.prepare(messages=messages).input_ids
+    ids = Processor.from_pretrained(folder, max_sequence_tokens=400_000).prepare(messages=messages).input_ids
     just_fits = Processor.from_pretrained(folder, max_sequence_tokens=400_000, max_input_tokens=ids.size)
     assert just_fits.prepare(messages=messages).input_ids.tolist() == ids.tolist()
     with pytest.raises(RequestError, match="too long"):
