@@ -12,11 +12,11 @@ from tests.support import nvidia
 from tests.support.data import ROOT, checkpoint, ids_of, make_folder, shared
 from tests.support.nvidia import make_engine, write_model
 from tests.support.stock import write_stage
-from tritok.checkpoint.files import Folder
-from tritok.checkpoint.tokenizer.load import load_tokenizer
+from tritok.checkpoint.model import Checkpoint
 from tritok.cli import main
 from tritok.guard import pbtxt
 from tritok.guard.vocabulary import read_vocabulary
+from tritok.settings import Settings
 
 IMAGE = "nvcr.io/nvidia/tritonserver:{}-trtllm-python-py3"
 BARE = (sys.executable, "-I", "-S", ROOT / "scripts/check_versions.py")
@@ -210,7 +210,8 @@ def test_an_unreadable_tokenizer(check, tmp_path):
 
 @pytest.mark.parametrize("name", ["chatglm3-6b", "glm-4-9b-chat", "llama-3-instruct", "qwen-7b", "qwen2-vl", "qwen3"])
 def test_the_bare_count_equals_the_tokenizers(name):
-    assert max(read_vocabulary(checkpoint(name))) + 1 == load_tokenizer(Folder(checkpoint(name))).size
+    tokenizer = Checkpoint.load(Settings(model=str(checkpoint(name)))).tokenizer
+    assert max(read_vocabulary(checkpoint(name))) + 1 == tokenizer.size
 
 
 @pytest.mark.parametrize(("name", "file"), [("glm-4-9b-chat", "tokenizer.model"), ("qwen-7b", "qwen.tiktoken")])

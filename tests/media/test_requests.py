@@ -13,8 +13,8 @@ from PIL import Image
 from tests.media.samples import asking, audio, audio_file, image, image_file, image_url, noise, text, tone
 from tests.media.site import Site
 from tests.support.data import assistant, checkpoint, edited, ids_of, make_folder, prepare, preprocessor, system, user
-from tests.support.server import tritok
 from tritok import RequestError, TritokError, media_tensor
+from tritok.cli import main
 from tritok.engines.media import llm_inputs
 from tritok.preprocessing.media import files
 from tritok.preprocessing.media.arrays import normalise
@@ -148,9 +148,11 @@ def test_llmapi_gets_the_files_and_one_placeholder_each(vl):
         llm_inputs(np.frombuffer(media_tensor.pack({"0": np.zeros(3)}, kind="image", options={}), np.uint8))
 
 
-def test_encode_shows_the_arrays(vl):
+def test_encode_shows_the_arrays(vl, tmp_path, capsys):
     body = {"messages": asking(noise(224, 224), "Hi")}
-    shown = json.loads(tritok("encode", vl, "--request", "-", "--json", input=json.dumps(body)).stdout)
+    (tmp_path / "request.json").write_text(json.dumps(body))
+    assert main(["encode", str(vl), "--request", str(tmp_path / "request.json"), "--json"]) == 0
+    shown = json.loads(capsys.readouterr().out)
     assert shown["input_ids"] == [ids_of(vl, **body)]
     assert shown["media"][0]["pixel_values"] == {"dtype": "float32", "shape": [256, 1176]}
 
