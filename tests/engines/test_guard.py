@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from tests.support import nvidia
+from tests.support.checked import Checked, run_check
 from tests.support.data import ROOT, checkpoint, ids_of, make_folder, shared
 from tests.support.nvidia import make_engine, write_model
 from tests.support.stock import write_stage
@@ -22,35 +23,18 @@ IMAGE = "nvcr.io/nvidia/tritonserver:{}-trtllm-python-py3"
 BARE = (sys.executable, "-I", "-S", ROOT / "scripts/check_versions.py")
 
 
-class Report:
-    def __init__(self, data):
-        self.data = data
-        self.errors, self.warnings = (
-            [finding["code"] for finding in data["findings"] if finding["level"] == level]
-            for level in ("error", "warning")
-        )
-        assert all(finding["found"] and finding["needed"] and finding["fix"] for finding in data["findings"])
-
-    def says(self, *words):
-        return all(str(word) in json.dumps(self.data["findings"]) for word in words)
-
-
 @pytest.fixture
 def check(capsys):
     def run(*arguments, runtime="1.2.1", gpus=8):
-        capsys.readouterr()
         options = [*(["--runtime-version", runtime] if runtime else []), "--gpus", gpus]
-        status = main(["check", "--json", *map(str, (*arguments, *options))])
-        report = Report(json.loads(capsys.readouterr().out))
-        assert status == bool(report.errors) == (not report.data["ok"])
-        return report
+        return run_check(capsys, *arguments, *options)
 
     return run
 
 
 def script(*arguments, **options):
     done = subprocess.run([sys.executable, "-S", BARE[-1], "--json", *arguments], capture_output=True, **options)
-    return Report(json.loads(done.stdout))
+    return Checked(json.loads(done.stdout))
 
 
 def real_engine(tmp_path, name, files=("rank0.engine",)):

@@ -1,7 +1,5 @@
 """Plugins and request defaults in a repository, in both forms of `ensemble` and in NVIDIA's."""
 
-import contextlib
-import io
 import json
 import os
 import shutil
@@ -10,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support import nvidia
+from tests.support.checked import run_check
 from tests.support.data import ROOT, make_folder, user
 from tests.support.gateway import Gateway
 from tests.support.server import Served, free_ports, tritok, wait_for
@@ -136,10 +135,14 @@ class TestEdits:
     def init(self, model, folder, *options):
         return tritok("init", model, "-o", folder, "--backend", "echo", *options)
 
-    def warnings(self, repository):
-        with contextlib.redirect_stdout(io.StringIO()) as output:
-            assert main(["check", "--model-repository", str(repository), "--json"]) == 0
-        return {finding["code"]: finding["fix"] for finding in json.loads(output.getvalue())["findings"]}
+    @pytest.fixture
+    def warnings(self, capsys):
+        def of(repository):
+            checked = run_check(capsys, "--model-repository", repository)
+            assert not checked.errors
+            return {finding["code"]: finding["fix"] for finding in checked.findings}
+
+        return of
 
     @pytest.mark.parametrize(
         ("file", "addition", "ignored"),
@@ -151,14 +154,16 @@ class TestEdits:
             ("config.pbtxt", "# Nor here.", False),
         ],
     )
-    def test_check_warns_of_an_edit_that_ensemble_would_ignore(self, tmp_path, byte_model, file, addition, ignored):
+    def test_check_warns_of_an_edit_that_ensemble_would_ignore(
+        self, warnings, tmp_path, byte_model, file, addition, ignored
+    ):
         for form, options in (("default", ()), ("true", ("--no-streaming",))):
             assert main(["init", str(byte_model), "-o", str(tmp_path / form), "--backend", "echo", *options]) == 0
             with (tmp_path / form / "postprocessing" / file).open("a") as edited:
                 edited.write(addition)
             shutil.copy(tmp_path / form / "postprocessing/1/model.py", tmp_path / form / "postprocessing/1/mine.py")
-        assert ("--plugin" in self.warnings(tmp_path / "default").get("postprocessing-ignored", "")) == ignored
-        assert not self.warnings(tmp_path / "true")
+        assert ("--plugin" in warnings(tmp_path / "default").get("postprocessing-ignored", "")) == ignored
+        assert not warnings(tmp_path / "true")
 
     def test_serve_warns_too(self, tmp_path, byte_model):
         self.init(byte_model, tmp_path)
@@ -167,12 +172,12 @@ class TestEdits:
         with Served("--model-repository", tmp_path) as served:
             assert "has been edited" in served.log and "--plugin" in served.log
 
-    def test_a_plugin_that_only_one_model_names_gets_a_warning(self, tmp_path, byte_model):
+    def test_a_plugin_that_only_one_model_names_gets_a_warning(self, warnings, tmp_path, byte_model):
         self.init(byte_model, tmp_path)
         listed = json.dumps(json.dumps([str(ROOT / "examples/redact.py")]))
         with (tmp_path / "preprocessing/config.pbtxt").open("a") as edited:
             edited.write(f'parameters {{ key: "plugin" value {{ string_value: {listed} }} }}')
-        assert list(self.warnings(tmp_path)) == ["plugins-differ"]
+        assert list(warnings(tmp_path)) == ["plugins-differ"]
 
     def test_force_names_the_edited_files_and_no_others(self, tmp_path, byte_model):
         self.init(byte_model, tmp_path)
