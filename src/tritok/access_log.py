@@ -34,6 +34,7 @@ class Entry:
     output_tokens: int = 0
     arrived: float = field(default_factory=time.monotonic)
     first_token_at: float | None = None
+    ended: float = 0.0
 
     def note_token(self) -> None:
         if self.first_token_at is None:
@@ -43,8 +44,9 @@ class Entry:
         first_token_ms = None
         if self.first_token_at is not None:
             first_token_ms = round(1000 * (self.first_token_at - self.arrived), 1)
+        time_of_day = time.time() - (time.monotonic() - self.ended)
         values = {
-            "time": datetime.now(timezone.utc).isoformat(timespec="milliseconds"),
+            "time": datetime.fromtimestamp(time_of_day, timezone.utc).isoformat(timespec="milliseconds"),
             "id": self.id,
             "route": self.route,
             "model": self.model,
@@ -53,7 +55,7 @@ class Entry:
             "input_tokens": self.input_tokens,
             "output_tokens": self.output_tokens,
             "first_token_ms": first_token_ms,
-            "total_ms": round(1000 * (time.monotonic() - self.arrived), 1),
+            "total_ms": round(1000 * (self.ended - self.arrived), 1),
         }
         if form == "json":
             return json.dumps(values)
@@ -65,26 +67,28 @@ class AccessLog:
 
     def __init__(self, form: str, prefix: str = "") -> None:
         self._form, self._prefix = form, prefix
-        self._lines: queue.Queue[str | None] = queue.Queue(_MOST_WAITING_LINES)
+        self._lines: queue.SimpleQueue[Entry | str | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="access-log", daemon=True)
         self._thread.start()
         atexit.register(self.close)
 
     def add(self, entry: Entry) -> None:
         if self._form != "off":
-            self.add_line(entry.line(self._form))
+            entry.ended = time.monotonic()
+            self.add_line(entry)
 
-    def add_line(self, line: str) -> None:
-        with contextlib.suppress(queue.Full):
-            self._lines.put_nowait(line)
+    def add_line(self, line: Entry | str) -> None:
+        if self._lines.qsize() < _MOST_WAITING_LINES:
+            self._lines.put(line)
 
     def close(self) -> None:
-        with contextlib.suppress(queue.Full):
-            self._lines.put_nowait(None)
+        self._lines.put(None)
         self._thread.join(1)
 
     def _run(self) -> None:
         while (line := self._lines.get()) is not None:
+            if isinstance(line, Entry):
+                line = line.line(self._form)
             # One write a line, so that the lines of several processes do not mix.
             with contextlib.suppress(OSError):
                 os.write(2, f"{self._prefix}{line}\n".encode(errors="replace"))

@@ -41,12 +41,25 @@ class Delta:
 
 
 def joined(deltas: Sequence[Delta]) -> Delta:
-    return replace(
-        deltas[-1],
-        text="".join(delta.text for delta in deltas),
-        reasoning="".join(delta.reasoning for delta in deltas),
-        call_parts=[part for delta in deltas for part in delta.call_parts],
-        logprobs=[token for delta in deltas for token in delta.logprobs],
+    texts, thoughts = [], []
+    call_parts: list[CallPart] = []
+    logprobs: list[ScoredToken] = []
+    for delta in deltas:
+        texts.append(delta.text)
+        thoughts.append(delta.reasoning)
+        call_parts += delta.call_parts
+        logprobs += delta.logprobs
+    last = deltas[-1]
+    return Delta(
+        text="".join(texts),
+        reasoning="".join(thoughts),
+        finish_reason=last.finish_reason,
+        tool_calls=last.tool_calls,
+        num_input_tokens=last.num_input_tokens,
+        num_output_tokens=last.num_output_tokens,
+        call_parts=call_parts,
+        logprobs=logprobs,
+        stop_string=last.stop_string,
     )
 
 
@@ -146,13 +159,14 @@ class Reader:
         if cut and not self._ending:
             self._ending = _Ending.LENGTH
         delta = Delta(finish_reason="stop", num_input_tokens=self._plan.num_input_tokens, num_output_tokens=self._count)
-        text = ""
+        text = tail = ""
         if self._ending is not _Ending.STOP_STRING:
             tail = self._decoder.finish()
             text = self._up_to_stop_string(tail) + self._stop_strings.finish()
+        if self._plan.logprobs:
             self._scored.add_tail(tail)
             self._scored.release(text)
-        self._scored.finish(at_stop_string=self._ending is _Ending.STOP_STRING)
+            self._scored.finish(at_stop_string=self._ending is _Ending.STOP_STRING)
         delta.stop_string = self._stop_string
         if self._parser:
             delta.reasoning, text, call_pieces = self._parser.finish(self._end(self._parser, cut), text)

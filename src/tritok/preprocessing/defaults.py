@@ -40,6 +40,8 @@ def read_defaults(settings: Settings) -> dict[str, Any]:
 def with_defaults(values: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
     """A default that does not apply to a request, such as a template's variable to a `text_input`, is left out."""
     completed = dict(values)
+    if not defaults:
+        return completed
     # In the table's order, since `tool_choice` applies only once there are `tools`.
     for name in FIELDS:
         if name not in defaults or not _applies(name, completed, values):

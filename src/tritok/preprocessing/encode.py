@@ -28,7 +28,7 @@ Chat = TemplateChat | LayoutChat | PlainChat
 _COUNTED_CHARS = 1 << 19
 
 
-@dataclass(frozen=True)
+@dataclass
 class Encoded:
     # What the model sees.
     ids: Ids

@@ -43,6 +43,9 @@ class GuidePlan:
     strict_schemas: dict[str, Schema] = field(default_factory=dict)
 
 
+_UNGUIDED = GuidePlan()
+
+
 class GuidePlanner:
     def __init__(self, found: FoundFormat, tokenizer: Tokenizer, settings: Settings, structural_tags: bool) -> None:
         """`structural_tags` says whether the engine takes those. Any engine that has guides takes EBNF."""
@@ -55,6 +58,8 @@ class GuidePlanner:
 
     def plan(self, request: Request, tools: list[Message], end: PromptEnd) -> GuidePlan:
         asked = requested_guide(request, self._settings)
+        if not asked and not tools and request.tool_choice is None:
+            return _UNGUIDED
         strict = strict_tools(tools)
         many = request.parallel_tool_calls
         if forces_a_call(request.tool_choice):
@@ -67,7 +72,7 @@ class GuidePlanner:
             return self._answer(asked, end)
         if strict:
             return self._strict(request, tools, schemas_of(strict))
-        return GuidePlan()
+        return _UNGUIDED
 
     def _answer(self, asked: Guide, end: PromptEnd) -> GuidePlan:
         before = self._found.before_answer

@@ -36,10 +36,13 @@ class Guide:
         return {name: value for name, value in options.items() if value}
 
 
+NO_GUIDE = Guide()
+
+
 def requested_guide(request: Request, settings: Settings) -> Guide:
     kind, text = request.guided_decoding_guide_type or "", request.guided_decoding_guide or ""
     if not kind and not text:
-        return Guide()
+        return NO_GUIDE
     # The engine ignores a type that it does not know.
     if kind not in GUIDE_TYPES:
         refuse("guided_decoding_guide_type", kind, f"one of {', '.join(GUIDE_TYPES)}")

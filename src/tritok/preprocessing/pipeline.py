@@ -27,7 +27,7 @@ from tritok.preprocessing.messages import AcceptedMedia, Conversation, read_conv
 from tritok.preprocessing.reply_plan import ReplyPlanner
 from tritok.preprocessing.request import Request, check_options_together
 from tritok.preprocessing.sampling import Sampling
-from tritok.preprocessing.stops import plan_stops
+from tritok.preprocessing.stops import StopPlanner
 from tritok.preprocessing.template_options import TemplateOptions
 from tritok.preprocessing.validate import Validator
 from tritok.prompt import Prompt, ReplyPlan
@@ -51,6 +51,7 @@ class Preprocessor:
         self.guides = GuidePlanner(self.reply_format, self.tokenizer, settings, self.engine.takes_structural_tags)
         self._accepted = _accepted_media(self.checkpoint)
         self._sampling = Sampling(self.checkpoint, self.engine)
+        self._stops = StopPlanner(self.checkpoint, self.capacity.vocab_size)
         self._replays_prompt = settings.backend_row.replays_prompt
         try:
             self.validator = Validator(self.settings, self._accepted, plugins)
@@ -88,9 +89,10 @@ class Preprocessor:
 
     def normalise(self, requests: Sequence[Request]) -> list[Conversation | None]:
         """Each request's conversation, with its media loaded. A request without messages has none."""
-        with blaming("messages"):
-            conversations = [self._conversation_of(request) for request in requests]
-            self.encoder.load_media([conversation for conversation in conversations if conversation])
+        conversations = [self._conversation_of(request) for request in requests]
+        if self.encoder.media:
+            with blaming("messages"):
+                self.encoder.load_media([conversation for conversation in conversations if conversation])
         return conversations
 
     def _conversation_of(self, request: Request) -> Conversation | None:
@@ -101,8 +103,9 @@ class Preprocessor:
                 if not self.checkpoint.modality:
                     raise RequestError(f"mm_processor_kwargs is for media, but {self._accepted.otherwise}. Remove it.")
                 check_options(request.mm_processor_kwargs, self.checkpoint.modality, self.settings)
-        conversation = read_conversation(request, self.settings, self._accepted)
-        conversation = self._template_options.apply(request, conversation)
+        with blaming("messages"):
+            conversation = read_conversation(request, self.settings, self._accepted)
+            conversation = self._template_options.apply(request, conversation)
         if request.tool_choice == "none":
             # A model that is not shown the tools writes no call.
             return replace(conversation, tools=[])
@@ -116,13 +119,15 @@ class Preprocessor:
         opening_id = None
         if self._replays_prompt:
             opening_id = int(encoded.ids[0])
-        stops = plan_stops(request, self.checkpoint, self.capacity.vocab_size, reply.skip_special_tokens, opening_id)
+        stops = self._stops.plan(request, reply.skip_special_tokens, opening_id)
         reply.stop_ids = stops.ids
         reply.stop_strings = stops.strings
 
-        options = self._sampling.engine_options(request) | guide.engine_options()
+        options = self._sampling.engine_options(request)
+        if guide:
+            options |= guide.engine_options()
         options.update(request_output_len=reply.max_tokens, end_id=stops.end_id, pad_id=stops.pad_id)
-        return Prompt(
+        prompt = Prompt(
             ids=encoded.engine_ids,
             options=options,
             reply=reply,
@@ -131,11 +136,15 @@ class Preprocessor:
             stream=request.stream,
             extra_id=request.prompt_table_extra_id,
             stop_words=stops.engine_words,
-            bad_words=words.bad_sequences(request.bad_words, self.tokenizer),
-            biases=list(words.token_biases(request, self.tokenizer, self.capacity.vocab_size, self.settings).items()),
             decoder_ids=self.encoder.decoder_ids(request),
             media=encoded.media,
         )
+        if request.bad_words:
+            prompt.bad_words = words.bad_sequences(request.bad_words, self.tokenizer)
+        if request.embedding_bias_words or request.logit_bias:
+            biases = words.token_biases(request, self.tokenizer, self.capacity.vocab_size, self.settings)
+            prompt.biases = list(biases.items())
+        return prompt
 
     def _plain_reply(self, request: Request, conversation: Conversation | None, encoded: Encoded) -> ReplyPlan:
         """The plan for a reply that has no stops and no markup."""
@@ -146,8 +155,11 @@ class Preprocessor:
             include_stop_string=request.include_stop_str_in_output,
             skip_special_tokens=self.settings.skip_special_tokens,
             continues_text=not self.capacity.encoder_decoder,
-            omit=[name for name in ("num_input_tokens", "num_output_tokens") if not getattr(request, f"return_{name}")],
         )
+        if not request.return_num_input_tokens:
+            reply.omit = ["num_input_tokens"]
+        if not request.return_num_output_tokens:
+            reply.omit = [*reply.omit, "num_output_tokens"]
         if request.min_tokens > reply.max_tokens:
             refuse("min_tokens", request.min_tokens, f"at most {reply.max_tokens}, the room left after the prompt")
         if request.skip_special_tokens is not None:
@@ -165,7 +177,7 @@ class Preprocessor:
         check_options_together(request, self.settings)
         self._sampling.engine_options(request)
         requested_guide(request, self.settings)
-        plan_stops(request, self.checkpoint, self.capacity.vocab_size, skips_special_tokens=True)
+        self._stops.plan(request, skips_special_tokens=True)
         words.token_biases(request, self.tokenizer, self.capacity.vocab_size, self.settings)
         self.normalise([replace(request, messages=[{"role": "user", "content": "Hi"}], continue_final_message=None)])
 

@@ -19,6 +19,7 @@ from tritok.settings import Settings
 
 # How many of a prompt's last ids can hold a marker of reasoning and the white space after it.
 _PROMPT_TAIL = 48
+_IN_PLAIN_TEXT = PromptEnd()
 
 
 class ReplyPlanner:
@@ -35,7 +36,7 @@ class ReplyPlanner:
 
     def prompt_end(self, conversation: Conversation | None, ids: Ids) -> PromptEnd:
         if conversation is None and not self._reads_plain_prompts:
-            return PromptEnd()
+            return _IN_PLAIN_TEXT
         tail = ""
         if self.found.format.reasoning_open or self.found.before_answer:
             tail = self._tokenizer.decode(ids[-_PROMPT_TAIL:].tolist())

@@ -11,6 +11,8 @@ from tritok.errors import RequestError
 from tritok.fields import BY_SPELLING, FIELDS, PROMPT_FIELDS, Role, Row
 from tritok.settings import Settings
 
+_FOR_MESSAGES = [row.name for row in FIELDS.values() if row.needs == "messages"]
+
 
 @dataclass(kw_only=True)
 class Request:
@@ -70,7 +72,11 @@ class Request:
     @property
     def prompt_field(self) -> str:
         """The one of `PROMPT_FIELDS` that it has."""
-        return next(name for name in PROMPT_FIELDS if getattr(self, name) is not None)
+        if self.text_input is not None:
+            return "text_input"
+        if self.messages is not None:
+            return "messages"
+        return "prompt_ids"
 
     @property
     def beam_width(self) -> int:
@@ -136,11 +142,10 @@ def _check_prompt(request: Request) -> None:
     if not getattr(request, name):
         raise RequestError(f"{name} is empty. Give a prompt.", fields=[name])
     if request.messages is None:
-        for row in FIELDS.values():
-            if row.needs == "messages" and getattr(request, row.name):
+        for other in _FOR_MESSAGES:
+            if getattr(request, other):
                 raise RequestError(
-                    f"{row.name} applies to messages, but this request has {name}. Send messages.",
-                    fields=[row.name, name],
+                    f"{other} applies to messages, but this request has {name}. Send messages.", fields=[other, name]
                 )
     elif request.add_special_tokens:
         raise RequestError(

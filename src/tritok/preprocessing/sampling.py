@@ -9,7 +9,7 @@ from typing import Any
 
 from tritok.checkpoint.model import Checkpoint
 from tritok.errors import RequestError
-from tritok.fields import FIELDS, Role
+from tritok.fields import FIELDS, OPTION, OPTIONS
 from tritok.preprocessing.engine_rules import EngineRules
 from tritok.preprocessing.request import Request
 
@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 # Below this, dividing logits by the temperature overflows.
 _LEAST_TEMPERATURE = 1e-5
+_ENGINE_NAMES = {row.name: row.engine_name for row in OPTIONS}
 
 
 class Sampling:
@@ -32,8 +33,17 @@ class Sampling:
     def engine_options(self, request: Request) -> dict[str, Any]:
         """Scalars for the engine, under its newest names. Only what has an effect is sent."""
         values = self._defaults | request.options
-        asked = _in_effect(request.options, Role.SAMPLING)
-        options = _in_effect(values, Role.OPTION)
+        options, sampling, asked = {}, {}, {}
+        for name, value in values.items():
+            row = FIELDS[name]
+            if value == row.off:
+                continue
+            if row.role is OPTION:
+                options[name] = value
+            else:
+                sampling[name] = value
+                if name in request.options:
+                    asked[name] = value
         needed: dict[str, Any] = {}
         if request.beam_width > 1:
             options |= asked
@@ -43,7 +53,7 @@ class Sampling:
             if "seed" in self._missing:
                 options.pop("seed", None)
         else:
-            options |= _in_effect(values, Role.SAMPLING)
+            options |= sampling
             # Without top_k or top_p the engine is greedy, and without a seed it repeats itself.
             needed = {"temperature": 1.0, "top_k": 0, "top_p": self._defaults.get("top_p") or 1.0}
             needed["seed"] = random.getrandbits(63)
@@ -53,14 +63,9 @@ class Sampling:
                     f"This engine cannot honour {name}. Leave it out, or {fix}.", "unsupported", fields=[name]
                 )
         options = needed | options
-        return {FIELDS[name].engine_name: value for name, value in options.items()}
+        return {_ENGINE_NAMES[name]: value for name, value in options.items()}
 
     def _is_greedy(self, values: Mapping[str, Any], asks_for_sampling: bool) -> bool:
         if not asks_for_sampling and not self._samples_by_default:
             return True
         return bool(values.get("temperature", 1.0) < _LEAST_TEMPERATURE or values.get("top_k") == 1)
-
-
-def _in_effect(values: Mapping[str, Any], role: Role) -> dict[str, Any]:
-    """The options of one role that ask for something."""
-    return {name: value for name, value in values.items() if FIELDS[name].role is role and value != FIELDS[name].off}

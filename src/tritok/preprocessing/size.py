@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tritok.checks import as_json_text, over_limit
+from tritok.errors import blaming
 from tritok.fields import BY_SPELLING, Row
 from tritok.preprocessing.media.fetch import too_large
 from tritok.preprocessing.media.parts import mentions_media, sources_of
@@ -17,7 +18,12 @@ from tritok.settings import Settings
 
 def size_of(rows: Sequence[Row]) -> int:
     """The bytes of a request's text. A token id counts as one."""
-    return sum(_size(name, value) for row in rows for name, value in row.items())
+    size = 0
+    for row in rows:
+        for name, value in row.items():
+            if not isinstance(value, (int, float)):
+                size += _size(name, value)
+    return size
 
 
 def _size(name: str, value: Any) -> int:
@@ -42,8 +48,12 @@ def check_row_count(rows: Sequence[Row], settings: Settings) -> None:
 def check_size(rows: Sequence[Row], settings: Settings, accepted: AcceptedMedia) -> None:
     """Media does not count as text, since it has a limit of its own."""
     check_row_count(rows, settings)
-    if size_of(rows) <= settings.max_prompt_bytes:
-        return
+    if size_of(rows) > settings.max_prompt_bytes:
+        with blaming("messages"):
+            _check_without_media(rows, settings, accepted)
+
+
+def _check_without_media(rows: Sequence[Row], settings: Settings, accepted: AcceptedMedia) -> None:
     if not _has_too_much_structure(rows, settings) and mentions_media(rows):
         size = sum(_size("messages", row.get("messages")) for row in rows)
         # Base64 adds a third, and JSON may escape some of that.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from tritok.errors import RequestError, blaming, show
+from tritok.errors import RequestError, show
 from tritok.fields import BY_SPELLING, Row
 from tritok.plugins import Plugin, PluginError
 from tritok.preprocessing.allowed_tools import with_allowed_tools
@@ -25,10 +25,9 @@ class Validator:
         self._filters_replies = any(plugin.defines("reply_filter") for plugin in plugins)
 
     def validate(self, rows: Sequence[Row]) -> list[Request]:
-        with blaming("messages"):
-            check_size(rows, self._settings, self._accepted)
+        check_size(rows, self._settings, self._accepted)
         requests = [self._request(row) for row in rows]
-        if len({request.stream for request in requests}) > 1:
+        if len(requests) > 1 and len({request.stream for request in requests}) > 1:
             raise RequestError("stream differs between the prompts of one request. Give it one value.")
         return requests
 

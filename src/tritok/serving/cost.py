@@ -28,10 +28,13 @@ def fits_between_tokens(rows: Sequence[Row], preprocessor: Preprocessor) -> bool
     # A huge text is refused at once, which saves copying it. Messages may be large for their media.
     if size > preprocessor.settings.max_prompt_bytes and "messages" not in rows[0]:
         return True
-    texts = len(rows) + sum(len(row.get(name, ())) for row in rows for name in _WORD_LISTS)
+    texts = len(rows)
+    for row in rows:
+        for name in row.keys() & _WORD_LISTS:
+            texts += len(row[name])
     if size > _BYTES_BETWEEN_TOKENS or texts > _TEXTS_BETWEEN_TOKENS:
         return False
-    return not (runs_plugins(preprocessor) or has_guide(rows, preprocessor) or has_media(rows, preprocessor))
+    return not (runs_plugins(preprocessor) or has_guide(rows, preprocessor) or has_media(rows, size, preprocessor))
 
 
 def prepare_if_quick(rows: Sequence[Row], preprocessor: Preprocessor) -> list[Prompt] | None:
@@ -43,19 +46,20 @@ def prepare_if_quick(rows: Sequence[Row], preprocessor: Preprocessor) -> list[Pr
         return None
 
 
-def is_large(rows: Sequence[Row], preprocessor: Preprocessor) -> bool:
+def is_large(size: int, preprocessor: Preprocessor) -> bool:
     """Whether the requests behind it would notice. One over the limit is refused at once."""
-    return _QUICK_BYTES < size_of(rows) <= preprocessor.settings.max_prompt_bytes
+    return _QUICK_BYTES < size <= preprocessor.settings.max_prompt_bytes
 
 
 def has_guide(rows: Sequence[Row], preprocessor: Preprocessor) -> bool:
     """Even a short schema or regex can take seconds to check."""
-    return any(_has_guide({**preprocessor.validator.defaults, **row}) for row in rows)
+    defaults = preprocessor.validator.defaults
+    return any(_has_guide({**defaults, **row}) for row in rows)
 
 
-def has_media(rows: Sequence[Row], preprocessor: Preprocessor) -> bool:
+def has_media(rows: Sequence[Row], size: int, preprocessor: Preprocessor) -> bool:
     """Whether it may bring media to decode, or more of it than can be refused at once."""
-    if size_of(rows) > preprocessor.settings.max_prompt_bytes:
+    if size > preprocessor.settings.max_prompt_bytes:
         # Searching so much text for media is slow too.
         return "messages" in rows[0]
     return bool(preprocessor.encoder.media) and mentions_media(rows)
@@ -67,9 +71,11 @@ def runs_plugins(preprocessor: Preprocessor) -> bool:
 
 
 def _has_guide(row: Row) -> bool:
-    if row.get("guided_decoding_guide") or _forces_a_call(row.get("tool_choice", "")):
+    if row.get("guided_decoding_guide") or ("tool_choice" in row and _forces_a_call(row["tool_choice"])):
         return True
-    tools = row.get("tools") or b""
+    tools = row.get("tools")
+    if not tools:
+        return False
     if not isinstance(tools, bytes):
         tools = str(tools).encode(errors="replace")
     return bool(_STRICT.search(tools))

@@ -59,6 +59,8 @@ Emit = Callable[[Event], None]
 
 def merge(events: Sequence[Event]) -> Event:
     """One sequence's events as one. Of the extras, the latest stay."""
+    if len(events) == 1:
+        return events[0]
     extras = next((event.extras for event in reversed(events) if event.extras), {})
     return replace(events[-1], delta=joined([event.delta for event in events]), extras=extras)
 

@@ -12,6 +12,7 @@ from tritok.fields import Row
 from tritok.preprocessing.guides import check_schema
 from tritok.preprocessing.pipeline import Preprocessor
 from tritok.preprocessing.request import Request
+from tritok.preprocessing.size import size_of
 from tritok.prompt import Prompt
 from tritok.serving import cost
 from tritok.workers import Workers
@@ -43,13 +44,13 @@ class Lanes:
 
     def choose(self, rows: Sequence[Row]) -> Lane | None:
         """None for a request that is likely to be quick."""
-        preprocessor = self._preprocessor
-        if cost.has_media(rows, preprocessor):
+        preprocessor, size = self._preprocessor, size_of(rows)
+        if cost.has_media(rows, size, preprocessor):
             may_fetch = bool(preprocessor.settings.allowed_media_hosts)
             if may_fetch and any(_URL.search(row.get("messages", b"")) for row in rows):
                 return self._waiting
             return self._media
-        if cost.is_large(rows, preprocessor):
+        if cost.is_large(size, preprocessor):
             return self.large
         if cost.has_guide(rows, preprocessor):
             return self._guides

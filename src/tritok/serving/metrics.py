@@ -10,7 +10,7 @@ import asyncio
 import bisect
 import contextlib
 import threading
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -38,6 +38,7 @@ GAUGES = ("engine_requests", "engine_kv_cache_use")
 SHARED_GAUGES = ("slow_requests",)
 # How often a host passes on what has been counted.
 FLUSH_SECONDS = 0.1
+_HISTOGRAMS = ("preprocessing_seconds", "time_to_first_token_seconds")
 _BOUNDS = (0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _BUCKET_LABELS = (*map(str, _BOUNDS), "+Inf")
 
@@ -50,6 +51,12 @@ class Series(NamedTuple):
     label_value: str = ""
 
 
+_INPUT_TOKENS, _OUTPUT_TOKENS = Series("input_tokens_total"), Series("output_tokens_total")
+_SUMS = {name: Series(name, "_sum") for name in _HISTOGRAMS}
+_COUNTS = {name: Series(name, "_count") for name in _HISTOGRAMS}
+_ENGINE_CALLS = {event: Series("engine_calls_total", "", "event", event) for event in ("opened", "closed")}
+
+
 class Metrics:
     """Safe to use from any thread."""
 
@@ -57,24 +64,26 @@ class Metrics:
         self._lock = threading.Lock()
         self._amounts: dict[Series, float] = defaultdict(float)
         # For each histogram, how many observations had each bucket as the lowest that holds them.
-        self._observed: dict[str, Counter[int]] = defaultdict(Counter)
+        self._observed: dict[str, list[int]] = defaultdict(_no_counts)
         # Called after each addition, on the thread that made it.
         self.on_add: Callable[[], None] | None = None
 
     def prepared(self, prompts: Iterable[Prompt], seconds: float) -> None:
-        self._observe("preprocessing_seconds", seconds)
-        self.add({Series("input_tokens_total"): sum(prompt.reply.num_input_tokens for prompt in prompts)})
+        amounts = self._observe("preprocessing_seconds", seconds)
+        amounts[_INPUT_TOKENS] = sum(prompt.reply.num_input_tokens for prompt in prompts)
+        self.add(amounts)
 
     def first_text(self, seconds: float) -> None:
-        self._observe("time_to_first_token_seconds", seconds)
+        self.add(self._observe("time_to_first_token_seconds", seconds))
 
     def finished(self, reply: Delta) -> None:
-        self.add({Series("output_tokens_total"): reply.num_output_tokens})
+        amounts: dict[Series, float] = {_OUTPUT_TOKENS: reply.num_output_tokens}
         if reply.finish_reason:
-            self._ended(reply.finish_reason)
+            amounts[_finished(reply.finish_reason)] = 1
+        self.add(amounts)
 
     def engine_call(self, event: str) -> None:
-        self.add({Series("engine_calls_total", label="event", label_value=event): 1})
+        self.add({_ENGINE_CALLS[event]: 1})
 
     def count_slow_requests(self, change: int) -> None:
         self.add({Series("slow_requests"): change})
@@ -91,13 +100,13 @@ class Metrics:
         try:
             yield
         except asyncio.CancelledError:
-            self._ended("cancelled")
+            self.add({_finished("cancelled"): 1})
             raise
         except RequestError as error:
             self.refused(error)
             raise
         except Exception:
-            self._ended("error")
+            self.add({_finished("error"): 1})
             raise
 
     def add(self, amounts: dict[Series, float]) -> None:
@@ -110,7 +119,7 @@ class Metrics:
     def take(self) -> dict[Series, float]:
         """What has been added since it was last taken."""
         with self._lock:
-            observed, self._observed = self._observed, defaultdict(Counter)
+            observed, self._observed = self._observed, defaultdict(_no_counts)
         amounts = defaultdict(float, self.take_without_buckets())
         for name, counts in observed.items():
             total = 0
@@ -125,10 +134,16 @@ class Metrics:
             amounts, self._amounts = self._amounts, defaultdict(float)
         return amounts
 
-    def _ended(self, reason: str) -> None:
-        self.add({Series("finished_total", label="reason", label_value=reason): 1})
-
-    def _observe(self, name: str, seconds: float) -> None:
+    def _observe(self, name: str, seconds: float) -> dict[Series, float]:
+        """Counts it in its bucket, and gives what is still to add."""
         with self._lock:
             self._observed[name][bisect.bisect_left(_BOUNDS, seconds)] += 1
-        self.add({Series(name, "_sum"): seconds, Series(name, "_count"): 1})
+        return {_SUMS[name]: seconds, _COUNTS[name]: 1}
+
+
+def _finished(reason: str) -> Series:
+    return Series("finished_total", label="reason", label_value=reason)
+
+
+def _no_counts() -> list[int]:
+    return [0] * len(_BUCKET_LABELS)

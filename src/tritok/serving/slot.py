@@ -29,6 +29,9 @@ from tritok.serving.one_token import OneTokenResponse
 from tritok.serving.tensors import Array
 
 _RELAYED_TYPES = {tensor.name: tensors.DTYPES[tensor.type] for tensor in contract.RELAYED_OUTPUTS}
+_RETURN_OPTIONS = frozenset(
+    tensor.name for tensor in contract.PYTHON_ENGINE_INPUTS if tensor.name.startswith("return_")
+)
 # An option that `logprobs` may need -> the outputs that it brings.
 _SCORING_OUTPUTS = {
     "return_log_probs": ("output_log_probs", "cum_log_probs"),
@@ -116,7 +119,7 @@ class Generation:
         self._engine, self._takes_stop = engine, takes_stop
         self._stream: Stream | None = None
         self.cached_tokens: int | None = None
-        self._relays = any(name.startswith("return_") and name not in prompt.scoring_options for name in prompt.options)
+        self._relays = bool(_RETURN_OPTIONS.intersection(prompt.options).difference(prompt.scoring_options))
         self._hidden = {output for name in prompt.scoring_options for output in _SCORING_OUTPUTS.get(name, ())}
         # Unstreamed, only a stop string needs the tokens early. A beam's earlier tokens can still change.
         wants_steps = prompt.stream or (bool(prompt.reply.stop_strings) and not self._relays)
@@ -258,9 +261,10 @@ class Generation:
 
     def _spelling(self, name: str) -> str:
         """What this engine calls an input."""
-        for spelling in (name, contract.OLD_NAMES.get(name, name)):
-            if spelling in self._engine.inputs:
-                return spelling
+        if name in self._engine.inputs:
+            return name
+        if contract.OLD_NAMES.get(name) in self._engine.inputs:
+            return contract.OLD_NAMES[name]
         raise tensors.cannot_honour(name)
 
     async def _read(self, response: Any, last: bool) -> Step:

@@ -95,7 +95,7 @@ def word_list(rows: Sequence[Sequence[Sequence[int]]]) -> Array:
 
 
 def _column(values: Iterable[Any], dtype: Any = np.int32) -> Array:
-    return np.array([[value] for value in values], dtype=dtype)
+    return np.array(list(values), dtype=dtype)[:, None]
 
 
 def _lengths(rows: Sequence[Array]) -> Array:
@@ -143,17 +143,18 @@ _BUILDERS: dict[str, Callable[[Sequence[Prompt]], Array]] = {
 def needed_inputs(prompt: Prompt) -> list[str]:
     """The engine inputs that carry something of this prompt."""
     names = ["input_ids", "input_lengths", *prompt.options]
-    for name, given in (
-        ("stop_words_list", prompt.stop_words),
-        ("bad_words_list", prompt.bad_words),
-        ("embedding_bias", prompt.biases),
-        ("decoder_input_ids", prompt.decoder_ids),
-        ("decoder_input_lengths", prompt.decoder_ids),
-        ("prompt_table_extra_ids", prompt.extra_id is not None),
-        ("multimodal_data", prompt.media),
-    ):
-        if given:
-            names.append(name)
+    if prompt.stop_words:
+        names.append("stop_words_list")
+    if prompt.bad_words:
+        names.append("bad_words_list")
+    if prompt.biases:
+        names.append("embedding_bias")
+    if prompt.decoder_ids:
+        names += ["decoder_input_ids", "decoder_input_lengths"]
+    if prompt.extra_id is not None:
+        names.append("prompt_table_extra_ids")
+    if prompt.media:
+        names.append("multimodal_data")
     return names
 
 

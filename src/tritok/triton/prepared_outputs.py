@@ -19,6 +19,7 @@ from tritok.settings import Settings
 _PACKED, _PLAN = contract.PACKED_PROMPTS.name, contract.REPLY_PLAN.name
 # The engine's inputs that NVIDIA's preprocessing always makes.
 _STOCK = contract.STOCK_OUTPUT_NAMES.keys() - {"prompt_table_extra_ids"}
+_INPUT_NAMES = {output: name for name, output in contract.PREPARED_NAMES.items()}
 
 
 def is_for_serving(wanted: Collection[str]) -> bool:
@@ -29,13 +30,15 @@ def is_for_serving(wanted: Collection[str]) -> bool:
 def prepared_outputs(prompts: Sequence[Prompt], wanted: Collection[str], settings: Settings) -> dict[str, Array]:
     if is_for_serving(wanted):
         return {_PACKED: tensors.pack_prompts(prompts)}
-    if any(prompt.reply.logprobs for prompt in prompts):
-        raise RequestError(
-            "logprobs needs the streaming ensemble. Use return_log_probs, or serve without --no-streaming.",
-            "unsupported",
-            fields=["logprobs"],
-        )
-    needed = {name for prompt in prompts for name in tensors.needed_inputs(prompt)}
+    needed: set[str] = set()
+    for prompt in prompts:
+        if prompt.reply.logprobs:
+            raise RequestError(
+                "logprobs needs the streaming ensemble. Use return_log_probs, or serve without --no-streaming.",
+                "unsupported",
+                fields=["logprobs"],
+            )
+        needed.update(tensors.needed_inputs(prompt))
     if _PLAN in wanted and _PACKED not in wanted:
         _check_true_ensemble(prompts, needed, wanted, settings)
         plans = tensors.strings(json.dumps(vars(prompt.reply)) for prompt in prompts)
@@ -47,8 +50,11 @@ def prepared_outputs(prompts: Sequence[Prompt], wanted: Collection[str], setting
 
 
 def _engine_inputs(prompts: Sequence[Prompt], names: set[str], wanted: Collection[str]) -> dict[str, Array]:
-    chosen = {name: output for name, output in contract.PREPARED_NAMES.items() if name in names and output in wanted}
-    return {output: tensors.engine_input(name, prompts) for name, output in chosen.items()}
+    outputs = {}
+    for output in wanted:
+        if _INPUT_NAMES.get(output) in names:
+            outputs[output] = tensors.engine_input(_INPUT_NAMES[output], prompts)
+    return outputs
 
 
 def _check_true_ensemble(

@@ -117,18 +117,23 @@ def inputs_of(request: Any) -> dict[str, Array]:
 
 def origin_of(request: Any) -> Origin:
     """Triton has a context for the request only while it traces with OpenTelemetry."""
-    context = json.loads(request.trace().get_context() or "{}")
+    context = _json_object(request.trace().get_context())
     return Origin.from_client(request.request_id(), context.get("traceparent", ""))
 
 
 def parameters_of(request: Any) -> dict[str, Any]:
     try:
-        parameters: dict[str, Any] = json.loads(request.parameters() or "{}")
+        return _json_object(request.parameters())
     except UnicodeDecodeError:
         raise RequestError("An unknown key, or its value, is not valid UTF-8. Remove it.") from None
     except ValueError:
         raise RequestError("An unknown key has a value that is not valid JSON. Remove it.") from None
-    return parameters
+
+
+def _json_object(text: str | None) -> dict[str, Any]:
+    if not text or text == "{}":
+        return {}
+    return dict(json.loads(text))
 
 
 def check_parameters(parameters: Mapping[str, Any]) -> None:
@@ -139,4 +144,5 @@ def check_parameters(parameters: Mapping[str, Any]) -> None:
             check_undeclared(key, value)
         elif not key.startswith("triton_") and key not in contract.OWN_PARAMETERS:
             unknown.append(key)
-    check_unknown_keys(unknown, contract.ENSEMBLE_INPUT_NAMES, HINTS)
+    if unknown:
+        check_unknown_keys(unknown, contract.ENSEMBLE_INPUT_NAMES, HINTS)

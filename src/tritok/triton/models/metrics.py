@@ -11,13 +11,14 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from tritok.serving.metrics import DESCRIPTIONS, FLUSH_SECONDS, GAUGES, SHARED_GAUGES, Metrics, Series
+from tritok.serving.metrics import DESCRIPTIONS, GAUGES, SHARED_GAUGES, Metrics, Series
 
 log = logging.getLogger(__name__)
 
 # After this long without an addition, so many of the next ones are published at once.
 _QUIET_SECONDS = 1
-_ADDITIONS_AT_ONCE = 100
+_ADDITIONS_AT_ONCE = 40
+_TIMER_SECONDS = 0.25
 
 TakeChanges = Callable[[], Mapping[Series, float]]
 
@@ -54,7 +55,7 @@ class Publisher:
         self._families.clear()
 
     def _run(self) -> None:
-        while not self._closing.wait(FLUSH_SECONDS):
+        while not self._closing.wait(_TIMER_SECONDS):
             self._publish(self._take_changes)
 
     def publish_if_quiet(self, take_changes: TakeChanges) -> None:

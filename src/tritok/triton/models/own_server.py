@@ -32,6 +32,8 @@ class OwnServer:
 
     async def confirm(self) -> None:
         """The address may be only a guess, and another Triton there would answer with another model's ids."""
+        if self._is_confirmed:
+            return
         async with self._confirming:
             if self._is_confirmed:
                 return

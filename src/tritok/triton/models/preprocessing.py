@@ -29,7 +29,7 @@ _FIELDS = {inner: outer for outer, inner in contract.FIELD_NAMES.items()}
 _MOST_DROPPED = 1024
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Work:
     rows: Sequence[Row]
     wanted: Collection[str]
