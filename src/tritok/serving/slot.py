@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -32,6 +32,7 @@ _RELAYED_TYPES = {tensor.name: tensors.DTYPES[tensor.type] for tensor in contrac
 _RETURN_OPTIONS = frozenset(
     tensor.name for tensor in contract.PYTHON_ENGINE_INPUTS if tensor.name.startswith("return_")
 )
+_ID_OUTPUTS = {"output_ids", "sequence_length", "sequence_index", contract.CUT_SHORT.name, contract.CACHED_TOKENS.name}
 # An option that `logprobs` may need -> the outputs that it brings.
 _SCORING_OUTPUTS = {
     "return_log_probs": ("output_log_probs", "cum_log_probs"),
@@ -64,7 +65,7 @@ class Slot:
         self.client = client
         self.names = names
         self.adapters = EngineAdapters(lora)
-        self._runs_our_engine = runs_our_engine
+        self.runs_our_engine = runs_our_engine
         self._engine: ModelInfo | None = None
         # Only tritok's own engines have one.
         self._feed: Feed | None = None
@@ -88,7 +89,7 @@ class Slot:
             # Each `stop` leaks a reference to NVIDIA's model, which can then never be unloaded.
             return not await self.client.cancels_safely()
         # Any other model may declare `stop` only because it was put into a config of ours.
-        return self._runs_our_engine
+        return self.runs_our_engine
 
     def forget_config(self) -> None:
         self._engine = self._feed = None
@@ -248,7 +249,7 @@ class Generation:
                 arrays[self._spelling(name)] = tensors.engine_input(name, [self.prompt])
         for name, array in passed.items():
             arrays[name] = as_type(array, self._engine.inputs[self._spelling(name)])
-        request = infer_request(self._slot.names.engine, arrays)
+        request = infer_request(self._slot.names.engine, arrays, self._wanted_outputs())
         for name, value in scalars.items():
             spelling = self._spelling(name)
             add_scalar(request, spelling, self._engine.inputs[spelling], value)
@@ -258,6 +259,12 @@ class Generation:
                 add_scalar(request, old, self._engine.inputs[old], value)
         request.id = origin.current.get().call_id()
         return request
+
+    def _wanted_outputs(self) -> Iterable[str]:
+        """None stands for all. Triton copies each name to a Python model, so naming a few costs less."""
+        if not self._slot.runs_our_engine or self._relays or self.prompt.reply.logprobs:
+            return ()
+        return self._engine.outputs & _ID_OUTPUTS
 
     def _spelling(self, name: str) -> str:
         """What this engine calls an input."""

@@ -15,13 +15,15 @@ from tritok.serving import tensors
 from tritok.serving.events import Event, Tally, merge
 from tritok.serving.origin import Origin
 from tritok.serving.tensors import Array
-from tritok.triton.models.responses import Responder, TextTensors
+from tritok.triton.models.kept_tensors import KeptTensors
+from tritok.triton.models.responses import Responder
 
 # How often Triton is asked whether a client is still there: after a response, and while there is none.
 # Asking costs as much as sending, so the interval grows with the number of clients, up to the last figure.
 _BUSY_POLL_SECONDS = 0.015
 _QUIET_POLL_SECONDS = 0.2
 _MOST_POLL_SECONDS = 0.5
+_MOST_KEPT_TENSORS = 4096
 
 
 @dataclass(eq=False)
@@ -67,7 +69,7 @@ class Clients:
 
     def __init__(self) -> None:
         self.open: set[Client] = set()
-        self.text_tensors = TextTensors()
+        self.kept = KeptTensors(_MOST_KEPT_TENSORS)
         self._with_pending: list[Client] = []
 
     def emit(self, client: Client, event: Event) -> None:
@@ -85,11 +87,11 @@ class Clients:
         *earlier, last = _merged([*client.pending, *closing])
         client.pending = earlier
         self._send_pending(client)
-        client.responder.finish(_streamed_outputs(client, last))
+        client.responder.finish(_streamed_outputs(client, last), self.kept)
 
     def finish_whole(self, client: Client, events: Sequence[Event]) -> None:
         client.note_reply(events)
-        client.responder.finish(_whole_outputs(client, events))
+        client.responder.finish(_whole_outputs(client, events), self.kept)
 
     def fail(self, client: Client, error: BaseException) -> None:
         """The text so far goes first."""
@@ -116,7 +118,7 @@ class Clients:
         try:
             for event in _merged(events):
                 if _is_only_text(client, event):
-                    client.responder.send_text(event.delta.text, self.text_tensors)
+                    client.responder.send_text(event.delta.text, self.kept)
                 else:
                     client.responder.send(_streamed_outputs(client, event))
         except Exception as error:

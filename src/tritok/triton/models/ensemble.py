@@ -76,7 +76,7 @@ class TritonPythonModel:
         asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
-        self._clients.text_tensors.release()
+        self._clients.kept.release()
         self._publisher.close()
         self._access_log.close()
         self._service.admission.close()

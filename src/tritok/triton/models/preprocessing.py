@@ -21,12 +21,15 @@ from tritok.serving.lanes import Lane, Lanes
 from tritok.serving.metrics import GATEWAY_CAUSES, Metrics
 from tritok.serving.tensors import Array
 from tritok.triton.models import common
+from tritok.triton.models.kept_tensors import KeptTensors
 from tritok.triton.models.metrics import start_publishing
 from tritok.triton.models.responses import Responder, make_error_response, make_last_response
 from tritok.triton.prepared_outputs import is_for_serving, prepared_outputs
 
 _FIELDS = {inner: outer for outer, inner in contract.FIELD_NAMES.items()}
 _MOST_DROPPED = 1024
+# Few, since they would split up the shared memory that media needs.
+_MOST_KEPT_TENSORS = 256
 
 
 @dataclass
@@ -54,6 +57,7 @@ class TritonPythonModel:
                 threading.Thread(target=self._restart_when_quiet, args=(encoder,), name="encoder", daemon=True).start()
             # The tickets of the latest requests whose clients have left. One may come before its request.
             self._dropped: deque[str] = deque(maxlen=_MOST_DROPPED)
+            self._kept = KeptTensors(_MOST_KEPT_TENSORS)
             self._metrics = Metrics()
             self._publisher = start_publishing(model.name, self._metrics)
 
@@ -65,6 +69,7 @@ class TritonPythonModel:
         self._closing.set()
         self._lanes.close()
         self._publisher.close()
+        self._kept.release()
 
     def _restart_when_quiet(self, encoder: FastEncoder) -> None:
         while not self._closing.wait(QUIET_SECONDS / 2):
@@ -88,7 +93,7 @@ class TritonPythonModel:
             if lane is None:
                 started = time.monotonic()
                 if prompts := cost.prepare_if_quick(work.rows, self._preprocessor):
-                    return make_last_response(self._outputs(work, prompts, started))
+                    return make_last_response(self._outputs(work, prompts, started), self._kept)
                 lane = self._lanes.large
             self._metrics.count_slow_requests(1)
             lane.threads.submit(self._answer_later, Responder(request), work, lane)

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import logging
-import shutil
+import os
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
 from tritok import contract
 from tritok.errors import FAILURE_PREFIX, EngineError, RequestError, one_line, to_wire
-from tritok.serving.tensors import Array, strings
+from tritok.serving.tensors import Array
+from tritok.triton.models.kept_tensors import KeptTensors, size_of
 
 log = logging.getLogger(__name__)
 
 # Triton's pool of shared memory grows by a mebibyte at a time. A smaller response fits while that is possible.
 _SMALL_RESPONSE_BYTES = 1 << 16
 _LEAST_FREE_BYTES = 4 << 20
-_MOST_KEPT_TENSORS, _LONGEST_KEPT_TEXT = 4096, 32
 _NO_SUCH_MODEL = "tritok-no-such-model"
 
 
@@ -28,19 +27,15 @@ def make_response(outputs: Mapping[str, Array]) -> Any:
     return pb_utils.InferenceResponse(tensors)
 
 
-def make_last_response(outputs: Mapping[str, Array]) -> Any:
+def make_last_response(outputs: Mapping[str, Array], kept: KeptTensors | None = None) -> Any:
     """Raises `EngineError` where shared memory has no room for it."""
-    tensors = [pb_utils.Tensor(name, array) for name, array in outputs.items()]
-    size = sum(map(_size_of, outputs.values()))
-    if size > _SMALL_RESPONSE_BYTES or shutil.disk_usage("/dev/shm").free < _LEAST_FREE_BYTES:
+    make_tensor = kept.of if kept else pb_utils.Tensor
+    tensors = [make_tensor(name, array) for name, array in outputs.items()]
+    size = sum(map(size_of, outputs.values()))
+    disk = os.statvfs("/dev/shm")
+    if size > _SMALL_RESPONSE_BYTES or disk.f_bavail * disk.f_frsize < _LEAST_FREE_BYTES:
         _copy_to_shared_memory(tensors, size)
     return pb_utils.InferenceResponse(tensors)
-
-
-def _size_of(array: Array) -> int:
-    if array.dtype == object:
-        return sum(map(len, array.flat))
-    return array.nbytes
 
 
 def _copy_to_shared_memory(tensors: list[Any], size: int) -> None:
@@ -88,26 +83,6 @@ def _error_response(error: BaseException, for_wire: bool, refusal_prefix: str = 
     return pb_utils.InferenceResponse(error=pb_utils.TritonError(message, code))
 
 
-class TextTensors:
-    """Making a tensor costs about as much as sending it, and most tokens have come before. Use it from one thread."""
-
-    def __init__(self) -> None:
-        self._kept = lru_cache(_MOST_KEPT_TENSORS)(_text_tensor)
-
-    def of(self, text: str) -> Any:
-        if len(text) > _LONGEST_KEPT_TEXT:
-            return _text_tensor(text)
-        return self._kept(text)
-
-    def release(self) -> None:
-        """They live in Triton's shared memory, so this must be done before the model is unloaded."""
-        self._kept.cache_clear()
-
-
-def _text_tensor(text: str) -> Any:
-    return pb_utils.Tensor("text_output", strings([text]))
-
-
 class Responder:
     """The way back to one request's client. It ends once, and then ignores every call. No method raises.
 
@@ -133,20 +108,20 @@ class Responder:
         except Exception as error:
             self.fail(error)
 
-    def send_text(self, text: str, tensors: TextTensors) -> None:
+    def send_text(self, text: str, kept: KeptTensors) -> None:
         """As `send`, for a response that has only a piece of text."""
         if self.ended:
             return
         try:
-            self._sender.send(pb_utils.InferenceResponse([tensors.of(text)]))
+            self._sender.send(pb_utils.InferenceResponse([kept.of_text("text_output", text)]))
         except Exception as error:
             self.fail(error)
 
-    def finish(self, outputs: Mapping[str, Array]) -> None:
+    def finish(self, outputs: Mapping[str, Array], kept: KeptTensors | None = None) -> None:
         if self.ended:
             return
         try:
-            self._end_with(make_last_response(outputs))
+            self._end_with(make_last_response(outputs, kept))
         except Exception as error:
             self.fail(error)
 
