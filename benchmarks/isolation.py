@@ -3,6 +3,8 @@
 import contextlib
 import http.client
 import json
+import random
+import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -77,3 +79,30 @@ def report(model):
             status, seconds = answer.result()
             growth = max(peak.result() - before, 0)
             print(f"| {request.name} | {status} | {seconds:.2f} | {1000 * longest:.0f} | {growth:.0f} |", flush=True)
+
+
+def report_many_sequences():
+    """On the default deployment, whose model takes a while for each step."""
+    one_token = json.dumps({"messages": _MESSAGES, "max_tokens": 1})
+    many = json.dumps({"messages": _MESSAGES, "max_tokens": 8, "min_tokens": 8, "n": 32, "temperature": 1})
+
+    def timed_chat():
+        # Without a pause, a chat would always come just as a step begins.
+        time.sleep(random.uniform(0, 0.3))
+        status, seconds = _post(server, CHAT, one_token)
+        assert status == 200, status
+        return 1000 * seconds
+
+    with Served(openai=True) as server, ThreadPoolExecutor(1) as pool:
+        timed_chat()
+        alone = [timed_chat() for _ in range(10)]
+        before = megabytes(server)
+        answer = pool.submit(_post, server, CHAT, many)
+        beside, peak = [], before
+        while not answer.done():
+            beside.append(timed_chat())
+            peak = max(peak, megabytes(server))
+        status, seconds = answer.result()
+    print(f"\nn of 32 on transformers: status {status} after {seconds:.0f} s, growth {peak - before:.0f} MB.")
+    for name, times in (("alone", alone), ("beside it", beside)):
+        print(f"A chat of one token {name}: median {statistics.median(times):.0f} ms, longest {max(times):.0f} ms.")

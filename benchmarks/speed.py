@@ -223,6 +223,7 @@ def main():
     if options.only in ("", "isolation"):
         print("\nCostly requests.\n", flush=True)
         isolation.report(options.model)
+        isolation.report_many_sequences()
     if options.plot:
         plot({peer: rows for peer, rows in comparisons.items() if rows}, options.plot)
 

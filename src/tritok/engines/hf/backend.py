@@ -144,7 +144,7 @@ class _Generation:
             chunk = Chunk([[]], self._sequence)
             if not self._sink.cancelled():
                 seed = (self._job.options.get("seed", 0) + self._sequence) % 2**64
-                with self._backend.round_robin.take(seed), torch.inference_mode():
+                with self._backend.round_robin.take(id(self._job), seed), torch.inference_mode():
                     self._backend.adapters.switch_to(self._adapter)
                     chunk = self._generate()
             self._sink.send(chunk, last=True)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections import deque
-from collections.abc import Iterator
+from collections import OrderedDict, deque
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,17 +15,27 @@ _REQUEST_STATE = "rope_deltas"
 
 
 class RoundRobin:
-    """One call runs at a time. Its random state is put aside while it waits, so neighbours never change a reply."""
+    """One call runs at a time. Its random state is put aside while it waits, so neighbours never change a reply.
+
+    The calls of one job share one place in the line. So a job delays others by a step, however many sequences it has.
+    """
 
     def __init__(self, model: Any) -> None:
         self._lock = threading.Lock()
-        self._waiting: deque[threading.Event] = deque()
+        # Each job's waiting calls. The first call of the first job has the turn.
+        self._line: OrderedDict[Hashable, deque[threading.Event]] = OrderedDict()
         self._stateful = [module for module in model.modules() if _REQUEST_STATE in vars(module)]
         self._random = torch.cuda if model.device.type == "cuda" else torch
 
+    @property
+    def calls(self) -> int:
+        """How many calls have the turn or wait for it."""
+        with self._lock:
+            return sum(len(turns) for turns in self._line.values())
+
     @contextmanager
-    def take(self, seed: int) -> Iterator[None]:
-        self._wait()
+    def take(self, job: Hashable, seed: int) -> Iterator[None]:
+        self._wait(job)
         try:
             torch.manual_seed(seed)
             for module in self._stateful:
@@ -35,25 +45,34 @@ class RoundRobin:
             self._leave()
 
     def give_way(self) -> None:
-        if len(self._waiting) == 1:
+        if self.calls == 1:
             return
         random_state = self._random.get_rng_state()
         kept = [getattr(module, _REQUEST_STATE) for module in self._stateful]
-        self._leave()
-        self._wait()
+        job = self._leave()
+        self._wait(job)
         self._random.set_rng_state(random_state)
         for module, value in zip(self._stateful, kept, strict=True):
             setattr(module, _REQUEST_STATE, value)
 
-    def _wait(self) -> None:
+    def _wait(self, job: Hashable) -> None:
         turn = threading.Event()
         with self._lock:
-            self._waiting.append(turn)
-            self._waiting[0].set()
+            self._line.setdefault(job, deque()).append(turn)
+            self._wake_first()
         turn.wait()
 
-    def _leave(self) -> None:
+    def _leave(self) -> Hashable:
+        """Passes the turn on, and returns the job that had it."""
         with self._lock:
-            self._waiting.popleft()
-            if self._waiting:
-                self._waiting[0].set()
+            job, turns = self._line.popitem(last=False)
+            turns.popleft()
+            if turns:
+                self._line[job] = turns
+            self._wake_first()
+        return job
+
+    def _wake_first(self) -> None:
+        if self._line:
+            turns = next(iter(self._line.values()))
+            turns[0].set()
