@@ -19,7 +19,18 @@ from tests.media.generic_checks import PROMPTS, A, B, reference
 from tests.media.generic_families import BUILDERS, without_weights
 from tests.media.samples import asking, noise
 from tests.media.test_families import served
-from tests.support.data import ROOT, checkpoint, edited, ids_of, make_folder, prepare, preprocessor, user, wheel_file
+from tests.support.data import (
+    ROOT,
+    checkpoint,
+    edited,
+    ids_of,
+    make_folder,
+    prepare,
+    preprocessor,
+    shared,
+    user,
+    wheel_file,
+)
 from tritok import RequestError
 from tritok.media_tensor import is_media_name
 from tritok.preprocessing.media.arrays import join_items
@@ -48,6 +59,8 @@ def test_a_batch_and_its_labels(generic, name):
 
 def test_mistral3_and_llama4_with_torchvision(tmp_path):
     """In a process of its own, since transformers looks for torchvision once."""
+    # That process reads these, and cannot skip the test.
+    shared("corpus/templates")
     paths = [*sys.path]
     if not find_spec("torchvision"):
         # PyPI's build is for CUDA, so its compiled operators cannot be registered. Processors use none of them.
