@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 # Each function that a plugin may define, and the arguments that it is called with.
 _HOOKS = {"edit_request": ("request",), "reply_filter": ()}
+# What a reply filter sees, unless its plugin's `FILTERS` names fewer.
+_REPLY_PARTS = ("answer", "reasoning", "calls")
 
 
 class PluginError(EngineError):
@@ -37,6 +39,9 @@ class Plugin:
 
     def defines(self, hook: str) -> bool:
         return hasattr(self.module, hook)
+
+    def filters(self, part: str) -> bool:
+        return self.defines("reply_filter") and part in getattr(self.module, "FILTERS", _REPLY_PARTS)
 
     def edit_request(self, request: dict[str, Any]) -> dict[str, Any]:
         with self.running("edit_request"):
@@ -61,23 +66,36 @@ class Plugin:
 
 
 class ReplyFilter:
-    """One reply's answer, through each plugin's filter in turn."""
+    """Passes texts of one part of a reply through each plugin's filter in turn. Each text gets new filters."""
 
-    def __init__(self, plugins: Iterable[Plugin]) -> None:
+    def __init__(self, plugins: Iterable[Plugin], part: str) -> None:
+        self.plugins = [plugin for plugin in plugins if plugin.filters(part)]
+        # The filters of the text that has begun.
         self._stages: list[tuple[Plugin, Any]] = []
-        for plugin in plugins:
+
+    def begin(self) -> None:
+        """Begins a text, which is then filtered even if it stays empty. Otherwise its first characters begin it."""
+        if self._stages:
+            return
+        for plugin in self.plugins:
             with plugin.running("reply_filter"):
                 self._stages.append((plugin, plugin.module.reply_filter()))
 
     def feed(self, text: str) -> str:
+        if not text or not self.plugins:
+            return text
+        self.begin()
         for plugin, stage in self._stages:
             if text:
                 text = _text_from(plugin, stage, "feed", text)
         return text
 
-    def finish(self, text: str) -> str:
-        """`text` is the end of the answer. What one filter held back still passes through those after it."""
-        for plugin, stage in self._stages:
+    def finish(self, text: str = "") -> str:
+        """Ends a text with `text`. What one filter held back still passes through those after it."""
+        if text:
+            self.begin()
+        stages, self._stages = self._stages, []
+        for plugin, stage in stages:
             if text:
                 text = _text_from(plugin, stage, "feed", text)
             text += _text_from(plugin, stage, "finish")
@@ -125,6 +143,8 @@ def _load(name: str) -> Plugin:
             "Correct it, or give --plugin a Python file or a module that exists wherever the model is served."
         ) from error
     _check_hooks(name, plugin)
+    if plugin.defines("reply_filter"):
+        _check_filters(name, getattr(module, "FILTERS", _REPLY_PARTS))
     return plugin
 
 
@@ -158,3 +178,12 @@ def _check_hooks(name: str, plugin: Plugin) -> None:
             fits = False
         if not fits:
             raise TritokError(f"In the plugin {name}, {hook} must be a plain `def {hook}({', '.join(arguments)})`.")
+
+
+def _check_filters(name: str, parts: object) -> None:
+    if isinstance(parts, (tuple, list, set, frozenset)) and parts and all(part in _REPLY_PARTS for part in parts):
+        return
+    raise TritokError(
+        f"In the plugin {name}, FILTERS is {one_line(repr(parts), 100)}, but must be a tuple of one or more of "
+        f'{", ".join(_REPLY_PARTS)}, such as ("answer",). Leave it out to filter them all.'
+    )

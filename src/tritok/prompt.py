@@ -15,8 +15,12 @@ class ReplyPlan:
     num_input_tokens: int = 0
     # After clamping: a reply of this length ended for its length.
     max_tokens: int = 2**31 - 1
+    # No stop id or stop string among this many first tokens ends the reply.
+    min_tokens: int = 0
     stop_ids: Sequence[int] = ()
+    # These apply only to the answer. The ids are those of stop strings that are special tokens, which have no text.
     stop_strings: Sequence[str] = ()
+    answer_stop_ids: Sequence[int] = ()
     include_stop_string: bool = False
     skip_special_tokens: bool = True
     # The reply carries on the prompt's text, so a leading space is a real one.
@@ -65,7 +69,9 @@ class Prompt:
     window: int
     stream: bool = False
     extra_id: int | None = None
+    # The stops that the engine is given, and those that it is not, since it could apply them too early.
     stop_words: Sequence[Sequence[int]] = ()
+    withheld_stop_words: Sequence[Sequence[int]] = ()
     bad_words: Sequence[Sequence[int]] = ()
     biases: Sequence[tuple[int, float]] = ()
     decoder_ids: Sequence[int] = ()
@@ -80,6 +86,11 @@ class Prompt:
     def sequences(self) -> int:
         """How many replies the engine returns."""
         return int(self.options.get("num_return_sequences") or self.options.get("beam_width", 1))
+
+    @property
+    def may_end_before_engine(self) -> bool:
+        """Whether the reader may find a stop that the engine does not know of."""
+        return bool(self.reply.stop_strings or self.withheld_stop_words)
 
     @property
     def input_ids(self) -> npt.NDArray[np.int32]:

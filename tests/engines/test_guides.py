@@ -131,6 +131,11 @@ def test_what_can_leave_a_guide_no_token_is_refused_beside_it(mistral, rival):
         prepare(mistral, LLMAPI, text_input="a", **guide("regex", "a+"), **rival)
 
 
+def test_min_tokens_is_refused_beside_a_guide_that_could_end_in_a_stop_id_that_the_engine_lacks(mistral):
+    with pytest.raises(RequestError, match="min_tokens cannot be used with a guide"):
+        prepare(mistral, {"backend": "tensorrtllm"}, text_input="a", min_tokens=2, end_id=[9], **guide("regex", "a+"))
+
+
 def test_on_an_engine_a_running_request_outlives_its_neighbours_guides(rig):
     server = rig.ours("1.2.1")
     running = server.events(text_input=TEXT, seed=SLOW)

@@ -64,6 +64,11 @@ def test_a_stop_word_stays_in_as_with_an_engine(server, word, end_id):
     assert reply["output_ids"].tolist() == [[[1, 10, 11, 12, 13, 14, 15, 10, 11, 12]]]
 
 
+def test_min_tokens_holds_back_a_second_stop_id(server):
+    reply = server.generate(prompt_ids=[1, 10, 12, 11, 13, 12, 14], end_id=[12], min_tokens=3)
+    assert (reply["finish_reason"], reply["num_output_tokens"]) == ("stop", 4)
+
+
 def test_sequences_and_log_probs(server):
     assert len(server.generate(text_input=TEXT, temperature=1, seed=5, num_return_sequences=2)["text_output"]) == 2
     assert [call["seed"] for call in server.calls()[-2:]] == [5, 6]

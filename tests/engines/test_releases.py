@@ -32,6 +32,8 @@ def check_unstreamed(server, version):
     for names in (("seed", "min_tokens"), ("random_seed", "min_length")):
         server.generate(text_input=TEXT, temperature=0.5, **dict(zip(names, (7, 2), strict=True)))
         assert [server.seen()[name] for name in (seed, least, "runtime_top_p")] == [[7], [2], [1.0]]
+    reply = server.generate(prompt_ids=[1, 10, 12, 11, 13, 12, 14], end_id=[12], min_tokens=3)
+    assert (reply["finish_reason"], reply["num_output_tokens"]) == ("stop", 4)
     unseeded = [server.generate(text_input=TEXT, temperature=0.5) and server.seen()[seed] for _ in range(2)]
     assert unseeded[0] != unseeded[1]
 

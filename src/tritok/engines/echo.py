@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import queue
 import threading
 import time
@@ -85,15 +86,17 @@ def _advance(steps: Iterator[bool], sink: Sink) -> bool:
 
 
 def _steps(job: Job, sink: Sink, sequence: int, paced: bool, openers: Collection[int]) -> Iterator[bool]:
-    source = job.ids[: job.max_tokens].tolist()
+    # A prompt that is shorter than `min_tokens` is repeated.
+    source = itertools.cycle(job.ids[: job.max_tokens].tolist())
+    length = min(max(len(job.ids), job.min_tokens), job.max_tokens)
     output: list[int] = []
     sent = 0
     for token in source:
-        if token == job.end_id or sink.cancelled():
+        if (token == job.end_id and len(output) >= job.min_tokens) or sink.cancelled():
             break
         output.append(token)
         only_opens = len(output) == 1 and token in openers
-        if len(output) == len(source) or (job.hits_stop_word(output) and not only_opens):
+        if len(output) == length or (job.hits_stop_word(output) and not only_opens):
             break
         if job.streaming:
             sink.send(_chunk(job, output[sent:], sequence), last=False)

@@ -69,8 +69,18 @@ class Job:
         top_k, top_p = self.options.get("runtime_top_k", 0), self.options.get("runtime_top_p", 0)
         return bool(top_k == 1 or not (top_k or top_p))
 
+    @property
+    def min_tokens(self) -> int:
+        return int(self.options.get("min_tokens", 0))
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The stop words of one token."""
+        return [word[0] for word in self.stop_words if len(word) == 1]
+
     def hits_stop_word(self, output: list[int]) -> bool:
-        if not output:
+        """Whether `output` ends with a stop word, after its first `min_tokens` tokens."""
+        if len(output) <= self.min_tokens:
             return False
         return any(output[-len(word) :] == word for word in self._stop_words_by_last_id.get(output[-1], ()))
 

@@ -52,6 +52,10 @@ class Cursor:
         self._base += self._at
         self._text, self._at = self._text[self._at :] + text, 0
 
+    def skip(self, count: int) -> None:
+        """Counts characters that were read without being added. There is no rewinding to before them."""
+        self._base += count
+
     def forget(self) -> None:
         """Promises that there will be no rewinding to before here."""
         self._passed.clear()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -11,6 +11,8 @@ from tritok.formats.cursor import Cursor, End, NoCallError, Step
 from tritok.formats.marker import Marker, all_but, marker
 from tritok.formats.spec import ReplyFormat, format_from_json
 from tritok.formats.stretches import Stretches
+from tritok.plugins import ReplyFilter
+from tritok.postprocessing.holdback import StopStrings
 from tritok.prompt import ReplyPlan
 
 # Text that was tried as a call is read again as text. Bounding the long tries keeps the work linear.
@@ -24,6 +26,10 @@ class Parsed(NamedTuple):
     reasoning: str
     text: str
     call_pieces: list[CallPiece]
+
+
+class _StopStringError(Exception):
+    """The answer has reached a stop string, so nothing after it is read."""
 
 
 class _Markers:
@@ -62,20 +68,30 @@ def _markers_of(text: str) -> _Markers:
 class ReplyParser:
     """Separates reasoning, answer and calls. Text that only looks like a call stays text, so nothing is lost."""
 
-    def __init__(self, plan: ReplyPlan) -> None:
+    def __init__(
+        self, plan: ReplyPlan, stops: StopStrings | None = None, reasoning_filter: ReplyFilter | None = None
+    ) -> None:
+        """The answer passes through `stops`, and each block of reasoning through `reasoning_filter`."""
         self._plan = plan
+        self._stops = stops
+        self._reasoning_filter = reasoning_filter or ReplyFilter((), "reasoning")
         self._markers = _markers_of(plan.format)
         self.format = self._markers.format
         self._cursor = Cursor()
         self._calls = CallReader(self._cursor, plan)
         self._reasoning = Stretches(holds_space=True)
         self._answer = Stretches(holds_space=bool(self.format.calls or self.format.answer_close))
+        # What has passed through the filter and the stop strings, and has not been returned yet.
+        self._filtered_reasoning: list[str] = []
+        self._checked_answer: list[str] = []
+        self.in_reasoning = plan.reasoning_start in ("open", "midway")
+        self._last_piece: CallPiece | None = None
         self._long_tries = 0
         self._dropped_call = False
         # While a run of calls counts only if it ends the reply: how many calls came before it.
         self._unsure_from: int | None = None
         # While the parser waits in the middle of words: where more of them go, and what could start a marker.
-        self._amid_words: tuple[Stretches, frozenset[str]] | None = None
+        self._amid_words: tuple[Callable[[str], None], frozenset[str]] | None = None
         self._steps = self._reply()
         self._cursor.add(plan.opening)
 
@@ -93,14 +109,36 @@ class ReplyParser:
     def sure_calls(self) -> list[ToolCall]:
         return self.calls[: self._unsure_from]
 
+    @property
+    def in_answer(self) -> bool:
+        """Whether the text so far ends outside reasoning and calls."""
+        piece = self._last_piece
+        in_call = piece is not None and not piece.withdrawn and piece.number >= len(self.calls)
+        return not self.in_reasoning and not in_call
+
+    def add(self, text: str) -> None:
+        """Reads text, and leaves the result for the next `feed`."""
+        try:
+            if self._amid_words and self._amid_words[1].isdisjoint(text) and not self._cursor.end:
+                self._cursor.skip(len(text))
+                self._amid_words[0](text)
+            else:
+                self._cursor.add(text)
+                next(self._steps, None)
+        except _StopStringError:
+            self._amid_words = None
+            self._steps.close()
+        if self._calls.pieces:
+            self._last_piece = self._calls.pieces[-1]
+
     def feed(self, text: str) -> Parsed:
-        if self._amid_words and self._amid_words[1].isdisjoint(text) and not self._cursor.end:
-            self._amid_words[0].add(text)
-        else:
-            self._cursor.add(text)
-            next(self._steps, None)
+        self.add(text)
+        reasoning = "".join(self._filtered_reasoning) + self._reasoning_filter.feed(self._reasoning.take())
+        answer = "".join(self._checked_answer) + self._answer.take()
         pieces, self._calls.pieces = self._calls.pieces, []
-        return Parsed(self._reasoning.take(), self._answer.take(), pieces)
+        self._filtered_reasoning.clear()
+        self._checked_answer.clear()
+        return Parsed(reasoning, answer, pieces)
 
     def finish(self, end: End, text: str = "") -> Parsed:
         """`text` is the last of the reply. A call that was cut short is dropped, markup and all."""
@@ -121,13 +159,25 @@ class ReplyParser:
             yield from self._read_answer()
         if not (self.calls or self._dropped_call):
             self._answer.keep_last_space()
+            self._check_stops()
+
+    def _add_answer(self, text: str) -> None:
+        self._answer.add(text)
+        self._check_stops()
+
+    def _check_stops(self) -> None:
+        if self._stops and (text := self._answer.take()):
+            end = self._cursor.position - len(self._plan.opening) - self._answer.held_length
+            self._checked_answer.append(self._stops.feed(text, end))
+            if self._stops.found:
+                raise _StopStringError
 
     def _read_markup(self) -> Step[None]:
         """At the start of the reply, or after a marker: passes all that comes before the answer's next words."""
         cursor, markers = self._cursor, self._markers
         reasoning_open = markers.reasoning_open if self._plan.reasoning_start else []
         while True:
-            self._answer.add((yield from cursor.space()))
+            self._add_answer((yield from cursor.space()))
             if not (yield from cursor.peek()):
                 return
             if (yield from self._read_calls(markers.entries, after_text=False)):
@@ -152,7 +202,7 @@ class ReplyParser:
         """Passes the answer's words, and the calls or the marker that end them."""
         cursor, markers = self._cursor, self._markers
         while True:
-            if not (yield from self._read_words(self._answer, markers.answer_firsts)):
+            if not (yield from self._read_words(self._add_answer, markers.answer_firsts)):
                 return
             if (yield from self._read_calls(self._possible(markers.after_text, self._answer), after_text=True)):
                 return
@@ -163,15 +213,15 @@ class ReplyParser:
                 cursor.rest()
                 self._dropped_call = True
             self._drop_half_a_marker()
-            self._answer.add(cursor.advance())
+            self._add_answer(cursor.advance())
 
-    def _read_words(self, words: Stretches, firsts: frozenset[str]) -> Step[bool]:
+    def _read_words(self, add: Callable[[str], None], firsts: frozenset[str]) -> Step[bool]:
         """Passes text up to a character that could start a marker. False at the end of the reply."""
         cursor, plain = self._cursor, all_but(firsts)
         while True:
-            words.add(cursor.available(plain))
+            add(cursor.available(plain))
             cursor.forget()
-            self._amid_words = (words, firsts)
+            self._amid_words = (add, firsts)
             char = yield from cursor.peek()
             self._amid_words = None
             if not char or char in firsts:
@@ -197,12 +247,19 @@ class ReplyParser:
         return False
 
     def _read_reasoning(self) -> Step[None]:
+        """Passes a block of reasoning. Its filter ends with it, so what that held back comes before the answer."""
+        self.in_reasoning = True
+        yield from self._read_to_reasoning_end()
+        self.in_reasoning = False
+        self._filtered_reasoning.append(self._reasoning_filter.finish(self._reasoning.take()))
+
+    def _read_to_reasoning_end(self) -> Step[None]:
         cursor, markers = self._cursor, self._markers
         if self._plan.reasoning_start != "midway":
             yield from cursor.space()
         self._answer.interrupt()
         while True:
-            if not (yield from self._read_words(self._reasoning, markers.reasoning_firsts)):
+            if not (yield from self._read_words(self._reasoning.add, markers.reasoning_firsts)):
                 return
             cursor.ran_out = False
             if (yield from cursor.take_any(markers.reasoning_close)):

@@ -15,6 +15,10 @@ class Stretches:
         self._joiner = ""
         self.at_line_start = True
 
+    @property
+    def held_length(self) -> int:
+        return sum(map(len, self._held))
+
     def add(self, text: str) -> None:
         if not text:
             return

@@ -1,1 +1,1 @@
-"""Ids -> events. A reply passes through the decoder, the stop filter and the parsers, in that order."""
+"""Ids -> events. A reply passes through the decoder, the parser, the stop strings and the filters, in that order."""

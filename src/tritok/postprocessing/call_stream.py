@@ -5,11 +5,13 @@ from __future__ import annotations
 import secrets
 import string
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tritok.formats.calls import CallPiece, ToolCall
 from tritok.formats.spec import filled
+from tritok.plugins import Plugin, ReplyFilter
+from tritok.postprocessing.argument_filter import ArgumentFilter
 from tritok.prompt import ReplyPlan
 
 # Mistral's templates insist on ids of nine letters and digits.
@@ -34,8 +36,12 @@ class _Draft:
     """The call that the parser is reading."""
 
     name: str
+    filter: ArgumentFilter
+    # Of the arguments as the model wrote them: what the filter has not had yet, and how much it has had.
     unsent: str = ""
     sent_length: int = 0
+    # What the filter made of that.
+    sent: list[str] = field(default_factory=list)
     # Its first part, once that has been given out.
     opening: CallPart | None = None
 
@@ -45,8 +51,9 @@ class CallStream:
     whole, and one that is cut off or malformed never has arguments that a client could parse and run.
     """
 
-    def __init__(self, plan: ReplyPlan) -> None:
+    def __init__(self, plan: ReplyPlan, filters: Sequence[Plugin]) -> None:
         self._plan = plan
+        self._filters = filters
         # By the place that each would have among the whole calls.
         self._drafts: dict[int, _Draft] = {}
         self._begun = 0
@@ -62,7 +69,7 @@ class CallStream:
             if piece.withdrawn:
                 self._drafts = {place: draft for place, draft in self._drafts.items() if place < piece.number}
             elif piece.name:
-                self._drafts[piece.number] = _Draft(piece.name)
+                self._drafts[piece.number] = self._draft(piece.name)
             elif piece.number in self._drafts:
                 self._drafts[piece.number].unsent += piece.arguments
         parts = []
@@ -73,6 +80,9 @@ class CallStream:
         if draft and may_draft and self._has_room() and draft.name in self._plan.tool_names:
             parts += self._advance(draft)
         return parts
+
+    def _draft(self, name: str) -> _Draft:
+        return _Draft(name, ArgumentFilter(ReplyFilter(self._filters, "calls")))
 
     def _has_room(self) -> bool:
         return self._plan.parallel_tool_calls or not self.whole_calls
@@ -85,22 +95,28 @@ class CallStream:
         if text := draft.unsent.rstrip(_CLOSING):
             draft.unsent = draft.unsent[len(text) :]
             draft.sent_length += len(text)
-            parts.append(CallPart(draft.opening.number, arguments=text))
+            if shown := draft.filter.feed(text):
+                draft.sent.append(shown)
+                parts.append(CallPart(draft.opening.number, arguments=shown))
         return parts
 
     def _complete(self, call: ToolCall) -> list[CallPart]:
-        draft = self._drafts.pop(len(self.whole_calls), _Draft(call.name))
+        draft = self._drafts.pop(len(self.whole_calls), None) or self._draft(call.name)
         parts = []
         opening = draft.opening
         if opening is None:
             opening = self._open(call.name)
             parts.append(opening)
-        parts.append(CallPart(opening.number, arguments=call.arguments[draft.sent_length :], is_last=True))
-        function = {"name": call.name, "arguments": call.arguments}
+        rest = draft.filter.feed(call.arguments[draft.sent_length :])
+        parts.append(CallPart(opening.number, arguments=rest, is_last=True))
+        function = {"name": opening.name, "arguments": "".join(draft.sent) + rest}
         self.whole_calls.append({"id": opening.id, "type": "function", "function": function})
         return parts
 
     def _open(self, name: str) -> CallPart:
+        if name not in self._plan.tool_names:
+            # A name that the model made up is its own text.
+            name = ReplyFilter(self._filters, "calls").finish(name) or "unknown"
         number = self._begun
         self._begun += 1
         if self._plan.call_id:

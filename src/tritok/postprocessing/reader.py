@@ -13,7 +13,7 @@ from tritok.formats.parser import ReplyParser
 from tritok.plugins import Plugin, ReplyFilter
 from tritok.postprocessing.call_stream import CallPart, CallStream
 from tritok.postprocessing.decoder import make_decoder
-from tritok.postprocessing.holdback import Scanner
+from tritok.postprocessing.holdback import StopStrings
 from tritok.postprocessing.scored_tokens import Score, ScoredToken, ScoredTokens
 from tritok.prompt import ReplyPlan
 
@@ -77,20 +77,23 @@ class Reader:
 
     def __init__(self, vocabulary: Detokenizer, plan: ReplyPlan, filters: Sequence[Plugin] = ()) -> None:
         self._plan = plan
-        self._stop_strings = Scanner(plan.stop_strings)
-        self._filter = ReplyFilter(filters)
+        self._stops = StopStrings(plan) if plan.stop_strings else None
+        self._answer_filter = ReplyFilter(filters, "answer")
+        self._answer_filter.begin()
         self._parser: ReplyParser | None = None
         markers: Sequence[str] = ()
         if plan.format:
-            self._parser = ReplyParser(plan)
+            self._parser = ReplyParser(plan, self._stops, ReplyFilter(filters, "reasoning"))
             markers = self._parser.format.tokens
         self._decoder = make_decoder(vocabulary, plan.skip_special_tokens, plan.continues_text, markers)
-        self._calls = CallStream(plan)
+        self._calls = CallStream(plan, filters)
         self._scored = ScoredTokens(vocabulary)
         self._preamble = plan.preamble
         self._count = 0
+        # The length of the decoded text, and the end of it that has not been parsed yet.
+        self._length = 0
+        self._unread: list[str] = []
         self._ending: _Ending | None = None
-        self._stop_string = ""
         self._texts: list[str] = []
         self._thoughts: list[str] = []
         self._last = Delta()
@@ -117,35 +120,39 @@ class Reader:
     def feed(self, ids: Iterable[int], scores: Sequence[Score] = ()) -> Delta:
         """Takes the next ids, as a list or as one row of an array, and gives the text that is now certain.
 
-        A stop id, and whatever follows a stop, is not counted. Negative ids are padding.
+        A stop id, and whatever follows a stop, is not counted. Among the first `min_tokens` tokens, a stop id is a
+        token like any other. Negative ids are padding.
         """
         if hasattr(ids, "reshape"):
             ids = _row_of(ids)
-        pieces = []
-        for place, token in enumerate(ids):
-            if self._ending:
-                break
-            if token in self._plan.stop_ids:
-                self._ending = _Ending.STOP_ID
-                if scores and self._plan.scores_prompt:
-                    self._scored.add(token, "", scores[place])
-            elif token >= 0:
-                self._count += 1
-                decoded = self._decoder.feed(token)
-                pieces.append(self._up_to_stop_string(decoded))
-                if scores:
-                    self._scored.add(token, decoded, scores[place])
-                    self._scored.release(pieces[-1])
-                if self._count >= self._plan.max_tokens and not self._ending:
-                    self._ending = _Ending.LENGTH
-        if not pieces:
+        if self._ending:
             return Delta()
-        delta, text = Delta(), "".join(pieces)
-        if self._parser:
-            delta.reasoning, text, call_pieces = self._parser.feed(text)
-            if self._plan.tool_names:
-                delta.call_parts = self._calls.feed(call_pieces, self._parser.sure_calls, self._parser.is_sure)
-        delta.text = self._filter.feed(text)
+        plan, count = self._plan, self._count
+        for place, token in enumerate(ids):
+            if self._count >= plan.min_tokens and (token in plan.stop_ids or self._stops_answer(token)):
+                self._ending = _Ending.STOP_ID
+                if scores and plan.scores_prompt:
+                    self._scored.add(token, "", scores[place])
+                break
+            if token < 0:
+                continue
+            self._count += 1
+            decoded = self._decoder.feed(token)
+            self._unread.append(decoded)
+            self._length += len(decoded)
+            if self._stops:
+                self._stops.add_token(self._length)
+            if scores:
+                self._scored.add(token, decoded, scores[place])
+            if self._count >= plan.max_tokens:
+                self._ending = _Ending.LENGTH
+                break
+        if self._count == count:
+            return Delta()
+        delta = self._read(self._take_unread())
+        delta.text = self._answer_filter.feed(delta.text)
+        if plan.logprobs:
+            self._scored.release(self._certain_length())
         return self._recorded(delta)
 
     def finish(self, *, cut: bool | None = None) -> Delta:
@@ -158,22 +165,24 @@ class Reader:
             return Delta()
         if cut and not self._ending:
             self._ending = _Ending.LENGTH
-        delta = Delta(finish_reason="stop", num_input_tokens=self._plan.num_input_tokens, num_output_tokens=self._count)
-        text = tail = ""
+        delta = Delta()
         if self._ending is not _Ending.STOP_STRING:
             tail = self._decoder.finish()
-            text = self._up_to_stop_string(tail) + self._stop_strings.finish()
-        if self._plan.logprobs:
+            self._length += len(tail)
             self._scored.add_tail(tail)
-            self._scored.release(text)
-            self._scored.finish(at_stop_string=self._ending is _Ending.STOP_STRING)
-        delta.stop_string = self._stop_string
-        if self._parser:
-            delta.reasoning, text, call_pieces = self._parser.finish(self._end(self._parser, cut), text)
-            delta.call_parts = self._calls.feed(call_pieces, self._parser.calls, may_draft=False)
-            delta.tool_calls = self._calls.whole_calls
-        delta.text = self._filter.finish(text)
+            delta = self._read(tail, self._end(cut))
+        cut_at = None
+        if self._stops:
+            delta.text += self._stops.finish()
+            delta.stop_string = self._stops.found
+            if self._stops.found:
+                cut_at = self._stops.released
+        self._scored.finish(cut_at)
+        delta.text = self._answer_filter.finish(delta.text)
+        delta.tool_calls = self._calls.whole_calls
+        delta.num_input_tokens, delta.num_output_tokens = self._plan.num_input_tokens, self._count
 
+        delta.finish_reason = "stop"
         if self._ending is _Ending.LENGTH:
             delta.finish_reason = "length"
         elif delta.tool_calls:
@@ -182,23 +191,43 @@ class Reader:
         self._last = delta
         return self._recorded(delta)
 
-    def _end(self, parser: ReplyParser, cut: bool | None) -> End:
+    def _stops_answer(self, token: int) -> bool:
+        """Whether `token` is a stop string, and comes outside reasoning and calls."""
+        if token not in self._plan.answer_stop_ids or not self._parser:
+            return False
+        self._parser.add(self._take_unread())
+        return self._parser.in_answer
+
+    def _take_unread(self) -> str:
+        text = "".join(self._unread)
+        self._unread.clear()
+        return text
+
+    def _read(self, text: str, end: End | None = None) -> Delta:
+        """Splits decoded text into the reply's parts, and cuts the answer at a stop string. `end` marks the last."""
+        delta = Delta(text)
+        if parser := self._parser:
+            delta.reasoning, delta.text, pieces = parser.finish(end, text) if end else parser.feed(text)
+            if self._plan.tool_names:
+                delta.call_parts = self._calls.feed(pieces, parser.sure_calls, may_draft=parser.is_sure and not end)
+        elif self._stops:
+            delta.text = self._stops.feed(text, self._length)
+        if self._stops and self._stops.found:
+            self._ending, self._count = _Ending.STOP_STRING, self._stops.token_count
+        return delta
+
+    def _certain_length(self) -> int:
+        """How much of the decoded text no stop string can cut off any more."""
+        if not self._stops or (self._parser and self._parser.in_reasoning):
+            return self._length
+        return self._stops.released
+
+    def _end(self, cut: bool | None) -> End:
         if self._ending is _Ending.LENGTH:
             return End.CUT
-        if self._ending is _Ending.STOP_STRING:
-            closes_call = any(self._stop_string in form.close for form in parser.format.calls)
-            return End.DONE if closes_call and self._stop_string.strip() else End.UNKNOWN
         if self._ending is _Ending.STOP_ID or cut is False:
             return End.DONE
         return End.UNKNOWN
-
-    def _up_to_stop_string(self, text: str) -> str:
-        text, stop, _ = self._stop_strings.feed(text)
-        if stop:
-            self._ending, self._stop_string = _Ending.STOP_STRING, stop
-        if self._plan.include_stop_string:
-            return text + stop
-        return text
 
     def _recorded(self, delta: Delta) -> Delta:
         """Adds a delta to the reply. The first also gets the plan's preamble."""

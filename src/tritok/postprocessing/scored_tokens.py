@@ -35,8 +35,8 @@ class ScoredTokens:
     def __init__(self, vocabulary: Detokenizer) -> None:
         self._vocabulary = vocabulary
         self._waiting: list[_Token] = []
-        # The start of the waiting tokens' text that is sure.
-        self._released = ""
+        # Where the reply starts, after the prompt's text; and where the waiting tokens start.
+        self._reply_offset = 0
         self._offset = 0
         self._listed: list[ScoredToken] = []
 
@@ -46,6 +46,7 @@ class ScoredTokens:
             self._waiting.append(self._token(token, decoder.feed(token), score))
         self.add_tail(decoder.finish())
         self._list(len(self._waiting))
+        self._reply_offset = self._offset
 
     def add(self, token: int, text: str, score: Score) -> None:
         self._waiting.append(self._token(token, text, score))
@@ -55,31 +56,33 @@ class ScoredTokens:
         if self._waiting:
             self._waiting[-1] = self._waiting[-1]._replace(text=self._waiting[-1].text + text)
 
-    def release(self, text: str) -> None:
-        self._released += text
+    def release(self, position: int) -> None:
+        """Lists the tokens that end within the reply's first `position` characters."""
+        room = self._reply_offset + position - self._offset
         texts, data = "", b""
-        count = length = 0
+        count = 0
         for number, token in enumerate(self._waiting, 1):
-            texts, data = texts + token.text, data + token.data
-            if len(texts) > len(self._released):
+            room -= len(token.text)
+            if room < 0:
                 break
+            texts, data = texts + token.text, data + token.data
             # A token that ends inside a character waits for the rest of it.
             if token.text and data.decode(errors="replace") == texts:
-                count, length = number, len(texts)
+                count, texts, data = number, "", b""
         self._list(count)
-        self._released = self._released[length:]
 
-    def finish(self, at_stop_string: bool) -> None:
-        if at_stop_string:
-            self._cut_to_released()
+    def finish(self, cut_at: int | None) -> None:
+        """Lists the remaining tokens, up to the position at which a stop string cut the reply."""
+        if cut_at is not None:
+            self._cut(self._reply_offset + cut_at - self._offset)
         self._list(len(self._waiting))
 
     def take(self) -> list[ScoredToken]:
         listed, self._listed = self._listed, []
         return listed
 
-    def _cut_to_released(self) -> None:
-        characters, size = len(self._released), len(self._released.encode())
+    def _cut(self, characters: int) -> None:
+        size = len("".join(token.text for token in self._waiting)[:characters].encode())
         kept = []
         for token in self._waiting:
             if characters <= 0:

@@ -31,6 +31,8 @@ class EngineRules:
     def __init__(self, settings: Settings, repository: Path | None = None) -> None:
         slot = find_slot(settings, repository)
         self._is_native = settings.backend_row.is_native or bool(slot and slot.is_native)
+        # Whether the engine is one of tritok's Python backends.
+        self.is_ours = not self._is_native and (slot is None or slot.imports_our_adapter())
         self._adapters = adapter_names(settings.lora)
         # What `tensorrt_llm.LLM` acts on; None for any other backend.
         self._llm: Abilities | None = None
@@ -145,6 +147,8 @@ class EngineRules:
         """An error in a guide ends every request that is running beside it, or the engine itself."""
         # Past its end, a guide allows no token at all. The others can ban the only tokens that it allows.
         rivals = {"ignore_eos": request.ignore_eos, "beam_width": request.beam_width > 1}
+        # With min_tokens, an engine is not given the other stop ids, and would run on where the guide ends in one.
+        rivals["min_tokens"] = request.min_tokens > 0 and len(prompt.stop_ids) > 1
         if self._llm:
             rivals |= {"min_tokens": request.min_tokens > 0, "bad_words": bool(prompt.bad_words)}
         for name, is_given in rivals.items():

@@ -51,8 +51,9 @@ class Preprocessor:
         self.guides = GuidePlanner(self.reply_format, self.tokenizer, settings, self.engine.takes_structural_tags)
         self._accepted = _accepted_media(self.checkpoint)
         self._sampling = Sampling(self.checkpoint, self.engine)
-        self._stops = StopPlanner(self.checkpoint, self.capacity.vocab_size)
-        self._replays_prompt = settings.backend_row.replays_prompt
+        self._stops = StopPlanner(
+            self.checkpoint, self.capacity.vocab_size, settings.backend_row.replays_prompt, self.engine.is_ours
+        )
         try:
             self.validator = Validator(self.settings, self._accepted, plugins)
             self._check_defaults()
@@ -83,6 +84,7 @@ class Preprocessor:
             check_array_size(len(requests) * len(encoded.media))
             prompt = self._plan(request, conversation, encoded, plan.guide)
             self.replies.add_format(prompt.reply, request, conversation, end, plan)
+            self._stops.add_stops(request, prompt)
             self.engine.apply(request, prompt)
             prompts.append(prompt)
         return prompts
@@ -112,21 +114,14 @@ class Preprocessor:
         return conversation
 
     def _plan(self, request: Request, conversation: Conversation | None, encoded: Encoded, guide: Guide) -> Prompt:
-        """Decides what the engine is told, and where its reply ends."""
+        """Decides what the engine is told, apart from the stops."""
         if request.beam_width > self.capacity.max_beam_width:
             refuse("beam_width", request.beam_width, f"at most {self.capacity.max_beam_width}, as the engine was built")
         reply = self._plain_reply(request, conversation, encoded)
-        opening_id = None
-        if self._replays_prompt:
-            opening_id = int(encoded.ids[0])
-        stops = self._stops.plan(request, reply.skip_special_tokens, opening_id)
-        reply.stop_ids = stops.ids
-        reply.stop_strings = stops.strings
-
         options = self._sampling.engine_options(request)
         if guide:
             options |= guide.engine_options()
-        options.update(request_output_len=reply.max_tokens, end_id=stops.end_id, pad_id=stops.pad_id)
+        options["request_output_len"] = reply.max_tokens
         prompt = Prompt(
             ids=encoded.engine_ids,
             options=options,
@@ -135,7 +130,6 @@ class Preprocessor:
             window=self.capacity.window,
             stream=request.stream,
             extra_id=request.prompt_table_extra_id,
-            stop_words=stops.engine_words,
             decoder_ids=self.encoder.decoder_ids(request),
             media=encoded.media,
         )
@@ -177,7 +171,7 @@ class Preprocessor:
         check_options_together(request, self.settings)
         self._sampling.engine_options(request)
         requested_guide(request, self.settings)
-        self._stops.plan(request, skips_special_tokens=True)
+        self._stops.check(request)
         words.token_biases(request, self.tokenizer, self.capacity.vocab_size, self.settings)
         self.normalise([replace(request, messages=[{"role": "user", "content": "Hi"}], continue_final_message=None)])
 

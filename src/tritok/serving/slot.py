@@ -122,8 +122,9 @@ class Generation:
         self.cached_tokens: int | None = None
         self._relays = bool(_RETURN_OPTIONS.intersection(prompt.options).difference(prompt.scoring_options))
         self._hidden = {output for name in prompt.scoring_options for output in _SCORING_OUTPUTS.get(name, ())}
-        # Unstreamed, only a stop string needs the tokens early. A beam's earlier tokens can still change.
-        wants_steps = prompt.stream or (bool(prompt.reply.stop_strings) and not self._relays)
+        # Unstreamed, only a stop that the engine does not know needs the tokens early.
+        # A beam's earlier tokens can still change.
+        wants_steps = prompt.stream or (prompt.may_end_before_engine and not self._relays)
         streaming = wants_steps and engine.decoupled and "beam_width" not in prompt.options
         if not self._hidden.isdisjoint(("context_logits", "generation_logits")):
             # The layout of streamed logits differs by release.
@@ -169,14 +170,14 @@ class Generation:
             raise type(error)(f"{error} {explain(str(error))}".strip()) from None
 
     def close(self, is_ending: bool) -> None:
-        """Stops the engine if it is still running. With `is_ending`, it is about to end by itself."""
+        """Stops the engine if it is still running. `is_ending` says that the reply has reached its end."""
         if self._feed and self._preview:
             self._feed.leave(self._preview)
         stream, self._stream = self._stream, None
         if stream is None:
             return
         if not self._takes_stop:
-            self._client.close_stream(stream, is_ending)
+            self._client.close_stream(stream, is_ending and not self.prompt.may_end_before_engine)
             return
         if stream.busy:
             request = _stop_request(self._slot.names.engine, self._engine)

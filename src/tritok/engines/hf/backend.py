@@ -15,7 +15,7 @@ from tritok.backends import TRANSFORMERS
 from tritok.checkpoint.files import Folder
 from tritok.checkpoint.modality import find_modality
 from tritok.engines.hf.adapters import Adapters
-from tritok.engines.hf.logits import Bias, Guides, Penalties
+from tritok.engines.hf.logits import Bias, Guides, MinTokens, Penalties
 from tritok.engines.hf.round_robin import RoundRobin
 from tritok.engines.hf.scores import Scores
 from tritok.engines.job import SAMPLING_OPTIONS, Array, Chunk, Job, Sink, adapter_of
@@ -191,7 +191,6 @@ class _Generation:
             "eos_token_id": job.end_id if job.end_id >= 0 else None,
             "pad_token_id": max(job.end_id, 0),
             "bad_words_ids": job.bad_words or None,
-            "min_new_tokens": min(options.get("min_tokens", 0), job.max_tokens) or None,
             "repetition_penalty": options.get("repetition_penalty", 1.0),
             "do_sample": not job.greedy,
         }
@@ -208,15 +207,18 @@ class _Generation:
         return arguments
 
     def _processors(self) -> list[Any]:
-        options = self._job.options
+        job, options = self._job, self._job.options
         processors: list[Any] = []
+        if job.min_tokens:
+            stops = [token for token in (job.end_id, *job.stop_ids) if 0 <= token < self._backend.vocab_size]
+            processors.append(MinTokens(self._start + job.min_tokens, stops))
         if "embedding_bias" in options:
             processors.append(Bias(options["embedding_bias"]))
         penalties = options.get("presence_penalty", 0.0), options.get("frequency_penalty", 0.0)
         if any(penalties):
             processors.append(Penalties(self._start, *penalties))
         if "guided_decoding_guide_type" in options:
-            processors.append(self._backend.guides.processor(self._job, self._start))
+            processors.append(self._backend.guides.processor(job, self._start))
         return processors
 
     def __call__(self, ids: Any, _scores: Any, **_: Any) -> Any:

@@ -42,6 +42,18 @@ class Penalties:
         return scores - counts * self._frequency - (counts > 0) * self._presence
 
 
+class MinTokens:
+    """Bans the ids that end a reply until the sequence, with its prompt, has `length` tokens."""
+
+    def __init__(self, length: int, ids: list[int]) -> None:
+        self._length, self._ids = length, torch.tensor(ids, dtype=torch.long)
+
+    def __call__(self, ids: Any, scores: Any) -> Any:
+        if ids.shape[1] >= self._length:
+            return scores
+        return scores.index_fill(1, self._ids.to(scores.device), -torch.inf)
+
+
 class Guide:
     """Masks the tokens that a grammar forbids next. It follows one sequence."""
 

@@ -65,8 +65,9 @@ def sampling_fields(job: Job, sequence: int, default_end_id: int, can: Abilities
     )
     if job.pad_id >= 0:
         fields["pad_id"] = job.pad_id
-    if stops := [word[0] for word in job.stop_words if len(word) == 1]:
-        fields["stop_token_ids"] = stops
+    # LLM's min_tokens holds back only the end id.
+    if job.stop_ids and not job.min_tokens:
+        fields["stop_token_ids"] = job.stop_ids
     if any(len(word) > 1 for word in job.bad_words):
         raise RequestError(
             "The llmapi backend cannot honour bad_words of several tokens (bad_words_list). "

@@ -16,8 +16,8 @@ class Sequence:
     def __init__(self, job: Job, sink: Sink, number: int) -> None:
         self.sink, self._job, self._number = sink, job, number
         self._searches = job.beam_width > 1
-        # LLM matches stop words of one token only, and none with ignore_eos. The rest are matched here.
-        watches = any(len(word) > 1 or job.end_id < 0 for word in job.stop_words)
+        # LLM matches stop words of one token only, and none with ignore_eos or min_tokens. The rest are matched here.
+        watches = any(len(word) > 1 or job.end_id < 0 or job.min_tokens for word in job.stop_words)
         self.incremental = (job.streaming or watches) and not self._searches
         self.engine_done = False
         count = 1

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,8 +16,6 @@ from tritok.serving.tensors import Array
 from tritok.triton.models import common
 from tritok.triton.models.metrics import start_publishing
 from tritok.triton.models.responses import make_error_response, make_last_response
-
-log = logging.getLogger(__name__)
 
 
 class TritonPythonModel:
@@ -55,11 +52,6 @@ class TritonPythonModel:
         engine, ensemble = model.siblings.get(model.names.engine), model.siblings.get(model.names.ensemble)
         self._engine_echoes = engine is not None and not engine.is_on("exclude_input_in_output")
         self._may_see_chunks = bool(ensemble and ensemble.steps() and engine and engine.is_decoupled)
-        if self._may_see_chunks and self._filters:
-            log.warning(
-                "warning: In this ensemble, each chunk of a stream meets a new reply_filter, which misses what spans "
-                "two chunks. To filter streams, use the ensemble that `tritok init` writes."
-            )
 
     def _outputs(self, inputs: Mapping[str, Array], is_counted: bool) -> dict[str, Array]:
         replies: list[Delta] = []
@@ -107,6 +99,12 @@ class TritonPythonModel:
             plan.stop_ids = self._stop_ids
         # One token alone is most likely a step of a stream, whose words would run together without their spaces.
         plan.continues_text = self._may_see_chunks and len(ids) == 1
+        if plan.continues_text and self._filters:
+            raise RequestError(
+                "This ensemble decodes each streamed token alone, so the server's reply filter cannot check a stream "
+                "or a reply of one token. Leave stream out, or serve the ensemble that `tritok init` writes.",
+                "unsupported",
+            )
         return whole_reply(self._vocabulary, plan, ids, self._filters)
 
 
