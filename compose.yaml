@@ -31,6 +31,8 @@ services:
       TRITOK_ALLOWED_ORIGINS:
       TRITOK_SERVED_MODEL_NAME:
       TRITOK_GATEWAY_WORKERS:
+      # A key would keep Triton on the container's own loopback. Here `ports` decides who reaches it.
+      TRITOK_TRITON_HOST: 0.0.0.0
       TRITOK_HTTP_PORT:
       TRITOK_GRPC_PORT:
       TRITOK_METRICS_PORT:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from tritok.processor import Processor
     from tritok.training.collator import Collator
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["CheckpointError", "Collator", "Processor", "RequestError", "TritokError", "__version__"]
 
 _IMPORTED_ON_USE = {"Collator": "tritok.training.collator", "Processor": "tritok.processor"}

@@ -13,7 +13,9 @@ from tests.support.data import ROOT, make_folder
 from tests.support.server import Served, free_ports, tritok, wait_for
 from tritok.settings import Settings
 from tritok.triton.repository.writer import repository_files
-from tritok.triton.server.launcher import Endpoints, Server
+from tritok.triton.server.endpoints import Endpoints
+from tritok.triton.server.launcher import Server
+from tritok.triton.server.scratch import Scratch
 
 WORDS = " ".join(["tide"] * 40)
 
@@ -68,7 +70,7 @@ def test_a_folder_may_have_any_name(tmp_path, mistral):
 def test_no_python_runs_between_fork_and_exec_and_the_child_still_gets_its_limits(tmp_path):
     """The launcher has a thread by then, so Python in the forked child could wait for ever on one of its locks."""
     os.register_at_fork(after_in_child=(tmp_path / "forked").touch)
-    with Server(tmp_path, Endpoints()) as server:
+    with Server(Scratch(tmp_path, "unused"), Endpoints()) as server:
         server.start(["sh", "-c", f"ulimit -s > {tmp_path}/draft; mv {tmp_path}/draft {tmp_path}/stack"])
         wait_for((tmp_path / "stack").exists)
     assert not (tmp_path / "forked").exists()

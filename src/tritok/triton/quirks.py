@@ -46,6 +46,9 @@ STACK_BYTES = 1 << 30
 # and the client waits for ever. So a response that might not fit is copied beforehand.
 LOSES_A_LAST_RESPONSE = Quirk(fixed_in=None)
 
+# Tensors reach a Python model through a file in /dev/shm, which Triton makes readable to every account.
+SHARES_ITS_MEMORY = Quirk(fixed_in=None)
+
 # When the process of a Python model dies, its requests hang. `serve` watches those processes, and writes the cause
 # into the file that this variable names. `ensemble` and the gateway then fail their requests with it.
 LETS_REQUESTS_HANG = Quirk(fixed_in=None)

@@ -9,9 +9,11 @@ import sys
 from importlib.util import find_spec
 
 from tritok import access_log
+from tritok.cli import api_keys
 from tritok.cli.options import Subcommands, add_command, positive
 from tritok.errors import TritokError
 from tritok.settings import MIB
+from tritok.triton.server.endpoints import Address, check_ports
 
 log = logging.getLogger(__name__)
 
@@ -27,12 +29,6 @@ def register(subcommands: Subcommands) -> None:
     )
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     parser.add_argument("--port", type=positive(int, 65535), default=9000, help="default: %(default)s")
-    # `tritok serve` passes its environment on, so each of these has a variable.
-    parser.add_argument(
-        "--api-key",
-        default=os.environ.get("TRITOK_API_KEY", ""),
-        help="the key that clients must send (or set TRITOK_API_KEY)",
-    )
     add_shared_options(parser)
     parser.add_argument(
         "--max-body-bytes",
@@ -45,6 +41,7 @@ def register(subcommands: Subcommands) -> None:
 
 def add_shared_options(parser: argparse.ArgumentParser) -> None:
     """Those that `serve` has too."""
+    api_keys.add_option(parser)
     parser.add_argument(
         "--served-model-name",
         metavar="NAME",
@@ -116,6 +113,8 @@ def _address(text: str) -> str:
 def run(options: argparse.Namespace) -> None:
     if not (find_spec("starlette") and find_spec("uvicorn")):
         raise TritokError("The gateway needs starlette and uvicorn. Install tritok's `openai` extra.")
+    keys = api_keys.read_keys(options)
+    api_keys.hide_keys(keys)
     # Uvicorn lets running requests finish, and then raises the signal again.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
@@ -125,18 +124,15 @@ def run(options: argparse.Namespace) -> None:
     from tritok.gateway.app import make_app
     from tritok.gateway.cutoff import Cutoffs
     from tritok.gateway.layers import with_outer_layers
-    from tritok.triton.server.launcher import Endpoints, check_ports
 
     # Triton's models have said all that there is to say about the checkpoint.
     logging.getLogger("tritok.checkpoint").setLevel(logging.ERROR)
-    check_ports(options.host, {"--port": options.port})
+    address = Address(options.host, options.port)
+    check_ports({"--port": address})
 
     def make_whole_app(cutoffs: Cutoffs) -> ASGIApp:
-        key = options.api_key.strip()
-        routes = make_app(options.url, key, options.served_model_name, options.max_body_bytes, cutoffs)
+        routes = make_app(options.url, keys, options.served_model_name, options.max_body_bytes, cutoffs)
         return with_outer_layers(routes, options.allowed_origins, access_log.AccessLog(options.access_log))
 
-    log.info(
-        "The gateway is at http://%s/v1, for Triton at %s.", Endpoints(options.host).address(options.port), options.url
-    )
+    log.info("The gateway is at http://%s/v1, for Triton at %s.", address, options.url)
     server.run(server.Plan(make_whole_app, options.host, options.port, options.drain_seconds, options.gateway_workers))

@@ -7,7 +7,6 @@ import os
 import shlex
 import signal
 import sys
-import tempfile
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tritok import access_log
+from tritok.cli import api_keys
 from tritok.cli.commands.check import IMAGE_HELP, apply_image
 from tritok.cli.commands.gateway import add_shared_options, shared_options
 from tritok.cli.options import (
@@ -29,10 +29,11 @@ from tritok.cli.options import (
 from tritok.errors import TritokError
 from tritok.memory import settle_after_loading
 from tritok.settings import DEFAULT_MODEL
+from tritok.triton.server.endpoints import LOOPBACK, Address, Endpoints, check_ports
 
 if TYPE_CHECKING:
     from tritok.guard.repository import ModelFolder
-    from tritok.triton.server.launcher import Endpoints, Server
+    from tritok.triton.server.launcher import Server
 
 log = logging.getLogger(__name__)
 
@@ -46,10 +47,14 @@ def register(subcommands: Subcommands) -> None:
     parser.add_argument("model", metavar="MODEL", nargs="?", help=f"{MODEL_HELP} (default: {DEFAULT_MODEL})")
     parser.add_argument("--model-repository", metavar="DIR", type=Path, help="serve a repository that exists")
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    parser.add_argument(
+        "--triton-host",
+        metavar="HOST",
+        help="where Triton's HTTP and gRPC ports listen; they check no key (default: --host, but loopback with a key)",
+    )
     for name, default in (("http", 8000), ("grpc", 8001), ("metrics", 8002)):
         parser.add_argument(f"--{name}-port", metavar="PORT", type=port, default=default, help="default: %(default)s")
     parser.add_argument("--openai-port", metavar="PORT", type=port, help="also run the OpenAI gateway")
-    parser.add_argument("--api-key", help="the key that the gateway demands (or set TRITOK_API_KEY)")
     add_shared_options(parser)
     parser.add_argument(
         "--stall-seconds",
@@ -73,17 +78,23 @@ def run(options: argparse.Namespace) -> None:
         options.parser.error("--api-key protects only the gateway; give --openai-port too")
     if options.openai_port and not (find_spec("starlette") and find_spec("uvicorn")):
         raise TritokError("The gateway needs starlette and uvicorn. Install tritok's `openai` extra.")
+    keys = api_keys.read_keys(options)
+    api_keys.hide_keys(keys)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
     from tritok.guard.repository import read_models
-    from tritok.triton.server.launcher import Endpoints, Server, check_ports
+    from tritok.triton.server.launcher import Server
+    from tritok.triton.server.scratch import scratch_space
 
-    endpoints = Endpoints(options.host, options.http_port, options.grpc_port, options.metrics_port)
-    ports = {f"--{name}-port": getattr(options, f"{name}_port") for name in ("http", "grpc", "metrics", "openai")}
-    check_ports(options.host, {flag: port for flag, port in ports.items() if port})
-    with tempfile.TemporaryDirectory(prefix="tritok-") as scratch:
-        server = Server(Path(scratch), endpoints, options.verbose, options.drain_seconds)
-        repository = _repository(options, Path(scratch))
+    endpoints = _endpoints(options, has_key=bool(keys))
+    addresses = {f"--{name}-port": address for name, address in vars(endpoints).items()}
+    gateway = None
+    if options.openai_port:
+        gateway = addresses["--openai-port"] = Address(options.host, options.openai_port)
+    check_ports(addresses)
+    with scratch_space() as scratch:
+        server = Server(scratch, endpoints, options.verbose, options.drain_seconds)
+        repository = _repository(options, scratch.folder)
         command = server.command(repository, options.triton_arg, _guard(options, repository))
         settle_after_loading()
         with server:
@@ -92,11 +103,21 @@ def run(options: argparse.Namespace) -> None:
             server.engine_log.sets_window = sum(model.runs_tensorrt_llm for model in models.values()) == 1
             os.environ[access_log.VARIABLE] = options.access_log
             server.start(command)
-            if not server.wait_until_ready(endpoints.http_port, "/v2/health/ready"):
+            if not server.wait_until_ready(endpoints.http, "/v2/health/ready"):
                 return
-            if _prove(server, endpoints, models, options) and _gateway(server, endpoints, options):
-                print(_welcome(endpoints, models, options.openai_port), flush=True)
+            if _prove(server, endpoints, models, options) and _gateway(server, endpoints, gateway, options):
+                print(_welcome(endpoints, models, gateway), flush=True)
                 _supervise(server, endpoints, models, options)
+
+
+def _endpoints(options: argparse.Namespace, has_key: bool) -> Endpoints:
+    """Triton's HTTP and gRPC ports generate for anyone, so a key keeps them on loopback."""
+    host = options.triton_host or options.host
+    if has_key and not options.triton_host and host != LOOPBACK:
+        log.info("Triton's HTTP and gRPC ports check no key, so they stay on loopback. --triton-host opens them.")
+        host = LOOPBACK
+    http, grpc = Address(host, options.http_port), Address(host, options.grpc_port)
+    return Endpoints(http, grpc, Address(options.host, options.metrics_port)).overridden_by(options.triton_arg)
 
 
 def _repository(options: argparse.Namespace, scratch: Path) -> Path:
@@ -146,8 +167,9 @@ def _prove(server: Server, endpoints: Endpoints, models: dict[str, ModelFolder],
     from tritok.guard.siblings import served_sets
     from tritok.guard.verdict import skipped_by_environment
     from tritok.triton.server import proof
+    from tritok.triton.server.ask import Port
 
-    http = endpoints.port(endpoints.http_port)
+    http = Port(endpoints.http)
     is_waived = skipped_by_environment() or any(model.is_on("skip_version_check") for model in models.values())
     for warning in server.engine_log.warnings():
         log.warning("warning: %s", warning)
@@ -168,9 +190,10 @@ def _supervise(
     from tritok.model_sets import set_of
     from tritok.triton.server import proof
     from tritok.triton.server.activity import Activity
+    from tritok.triton.server.ask import Port
     from tritok.triton.server.engine_watch import EngineWatch
 
-    http, metrics = endpoints.port(endpoints.http_port), endpoints.port(endpoints.metrics_port)
+    http, metrics = Port(endpoints.http), Port(endpoints.metrics)
     watches = []
     for model in models.values():
         # On a CPU, one step of another backend can take any time.
@@ -182,19 +205,16 @@ def _supervise(
     server.shut_down(watches, Activity(metrics, has_foreign_models))
 
 
-def _gateway(server: Server, endpoints: Endpoints, options: argparse.Namespace) -> bool:
-    """Starts the gateway, if asked for. False if a signal came first."""
-    if not options.openai_port:
+def _gateway(server: Server, endpoints: Endpoints, address: Address | None, options: argparse.Namespace) -> bool:
+    """Starts the gateway, if asked for. It finds the keys in its environment. False if a signal came first."""
+    if not address:
         return True
-    if options.api_key:
-        os.environ["TRITOK_API_KEY"] = options.api_key
-    command = [sys.executable, "-m", "tritok", "gateway", "--url", endpoints.address(endpoints.grpc_port)]
-    command += shared_options(options)
-    server.start_gateway([*command, "--host", endpoints.host, "--port", str(options.openai_port)])
-    return server.wait_until_ready(options.openai_port, "/health")
+    command = [sys.executable, "-m", "tritok", "gateway", "--url", str(endpoints.grpc), *shared_options(options)]
+    server.start_gateway([*command, "--host", address.host, "--port", str(address.port)])
+    return server.wait_until_ready(address, "/health")
 
 
-def _welcome(endpoints: Endpoints, models: dict[str, ModelFolder], openai_port: int | None) -> str:
+def _welcome(endpoints: Endpoints, models: dict[str, ModelFolder], gateway: Address | None) -> str:
     from tritok.guard.siblings import served_sets
     from tritok.model_sets import USUAL
 
@@ -204,11 +224,10 @@ def _welcome(endpoints: Endpoints, models: dict[str, ModelFolder], openai_port: 
     if first and first.is_ours and _has_chat(first.stored()):
         question = [{"role": "user", "content": "What is the capital of France?"}]
         body = {"messages": json.dumps(question), "max_tokens": 50}
-    http, grpc, metrics = map(endpoints.address, (endpoints.http_port, endpoints.grpc_port, endpoints.metrics_port))
-    openai = f", OpenAI http://{endpoints.address(openai_port)}/v1" if openai_port else ""
+    openai = f", OpenAI http://{gateway}/v1" if gateway else ""
     return (
-        f"Ready: HTTP {http}, gRPC {grpc}, metrics {metrics}{openai}. Try:\n"
-        f"  curl {http}/v2/models/{names.ensemble}/generate -d {shlex.quote(json.dumps(body))}"
+        f"Ready: HTTP {endpoints.http}, gRPC {endpoints.grpc}, metrics {endpoints.metrics}{openai}. Try:\n"
+        f"  curl {endpoints.http}/v2/models/{names.ensemble}/generate -d {shlex.quote(json.dumps(body))}"
     )
 
 

@@ -12,6 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import psutil
 import triton_python_backend_utils as pb_utils
 
 from tritok import contract
@@ -98,6 +99,7 @@ def loading(args: Mapping[str, str]) -> Iterator[Model]:
         log.handlers[0].setFormatter(_PrefixedLines())
         log.setLevel(logging.INFO)
         log.propagate = False
+    _make_shared_memory_private()
     config = json.loads(args["model_config"])
     parameters = {key: value["string_value"] for key, value in config.get("parameters", {}).items()}
     decoupled = bool(config.get("model_transaction_policy", {}).get("decoupled"))
@@ -109,6 +111,13 @@ def loading(args: Mapping[str, str]) -> Iterator[Model]:
     except TritokError as error:
         raise pb_utils.TritonModelException(str(error)) from None
     settle_after_loading()
+
+
+def _make_shared_memory_private() -> None:
+    """For a Triton that `serve` has not started. See `quirks.SHARES_ITS_MEMORY`."""
+    # The command line is the stub, the model's file, and the name of its shared memory.
+    region = psutil.Process().cmdline()[2]
+    Path("/dev/shm", region.lstrip("/")).chmod(0o600)
 
 
 def inputs_of(request: Any) -> dict[str, Array]:

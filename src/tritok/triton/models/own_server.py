@@ -13,12 +13,12 @@ from tritok.parsing import parse_boolean
 from tritok.serving.client import TritonClient
 from tritok.serving.sharing import identify
 from tritok.triton.models.common import Model
+from tritok.triton.server.endpoints import Endpoints, read_flags
 
 _ADVICE = (
     "ensemble reaches the engine through its own Triton's gRPC port. Turn that on (in NVIDIA's OpenAI front end, with "
     "--enable-kserve-frontends), name it with `tritok init --grpc-address`, or use --no-streaming."
 )
-_LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
 
 
 class OwnServer:
@@ -45,14 +45,8 @@ class OwnServer:
 
 def _address_in(command: list[str]) -> str:
     """From the command line of `tritonserver`, or of NVIDIA's OpenAI front end, which embeds it."""
-    flags = {}
-    for argument, following in zip(command, [*command[1:], ""], strict=False):
-        name, equals, value = argument.partition("=")
-        if not equals:
-            value = following
-        flags[name] = value
+    flags = read_flags(command)
     if parse_boolean(flags.get("--allow-grpc", "")) is False:
         raise TritokError("ensemble reaches the engine over gRPC. Remove --allow-grpc=false, or use --no-streaming.")
-    host = flags.get("--grpc-address", "0.0.0.0")
-    port = flags.get("--grpc-port") or flags.get("--kserve-grpc-port") or "8001"
-    return f"{_LOOPBACK_FOR.get(host, host)}:{port}"
+    port = flags.get("--kserve-grpc-port", "8001")
+    return str(Endpoints().overridden_by([f"--grpc-port={port}", *command]).grpc)

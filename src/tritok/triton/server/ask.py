@@ -10,6 +10,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from tritok.triton.server.endpoints import Address
+
 # For the engine's own model.
 SHORTEST_REQUEST: dict[str, Any] = {"input_ids": [0], "input_lengths": 1, "request_output_len": 1}
 _SERIES = re.compile(r"^(\w+\{.*\}) (\S+)$", re.MULTILINE)
@@ -17,8 +19,7 @@ _SERIES = re.compile(r"^(\w+\{.*\}) (\S+)$", re.MULTILINE)
 
 @dataclass(frozen=True)
 class Port:
-    host: str
-    number: int
+    address: Address
 
     def get(self, path: str, body: bytes | None = None) -> str | None:
         """None unless the answer is a prompt 200. With a body, it is a POST."""
@@ -51,7 +52,7 @@ class Port:
         return Metrics({series: float(value) for series, value in _SERIES.findall(text)})
 
     def _call(self, path: str, body: bytes | None, seconds: float) -> tuple[int, str]:
-        with contextlib.closing(http.client.HTTPConnection(self.host, self.number, timeout=seconds)) as connection:
+        with contextlib.closing(http.client.HTTPConnection(str(self.address), timeout=seconds)) as connection:
             connection.request("POST" if body else "GET", path, body)
             response = connection.getresponse()
             return response.status, response.read().decode(errors="replace")

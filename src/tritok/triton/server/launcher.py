@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -16,7 +14,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +28,11 @@ from tritok.triton.server import processes
 from tritok.triton.server.activity import Activity
 from tritok.triton.server.ask import Port
 from tritok.triton.server.binary import find_triton
+from tritok.triton.server.endpoints import Address, Endpoints
 from tritok.triton.server.engine_log import EngineLog
 from tritok.triton.server.engine_watch import EngineWatch
 from tritok.triton.server.lifelines import WORKER_DIED, Lifelines
+from tritok.triton.server.scratch import Scratch
 
 _CHILD = Path(__file__).with_name("child.py")
 _ERROR_LINE = re.compile(
@@ -49,54 +48,18 @@ _MODEL_CONTROL = re.compile(r"--model-control-mode[= ](explicit|poll)", re.IGNOR
 _ERROR_SECONDS = 1
 
 
-@dataclass(frozen=True)
-class Endpoints:
-    host: str = "127.0.0.1"
-    http_port: int = 8000
-    grpc_port: int = 8001
-    metrics_port: int = 8002
-
-    @property
-    def local_host(self) -> str:
-        """Where a client on this machine reaches the server."""
-        return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-
-    def port(self, number: int) -> Port:
-        return Port(self.local_host, number)
-
-    def address(self, port: int) -> str:
-        return f"[{self.local_host}]:{port}" if ":" in self.local_host else f"{self.local_host}:{port}"
-
-
-def check_ports(host: str, ports: dict[str, int]) -> None:
-    """`ports` maps each flag to its port."""
-    for flag, port in ports.items():
-        if twins := [other for other in ports if other != flag and ports[other] == port]:
-            raise TritokError(f"{flag} and {twins[0]} are both {port}. Give each its own port.")
-        try:
-            socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
-        except OSError as error:
-            if error.errno == errno.EADDRINUSE:
-                raise TritokError(
-                    f"Port {port} is in use. Stop what listens there, or choose another with {flag}."
-                ) from None
-            raise TritokError(
-                f"Cannot listen on {host} port {port}: {error.strerror}. Check --host and {flag}."
-            ) from None
-
-
 class Server:
     """Triton and its companions, as a context that leaves no process behind. Use it on the main thread."""
 
-    def __init__(self, scratch: Path, endpoints: Endpoints, verbose: bool = False, drain_seconds: int = 30) -> None:
-        self._scratch, self._endpoints = scratch, endpoints
+    def __init__(self, scratch: Scratch, endpoints: Endpoints, verbose: bool = False, drain_seconds: int = 30) -> None:
+        self._scratch, self._endpoints = scratch.folder, endpoints
         self._verbose, self._drain = verbose, drain_seconds
-        self._binary = find_triton(scratch)
-        self._memory_prefix = f"tritok_{os.getpid()}_{scratch.name}_"
+        self._binary = find_triton(scratch.folder)
+        self._memory_prefix = scratch.memory_prefix
         self._processes: list[subprocess.Popen[bytes]] = []
         self._lifelines: Lifelines | None = None
         self._waited_for_connections_at = 0.0
-        self.engine_log = EngineLog(scratch / quirks.WINDOW_FILE)
+        self.engine_log = EngineLog(scratch.folder / quirks.WINDOW_FILE)
         self._access_log = access_log.AccessLog("text")
         self._errors: deque[str] = deque(maxlen=8)
         self._said: set[str] = set()
@@ -123,8 +86,6 @@ class Server:
         deadline = time.monotonic() + 2
         while any(map(processes.is_alive, strays)) and time.monotonic() < deadline:
             time.sleep(0.02)
-        for region in Path("/dev/shm").glob(f"{self._memory_prefix}*"):
-            region.unlink(missing_ok=True)
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
 
@@ -154,19 +115,10 @@ class Server:
 
     def _triton(self, repository: Path, extra: Sequence[str], rank: str = "") -> list[str]:
         """`extra` comes last, so it wins."""
-        ends = self._endpoints
-        http_host = grpc_host = ends.host
-        if ":" in ends.host:
-            http_host, grpc_host = f"ipv6:{ends.host}", f"[{ends.host}]"
         return [
             *self._binary.command,
             f"--model-repository={repository.absolute()}",
-            f"--http-address={http_host}",
-            f"--grpc-address={grpc_host}",
-            f"--metrics-address={http_host}",
-            f"--http-port={ends.http_port}",
-            f"--grpc-port={ends.grpc_port}",
-            f"--metrics-port={ends.metrics_port}",
+            *self._endpoints.triton_arguments(),
             # `shut_down` keeps the time. Triton would cut its streams without an error.
             f"--exit-timeout-secs={self._drain + 5}",
             f"--backend-config=python,shm-region-prefix-name={self._memory_prefix}{rank}",
@@ -193,7 +145,7 @@ class Server:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         )
-        http = self._endpoints.port(self._endpoints.http_port)
+        http = Port(self._endpoints.http)
         self._lifelines = Lifelines(self._processes[0].pid, http, bool(_MODEL_CONTROL.search(" ".join(command))))
         self._reader = threading.Thread(target=self._read_log, daemon=True)
         self._reader.start()
@@ -235,14 +187,14 @@ class Server:
             if len(self._said) < 4096:
                 self._said.add(line)
 
-    def wait_until_ready(self, port: int, path: str) -> bool:
+    def wait_until_ready(self, address: Address, path: str) -> bool:
         """False if a signal came first. Raises if a process ends."""
         assert self._lifelines
         started = told = time.monotonic()
         while not self._signals:
             if any(process.poll() is not None for process in self._processes):
                 raise TritokError(self._describe_exit("The server did not start: "))
-            is_ready = self._endpoints.port(port).get(path) is not None
+            is_ready = Port(address).get(path) is not None
             self._lifelines.find_workers()
             if is_ready:
                 self._lifelines.find_stubs()
