@@ -74,9 +74,21 @@ def test_both_hooks_and_the_defaults_reach_every_route_once(server):
     assert len((server.folder / "calls").read_text()) == 2 * len(routes)
     assert server.generate(text_input=["a", "b"])["text_output"] == ["A?.", "B?."]
     assert gateway.chat([user("hi")], max_tokens=20).choices[0].message.content == "USER\nHI."
-    tokenized = gateway.post("/tokenize", prompt="hi").json()
-    assert (bytes(tokenized["tokens"]), tokenized["max_model_len"]) == (b"hi?", 32768)
+    assert gateway.get("/v1/models").json()["data"][0]["max_model_len"] == 32768
     assert gateway.post("/detokenize", tokens=list(b"hi")).json() == {"prompt": "hi"}
+
+
+def test_no_route_returns_what_a_plugin_added_to_a_prompt(server):
+    gateway = Gateway(server.openai_port)
+    assert "plugin" in server.refusal(text_input="hi", exclude_input_in_output=False)
+    assert "plugin" in server.refusal(text_input="hi", return_context_logits=True)
+    for path, options in (("/tokenize", {}), ("/v1/completions", {"echo": True})):
+        response = gateway.post(path, prompt="hi", **options)
+        assert response.status_code == 400 and "plugin" in response.json()["error"]["message"]
+    # This plugin leaves a chat as it is.
+    assert b"hi" in bytes(
+        token for token in gateway.post("/tokenize", messages=[user("hi")]).json()["tokens"] if token < 256
+    )
 
 
 def test_one_that_raises_fails_only_its_own_request(server):
@@ -136,11 +148,10 @@ class TestEdits:
         return tritok("init", model, "-o", folder, "--backend", "echo", *options)
 
     @pytest.fixture
-    def warnings(self, capsys):
+    def errors(self, capsys):
         def of(repository):
             checked = run_check(capsys, "--model-repository", repository)
-            assert not checked.errors
-            return {finding["code"]: finding["fix"] for finding in checked.findings}
+            return {finding["code"]: finding["fix"] for finding in checked.findings if finding["level"] == "error"}
 
         return of
 
@@ -154,30 +165,32 @@ class TestEdits:
             ("config.pbtxt", "# Nor here.", False),
         ],
     )
-    def test_check_warns_of_an_edit_that_ensemble_would_ignore(
-        self, warnings, tmp_path, byte_model, file, addition, ignored
+    def test_check_refuses_an_edit_that_ensemble_would_ignore(
+        self, errors, tmp_path, byte_model, file, addition, ignored
     ):
         for form, options in (("default", ()), ("true", ("--no-streaming",))):
             assert main(["init", str(byte_model), "-o", str(tmp_path / form), "--backend", "echo", *options]) == 0
             with (tmp_path / form / "postprocessing" / file).open("a") as edited:
                 edited.write(addition)
             shutil.copy(tmp_path / form / "postprocessing/1/model.py", tmp_path / form / "postprocessing/1/mine.py")
-        assert ("--plugin" in warnings(tmp_path / "default").get("postprocessing-ignored", "")) == ignored
-        assert not warnings(tmp_path / "true")
+        assert ("--plugin" in errors(tmp_path / "default").get("postprocessing-ignored", "")) == ignored
+        assert not errors(tmp_path / "true")
 
-    def test_serve_warns_too(self, tmp_path, byte_model):
-        self.init(byte_model, tmp_path)
-        with (tmp_path / "postprocessing/1/model.py").open("a") as edited:
+    @pytest.mark.parametrize("name", ["", "qwen"])
+    def test_serve_does_not_start(self, tmp_path, byte_model, name):
+        self.init(byte_model, tmp_path, f"--name={name}")
+        with next(tmp_path.glob("*postprocessing/1/model.py")).open("a") as edited:
             edited.write("class TritonPythonModel(TritonPythonModel): pass")
-        with Served("--model-repository", tmp_path) as served:
-            assert "has been edited" in served.log and "--plugin" in served.log
+        ports = [f"--{name}-port={port}" for name, port in zip(("http", "grpc", "metrics"), free_ports(3), strict=True)]
+        done = tritok("serve", "--model-repository", tmp_path, *ports)
+        assert done.returncode == 1 and "has been edited" in done.stderr and "--plugin" in done.stderr
 
-    def test_a_plugin_that_only_one_model_names_gets_a_warning(self, warnings, tmp_path, byte_model):
+    def test_a_plugin_that_only_one_model_names_is_refused(self, errors, tmp_path, byte_model):
         self.init(byte_model, tmp_path)
         listed = json.dumps(json.dumps([str(ROOT / "examples/redact.py")]))
         with (tmp_path / "preprocessing/config.pbtxt").open("a") as edited:
             edited.write(f'parameters {{ key: "plugin" value {{ string_value: {listed} }} }}')
-        assert list(warnings(tmp_path)) == ["plugins-differ"]
+        assert list(errors(tmp_path)) == ["plugins-differ"]
 
     def test_force_names_the_edited_files_and_no_others(self, tmp_path, byte_model):
         self.init(byte_model, tmp_path)

@@ -6,7 +6,7 @@ import contextlib
 import os
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from datetime import datetime, timezone
 from typing import Any, TypeVar
 
@@ -29,6 +29,7 @@ from tritok.gateway.responses_replies import ResponseWriter
 from tritok.gateway.uploads import Uploads
 from tritok.gateway.upstream import Upstream
 from tritok.gateway.writer import Json, ReplyWriter
+from tritok.preprocessing.size import check_row_count
 from tritok.prompt import Prompt
 
 T = TypeVar("T")
@@ -36,9 +37,11 @@ Endpoint = Callable[[Request], Awaitable[Response]]
 
 
 class _Routes:
-    def __init__(self, url: str, api_key: str, model_name: str, max_body_bytes: int, cutoffs: Cutoffs) -> None:
+    def __init__(
+        self, url: str, api_keys: Sequence[str], model_name: str, max_body_bytes: int, cutoffs: Cutoffs
+    ) -> None:
         self._url = url
-        self._key = os.fsencode(api_key)
+        self._keys = [os.fsencode(key) for key in api_keys]
         self._name = model_name
         self._uploads = Uploads(max_body_bytes, cutoffs.uploads)
         self._cutoff = cutoffs.replies
@@ -86,11 +89,12 @@ class _Routes:
         return await self._generate(request, anthropic_requests.read_message, MessageWriter)
 
     async def count_tokens(self, request: Request) -> Response:
-        prompt = await self._prepare(request, anthropic_requests.read_count_tokens)
+        prompt = await self._prepare(request, anthropic_requests.read_count_tokens, {})
         return json_response({"input_tokens": prompt.reply.num_input_tokens})
 
     async def tokenize(self, request: Request) -> Response:
-        prompt = await self._prepare(request, openai_requests.read_tokenize)
+        # It returns the prompt, which is refused where a plugin has changed that.
+        prompt = await self._prepare(request, openai_requests.read_tokenize, {"exclude_input_in_output": False})
         ids = prompt.ids.tolist()
         return json_response({"count": len(ids), "max_model_len": prompt.window, "tokens": ids, "token_strs": None})
 
@@ -121,16 +125,17 @@ class _Routes:
         if model.adapter:
             own["lora_name"] = model.adapter.encode()
         try:
+            check_row_count(asked.rows, model.deployment.limits)
             rows = [model.deployment.declared(row | own) for row in asked.rows]
         except RequestError as error:
             raise as_api_error(error, asked.client_names) from None
         return Answer(trips.generate(rows, model.deployment.way), writer(model.id, asked), self._cutoff)
 
-    async def _prepare(self, request: Request, read: Callable[[bytes], ApiRequest]) -> Prompt:
+    async def _prepare(self, request: Request, read: Callable[[bytes], ApiRequest], own: Json) -> Prompt:
         asked = await self._read(request, read)
         model = await self._choose(request, asked.model)
         try:
-            prompt = await self._triton.tokenize(asked.rows[0], model.deployment)
+            prompt = await self._triton.tokenize(asked.rows[0] | own, model.deployment)
         except TritokError as error:
             raise as_api_error(error, asked.client_names) from None
         entry_of(request.scope).input_tokens = prompt.reply.num_input_tokens
@@ -158,7 +163,8 @@ class _Routes:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer":
             keys.append(key)
-        if self._key and not any(secrets.compare_digest(key.strip(" ").encode("latin-1"), self._key) for key in keys):
+        sent = [key.strip(" ").encode("latin-1") for key in keys]
+        if self._keys and not any(secrets.compare_digest(key, known) for key in sent for known in self._keys):
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
             raise ApiError(401, message, code="invalid_api_key")
 
@@ -182,9 +188,11 @@ def _logged_as(route: str, endpoint: Endpoint) -> Endpoint:
     return logged
 
 
-def make_app(url: str, api_key: str, model_name: str, max_body_bytes: int, cutoffs: Cutoffs | None = None) -> Starlette:
-    """`url` is Triton's gRPC address. An empty `api_key` admits everyone; an empty `model_name` is worked out."""
-    routes = _Routes(url, api_key, model_name, max_body_bytes, cutoffs or Cutoffs())
+def make_app(
+    url: str, api_keys: Sequence[str], model_name: str, max_body_bytes: int, cutoffs: Cutoffs | None = None
+) -> Starlette:
+    """`url` is Triton's gRPC address. Without `api_keys`, it admits everyone. An empty `model_name` is worked out."""
+    routes = _Routes(url, api_keys, model_name, max_body_bytes, cutoffs or Cutoffs())
     app = Starlette(lifespan=routes.lifespan)
     for method, path, endpoint in (
         ("GET", "/health", routes.health),

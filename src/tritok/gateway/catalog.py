@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
@@ -16,6 +16,7 @@ from tritok.gateway.ways import Way
 from tritok.model_sets import ModelSet
 from tritok.serving.client import ModelInfo
 from tritok.serving.tensors import check_undeclared
+from tritok.settings import Settings
 
 _HUB_CACHE = re.compile(r"(?:^|/)models--([^/]+)/snapshots/[^/]+/?$")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -31,6 +32,7 @@ class Deployment:
     adapters: Sequence[str]
     ensemble: ModelInfo
     way: Way
+    limits: Settings
 
     def declared(self, row: Row) -> dict[str, Any]:
         """The fields that this repository has a tensor for. Any other is refused, unless it asks for nothing."""
@@ -60,27 +62,36 @@ def public_name(source: str) -> str:
 
 
 class Catalog:
-    def __init__(self, deployments: Sequence[Deployment], unready: Sequence[ModelSet], served_name: str) -> None:
-        """`served_name` is for the set with the usual names, or for the only one."""
-        self.deployments = deployments
+    """A name means the same model whichever others are loaded."""
+
+    def __init__(self, known: Mapping[ModelSet, Deployment | None], unready: Sequence[ModelSet], served_name: str):
+        """`known` has each set of the repository as it was last seen, or None for one that never was.
+
+        `served_name` is for the set with the usual names, or for the only one.
+        """
         self._unready = unready
-        self.models: dict[str, Model] = {}
-        labels = {deployment.names.label for deployment in deployments}
-        for deployment in deployments:
-            name = deployment.names.label
-            if served_name and (not name or len(deployments) == 1):
-                name = served_name
-            elif not name:
-                name = public_name(deployment.source)
-            if name in labels and not deployment.names.label:
-                name = deployment.names.ensemble
-            self.models[name] = Model(name, deployment)
-        for base in list(self.models.values()):
+        self._unloaded_names = {name for names in unready for name in (names.label, names.ensemble)}
+        sets = sorted(known, key=lambda names: names.label)
+        everything: dict[str, Model] = {}
+        for names in sets:
+            if deployment := known[names]:
+                name = _base_name(deployment, sets, served_name)
+                everything[name] = Model(name, deployment)
+
+        # Of two adapters with one name, the first has it. A set that was never seen may have any adapter.
+        unseen = [names.label for names in sets if known[names] is None]
+        for base in list(everything.values()):
             for adapter in base.deployment.adapters:
                 name = adapter
-                if name in self.models:
+                if any(label < base.deployment.names.label for label in unseen):
+                    self._unloaded_names.add(adapter)
+                if name in everything or name in self._unloaded_names:
                     name = f"{base.id}/{adapter}"
-                self.models[name] = Model(name, base.deployment, adapter, base.id)
+                everything[name] = Model(name, base.deployment, adapter, base.id)
+
+        self.models = {name: model for name, model in everything.items() if model.deployment.names not in unready}
+        self._unloaded_names |= everything.keys() - self.models.keys()
+        self.deployments = [model.deployment for model in self.models.values() if not model.adapter]
 
     def choose(self, asked: str) -> Model:
         """For a request. Where there is only one model, any name will do."""
@@ -98,15 +109,29 @@ class Catalog:
     def find(self, asked: str) -> Model:
         if asked in self.models:
             return self.models[asked]
-        if any(asked in (names.label, names.ensemble) for names in self._unready):
+        if asked in self._unloaded_names:
             raise NotReadyError(f"The model {asked} is not loaded.")
-        matches = [model for model in self.models.values() if not model.adapter and asked in _other_names(model)]
+        matches = [model for model in self.models.values() if asked in _other_names(model)]
         if len(matches) == 1:
             return matches[0]
         message = f"There is no model {show(asked)}. This server has {', '.join(self.models)}."
         raise ApiError(404, message, "model", "model_not_found")
 
 
+def _base_name(deployment: Deployment, sets: Sequence[ModelSet], served_name: str) -> str:
+    label = deployment.names.label
+    if served_name and len(sets) == 1:
+        return served_name
+    if label:
+        return label
+    name = served_name or public_name(deployment.source)
+    if any(name == names.label for names in sets):
+        return deployment.names.ensemble
+    return name
+
+
 def _other_names(model: Model) -> tuple[str, ...]:
+    if model.adapter:
+        return (f"{model.parent}/{model.adapter}",)
     source, names = model.deployment.source, model.deployment.names
     return model.id.rpartition("/")[2], public_name(source), source, names.ensemble, names.label

@@ -120,11 +120,13 @@ class Upstream:
                     self._others[name] = self._client.connection_number
             except NotReadyError as error:
                 if role_of(name) or name in self._deployments:
-                    unready.append(names)
+                    unready.append(self._deployments[name].names if name in self._deployments else names)
                     failure = error
         if not ready:
             raise failure
-        self._catalog = Catalog(sorted(ready, key=lambda one: one.names.label), unready, self._served_name)
+        known: dict[ModelSet, Deployment | None] = {deployment.names: deployment for deployment in ready}
+        known |= {names: self._deployments.get(names.ensemble) for names in unready}
+        self._catalog = Catalog(known, unready, self._served_name)
         self._read_at = time.monotonic()
         return self._catalog
 
@@ -145,7 +147,9 @@ class Upstream:
             if known:
                 known.way.close()
         adapters = adapter_names(parse_strings(stored.get("lora", "")) or ())
-        self._deployments[names.ensemble] = Deployment(names, stored.get("tokenizer_dir", ""), adapters, ensemble, way)
+        source = stored.get("tokenizer_dir", "")
+        limits = Settings.from_parameters(ensemble.parameters or stored)
+        self._deployments[names.ensemble] = Deployment(names, source, adapters, ensemble, way, limits)
         return self._deployments[names.ensemble]
 
     def _say_once(self, names: ModelSet, obstacle: str) -> None:

@@ -13,7 +13,7 @@ from tritok.errors import TritokError
 from tritok.guard import pbtxt
 from tritok.guard.findings import Finding, warning
 from tritok.guard.releases import DISPUTED_NAMES, Version
-from tritok.model_sets import USUAL, set_of
+from tritok.model_sets import USUAL, ModelSet, set_of
 from tritok.parsing import as_path, parse_boolean, parse_strings
 
 _RENAMED = contract.OLD_NAMES | {old: new for new, old in contract.OLD_NAMES.items()}
@@ -252,15 +252,18 @@ def check_paths(model: ModelFolder) -> Iterator[Finding]:
             yield warning("relative-path", found, "a path that holds wherever Triton starts.", "Make it absolute.")
 
 
-def check_postprocessing_is_used(models: dict[str, ModelFolder]) -> Iterator[Finding]:
+def check_postprocessing_is_used(models: dict[str, ModelFolder], names: ModelSet) -> Iterator[Finding]:
     """The default `ensemble` reads replies in its own process, since `postprocessing` cannot stream."""
-    ensemble, last = models.get(contract.ENSEMBLE), models.get(contract.POSTPROCESSING)
+    ensemble, last = models.get(names.ensemble), models.get(names.postprocessing)
     if not ensemble or not last or not ensemble.imports_our_adapter() or ensemble.steps():
+        return
+    # A set that has no postprocessing of its own borrows another's, which has that set's parameters.
+    if set_of(last.name, models).ensemble != ensemble.name:
         return
     changed = []
     if not last.runs_our_adapter_unchanged():
         changed.append("its code")
-    first = models.get(contract.PREPROCESSING, ensemble)
+    first = models.get(names.preprocessing, ensemble)
     for key in last.stored():
         value = last.config.parameter(key)
         # Tokenizers that differ have a finding of their own, and a format is no edit.
@@ -269,7 +272,7 @@ def check_postprocessing_is_used(models: dict[str, ModelFolder]) -> Iterator[Fin
         if value and value not in (ensemble.stored().get(key), first.stored().get(key)):
             changed.append(f"the parameter {key}")
     if changed:
-        yield warning(
+        yield Finding(
             "postprocessing-ignored",
             f"{last.path.parent} has been edited ({', '.join(changed)}), but ensemble and the gateway do not call it, "
             "so the edit does not reach their replies.",
@@ -278,11 +281,12 @@ def check_postprocessing_is_used(models: dict[str, ModelFolder]) -> Iterator[Fin
         )
 
 
-def check_plugins_agree(models: dict[str, ModelFolder]) -> Iterator[Finding]:
+def check_plugins_agree(models: dict[str, ModelFolder], names: ModelSet) -> Iterator[Finding]:
     """Each model loads the plugins for itself, so one that only some of them name would run on only some requests."""
-    ours = [model for name, model in models.items() if name in contract.MODELS and model.is_ours and not model.is_slot]
+    in_set = [models[name] for name in names.by_role.values() if name in models]
+    ours = [model for model in in_set if model.is_ours and not model.is_slot]
     if len({model.config.parameter("plugin") for model in ours}) > 1:
-        yield warning(
+        yield Finding(
             "plugins-differ",
             f"The parameter plugin is not the same in {', '.join(model.name for model in ours)}.",
             "the same plugins in each, or some requests and replies pass them by.",

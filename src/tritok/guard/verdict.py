@@ -32,8 +32,9 @@ from tritok.guard.repository import (
     read_models,
 )
 from tritok.guard.runtime import Runtime, count_gpus
-from tritok.guard.siblings import check_siblings
+from tritok.guard.siblings import check_siblings, served_sets
 from tritok.guard.vocabulary import read_vocabulary
+from tritok.model_sets import USUAL
 from tritok.parsing import as_path, parse_boolean
 
 log = logging.getLogger(__name__)
@@ -129,8 +130,9 @@ class Guard:
             if "gpt_model_type" in entry.stored() or entry.is_native:
                 self.add(check_values(str(entry.path), entry.stored()))
             self._check_llm_arguments(entry)
-        self.add(check_postprocessing_is_used(models))
-        self.add(check_plugins_agree(models))
+        for names in dict.fromkeys([USUAL, *served_sets(models)]):
+            self.add(check_postprocessing_is_used(models, names))
+            self.add(check_plugins_agree(models, names))
         for stages in pipelines(models):
             self._check_pipeline(stages, model)
 

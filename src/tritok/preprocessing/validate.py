@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from tritok.errors import RequestError, show
-from tritok.fields import BY_SPELLING, Row
+from tritok.fields import BY_SPELLING, FIELDS, PROMPT_FIELDS, Row
 from tritok.plugins import Plugin, PluginError
 from tritok.preprocessing.allowed_tools import with_allowed_tools
 from tritok.preprocessing.defaults import read_defaults, with_defaults
@@ -14,6 +15,16 @@ from tritok.preprocessing.messages import AcceptedMedia, read_conversation
 from tritok.preprocessing.request import Request, check_together, check_values
 from tritok.preprocessing.size import check_size
 from tritok.settings import Settings
+
+_WRITTEN_INTO_PROMPT = (*PROMPT_FIELDS, "decoder_text_input", *(row.name for row in FIELDS.values() if row.needs))
+
+
+def _returns_prompt(values: dict[str, Any]) -> bool:
+    return not values.get("exclude_input_in_output", True) or bool(values.get("return_context_logits"))
+
+
+def _prompt_of(values: dict[str, Any]) -> list[Any]:
+    return [values.get(name) for name in _WRITTEN_INTO_PROMPT]
 
 
 class Validator:
@@ -39,8 +50,17 @@ class Validator:
         """
         values = with_defaults(values, self.defaults)
         stream = values.get("stream", False)
+        as_sent = None
+        if self.editors and _returns_prompt(values):
+            as_sent = copy.deepcopy(_prompt_of(values))
         for plugin in self.editors:
             values = self._edited(plugin, values, unchecked)
+        if as_sent is not None and _returns_prompt(values) and as_sent != _prompt_of(values):
+            raise RequestError(
+                "A plugin of this server edits this prompt, so its text, tokens and logits cannot be returned. "
+                "Ask only for a reply, whose usage has the prompt's length.",
+                "unsupported",
+            )
         # The client chose its route, so no plugin decides whether the reply is a stream.
         request = Request.from_values(values | {"stream": stream})
         check_together(request, self._settings)

@@ -13,7 +13,7 @@ from typing import Any
 from tritok import contract
 from tritok.backends import MEDIA_ADVICE
 from tritok.checkpoint.tokenizer.fast import QUIET_SECONDS, FastEncoder
-from tritok.errors import RequestError
+from tritok.errors import RequestError, TritokError
 from tritok.fields import Row
 from tritok.prompt import Prompt
 from tritok.serving import cost, tensors
@@ -46,6 +46,8 @@ class TritonPythonModel:
     def initialize(self, args: Mapping[str, str]) -> None:
         with common.loading(args) as model:
             self._preprocessor = model.load_processor().preprocessor
+            if self._preprocessor.validator.editors:
+                _check_prompt_is_not_echoed(model)
             encoder = self._preprocessor.tokenizer.fast_encoder
             if encoder:
                 # While its cache is full, long texts go to the workers, which start with an empty one.
@@ -133,6 +135,16 @@ class TritonPythonModel:
     def _count(self, error: Exception, wanted: Collection[str]) -> None:
         if isinstance(error, RequestError) and not is_for_serving(wanted):
             self._metrics.refused(error)
+
+
+def _check_prompt_is_not_echoed(model: common.Model) -> None:
+    """By default, NVIDIA's ensemble starts each reply with the prompt, and so with what a plugin has added."""
+    ensemble, engine = model.siblings.get(model.names.ensemble), model.siblings.get(model.names.engine)
+    if ensemble and engine and not ensemble.is_our_ensemble and not engine.is_on("exclude_input_in_output"):
+        raise TritokError(
+            f"{ensemble.name} would return each prompt, with what a plugin has added to it. "
+            f"Set the parameter exclude_input_in_output to true in {engine.path}."
+        )
 
 
 def _read(request: Any, wanted: Collection[str], parameters: Mapping[str, Any]) -> _Work:
