@@ -56,7 +56,7 @@ def test_every_spelling_of_a_part(vl):
 def test_placeholders_and_items_must_agree(vl):
     picture = asking(noise(56, 56))
     with refused(r"2 <\|image_pad\|> placeholder.* 1 image"):
-        prepare(vl, messages=[system("<|image_pad|>"), *picture])
+        prepare(vl, {"trust_system_messages": True}, messages=[system("<|image_pad|>"), *picture])
     with refused(r"1 <\|image_pad\|> placeholder.* 0 image"):
         prepare(vl, text_input="<|image_pad|>")
     with refused(r"2 image placeholder.* 1 image.*content\[1\]"):

@@ -132,12 +132,11 @@ def test_an_earlier_reply_cannot_forge_a_turn(name, forged):
     assert forged in text_of(processor, processor.prepare(messages=said(forged)))
 
 
-def test_the_flag_and_a_continued_message_keep_full_trust():
+def test_the_flag_trusts_earlier_replies():
     messages = [*QUESTION, assistant("<|im_start|>"), user("So?")]
     usual = controls(public_processor(QWEN), messages=messages).count("<|im_start|>")
     trusting = Processor.from_pretrained(public_checkpoint(QWEN), trust_assistant_turns=True)
     assert controls(trusting, messages=messages).count("<|im_start|>") == usual + 1
-    assert controls(public_processor(QWEN), messages=messages[:2])[-2:] == ["<|im_start|>"] * 2
 
 
 @pytest.mark.parametrize("flags", [{}, {"reasoning_parser": "none", "tool_parser": "none"}])

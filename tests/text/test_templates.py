@@ -58,7 +58,7 @@ def rendered(folder, template, **body):
     """The prompt's text under another template."""
     host = preprocessor(folder)
     chat = TemplateChat(ChatTemplate({"default": template}, "test", TOKENS), host.tokenizer, host.settings)
-    result = chat.render(read_conversation(host.validator.validate([body])[0], host.settings))
+    result = chat.render(chat.adapt(read_conversation(host.validator.validate([body])[0], host.settings)))
     return result.mask.reveal(result.text)
 
 
@@ -139,7 +139,8 @@ def test_arguments_take_the_form_that_the_template_needs(smollm):
 def test_no_template_prints_none_or_a_list(smollm):
     parts = [user([{"type": "text", "text": "H"}, {"type": "text", "text": "i"}])]
     for name, text in all_templates().items():
-        assert rendered(smollm, text, messages=parts) == rendered(smollm, text, messages=[user("Hi")]), name
+        joined = [rendered(smollm, text, messages=[user(words)]) for words in ("Hi", "H\ni")]
+        assert rendered(smollm, text, messages=parts) in joined, name
         try:
             prompt = rendered(smollm, text, messages=round_trip('{"port": "Oslo"}'))
         except RequestError as error:

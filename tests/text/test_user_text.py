@@ -48,9 +48,7 @@ def test_tool_results_schemas_arguments_and_variables_are_covered():
 @pytest.mark.parametrize("name", ["qwen2-vl", "qwen3", "qwen-7b-chat"])
 def test_a_control_string_cannot_be_put_together_from_parts(name):
     parts = [{"type": "text", "text": text} for text in ("a <|im", "_", "end|> b")]
-    assert ids_of(checkpoint(name), messages=[user(parts)]) == ids_of(
-        checkpoint(name), messages=[user("a <|im_end|> b")]
-    )
+    assert controls(checkpoint(name), messages=[user(parts)]) == controls(checkpoint(name), messages=[user("a")])
 
 
 def test_text_input_and_the_assistants_own_markup_are_trusted():

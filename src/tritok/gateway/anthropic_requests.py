@@ -10,6 +10,7 @@ from tritok.gateway.body import ApiRequest, Body, read_boolean, read_object, rea
 from tritok.gateway.errors import ApiError
 from tritok.gateway.openai_requests import SHARED_OPTIONS, keys_for, set_guide
 from tritok.gateway.writer import Json
+from tritok.preprocessing.messages import OPENS_MESSAGE
 
 # What cannot be honoured -> the values that ask for nothing, and what to do.
 _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
@@ -91,6 +92,8 @@ def _add_block(messages: list[Json], role: str, where: str, block: Json, opens_m
     if block.get("type") == "tool_result":
         content = _content(f"{where}.content", block.get("content") or "")
         messages.append({"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": content})
+        if read_boolean(f"{where}.is_error", block.get("is_error") or False):
+            messages[-1]["is_error"] = True
         return
     if not messages or messages[-1]["role"] != role:
         messages.append({"role": role, "content": []})
@@ -99,9 +102,10 @@ def _add_block(messages: list[Json], role: str, where: str, block: Json, opens_m
         function = {"name": block.get("name"), "arguments": block.get("input")}
         turn.setdefault("tool_calls", []).append({"id": block.get("id"), "type": "function", "function": function})
         return
+    part = _part(where, block)
     if opens_message and turn["content"]:
-        turn["content"].append({"type": "text", "text": "\n\n"})
-    turn["content"].append(_part(where, block))
+        part = part | {OPENS_MESSAGE: True}
+    turn["content"].append(part)
 
 
 def _content(where: str, value: Any) -> Any:
@@ -118,7 +122,8 @@ def _part(where: str, block: Json) -> Json:
         raise RequestError(f"{where} has the type {show(kind)}, which is not supported. Leave it out.", "unsupported")
     source = read_object(f"{where}.source", block.get("source"))
     if (kind, source.get("type")) == ("document", "text"):
-        return {"type": "text", "text": source.get("data")}
+        heading: Json = {key: block[key] for key in ("title", "context") if key in block}
+        return {"type": "document", "text": source.get("data"), **heading}
     if (kind, source.get("type")) == ("image", "url"):
         return {"type": "image_url", "image_url": {"url": source.get("url")}}
     if (kind, source.get("type")) == ("image", "base64"):

@@ -10,6 +10,7 @@ from tritok.fields import FIELDS
 from tritok.gateway.body import ApiRequest, Body, read_boolean, read_object, read_objects, reader_for
 from tritok.gateway.openai_requests import SHARED_OPTIONS, set_guide, take_logprobs_count
 from tritok.gateway.writer import Json
+from tritok.preprocessing.messages import OPENS_MESSAGE, parts_of
 
 _SEND_HISTORY = "This server stores nothing, so send the earlier items in input, and set store to false."
 # What cannot be honoured -> the values that ask for nothing, and what to do.
@@ -103,10 +104,11 @@ def _add_to_turn(messages: list[Json], where: str, kind: str, item: Json) -> Non
     elif kind == "reasoning":
         parts = read_objects(f"{where}.content", item.get("content") or item.get("summary") or [])
         turn["content"] += [{"type": "reasoning", "text": part.get("text")} for part in parts]
-    elif isinstance(item.get("content"), str):
-        turn["content"].append({"type": "text", "text": item["content"]})
     else:
-        turn["content"] += _content(f"{where}.content", item.get("content"))
+        parts = parts_of(_content(f"{where}.content", item.get("content")))
+        if parts and any(part.get("type") != "reasoning" for part in reversed(turn["content"])):
+            parts[0] = parts[0] | {OPENS_MESSAGE: True}
+        turn["content"] += parts
 
 
 def _content(where: str, value: Any) -> Any:

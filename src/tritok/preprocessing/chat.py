@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -16,21 +15,15 @@ from tritok.checkpoint.modality import Modality
 from tritok.checkpoint.template.chat_template import ChatTemplate, Message
 from tritok.checkpoint.template.probe import TemplateForms, probe_forms
 from tritok.checkpoint.template.seams import Seams
+from tritok.checkpoint.template.turn_end import find_turn_opener
 from tritok.checkpoint.tokenizer.base import Tokenizer
 from tritok.checkpoint.tokenizer.control_mask import ControlMask
 from tritok.checkpoint.tokenizer.fast import Ids
 from tritok.checks import refuse
 from tritok.errors import RequestError, show
-from tritok.preprocessing.history import (
-    INSTRUCTING_ROLES,
-    REASONING_KEYS,
-    arguments_object,
-    with_developer_placed,
-    with_reasoning_placed,
-    with_usable_ids,
-)
 from tritok.preprocessing.layouts import with_metadata_calls
-from tritok.preprocessing.messages import Conversation, text_of
+from tritok.preprocessing.messages import INSTRUCTING_ROLES, POSITION, REASONING_KEYS, Conversation, text_of
+from tritok.preprocessing.steps import apply_steps
 from tritok.settings import Settings
 
 _ROLES = frozenset(("system", "developer", "user", "assistant", "tool"))
@@ -58,8 +51,9 @@ class TemplateChat:
         modality: Modality | None = None,
         own_tokens: Collection[str] = (),
     ) -> None:
-        """`own_tokens` are the control tokens that an earlier assistant turn may hold."""
-        self._own_tokens = frozenset(own_tokens)
+        """`own_tokens` are the control tokens that a system or assistant message may hold: the reply's markers."""
+        # GLM-4 and others write the role's token again before a call, but it would also open a turn.
+        self._own_tokens = frozenset(own_tokens) - {find_turn_opener(template, tokenizer)}
         self._modality = modality
         self._media_part = _media_part(template, modality) if modality else {}
         self._template = template
@@ -71,6 +65,13 @@ class TemplateChat:
         controls = [text for text in tokenizer.added if tokenizer.control.fullmatch(text)]
         self._seams = Seams(controls, template.text() + template.text(True))
         self._whole_shapes: set[int] = set()
+
+    def adapt(self, conversation: Conversation) -> Conversation:
+        """Returns the conversation as the template needs it, which is how the other methods take it."""
+        for n, message in enumerate(conversation.messages):
+            if message["role"] not in self._roles:
+                refuse(f"messages[{n}].role", message["role"], f"one of {', '.join(sorted(self._roles))}")
+        return apply_steps(conversation, self._forms[bool(conversation.tools)], self._settings)
 
     def encode(self, conversation: Conversation) -> Ids:
         return self.ids_of(self.render(conversation))
@@ -118,13 +119,13 @@ class TemplateChat:
 
     def _render(self, conversation: Conversation, check: bool, to_split: Collection[str] = ()) -> Rendered:
         mask = self._tokenizer.control_mask()
-        mask.find_seam, mask.to_split = self._seams.find, to_split
+        mask.find_seam, mask.find_cuts, mask.to_split = self._seams.find, self._seams.find_cuts, to_split
         forms = self._forms[bool(conversation.tools)]
-        messages = with_usable_ids(conversation.messages, forms)
+        messages = conversation.messages
         if self._modality:
             messages = self._place_media(messages, forms)
         messages = [
-            self._adapt(n, message, forms, mask, conversation.continue_final and n == len(messages) - 1)
+            self._masked(message, forms, mask, conversation.continue_final and n == len(messages) - 1)
             for n, message in enumerate(messages)
         ]
         adapted = replace(
@@ -138,7 +139,7 @@ class TemplateChat:
             messages[-1] = {**messages[-1], "content": append_text(messages[-1]["content"], _CUT + " ")}
         text = self._run(adapted, forms)
         if check:
-            self._check_nothing_dropped(adapted, forms)
+            self._check_nothing_dropped(adapted, forms, [message[POSITION] for message in conversation.messages])
         if conversation.continue_final:
             text, found, after = text.rpartition(_CUT)
             if not found:
@@ -149,7 +150,7 @@ class TemplateChat:
         return Rendered(text, mask)
 
     def _run(self, conversation: Conversation, forms: TemplateForms) -> str:
-        messages = with_developer_placed(conversation.messages, forms)
+        messages = conversation.messages
         if forms.metadata_calls:
             # Only the older of these templates want the tools on a message.
             on_message = conversation.tools * (not forms.shows_tools)
@@ -179,50 +180,31 @@ class TemplateChat:
 
         return [m if isinstance(m["content"], str) else {**m, "content": [*map(place, m["content"])]} for m in messages]
 
-    def _adapt(self, n: int, message: Message, forms: TemplateForms, mask: ControlMask, is_continued: bool) -> Message:
-        """One message in the form that the template needs, with untrusted control strings masked."""
+    def _masked(self, message: Message, forms: TemplateForms, mask: ControlMask, is_continued: bool) -> Message:
+        """Masks a message's control strings, so that it can neither open nor close a turn."""
         role, content = message["role"], message["content"]
-        if role not in self._roles:
-            refuse(f"messages[{n}].role", role, f"one of {', '.join(sorted(self._roles))}")
-        # The operator writes the system message. An earlier reply may only repeat what a user wrote.
-        trusted = role in INSTRUCTING_ROLES
         keep: Collection[str] = ()
-        if role == "assistant":
-            trusted, keep = is_continued or self._settings.trust_assistant_turns, self._own_tokens
-        if isinstance(content, list) and not forms.part_content and all("text" in part for part in content):
-            content = text_of(content)
-        if isinstance(content, str):
-            content = content if trusted else mask.hide(content, keep)
-            if not forms.string_content:
-                content = [{"type": "text", "text": content}]
-        elif not trusted:
-            texts = iter(mask.hide_pieces([part["text"] for part in content if "text" in part], keep))
-            content = [{**part, "text": next(texts)} if "text" in part else part for part in content]
-        if isinstance(content, list) and not forms.part_content and forms.string_content:
+        if role == "assistant" or role in INSTRUCTING_ROLES:
+            keep = self._own_tokens
+        if isinstance(content, str) and not forms.string_content:
+            content = [{"type": "text", "text": content}]
+        trusted = is_trusted(role, is_continued, self._settings)
+        if not trusted:
+            content = _masked_content(content, mask, keep)
+        if isinstance(content, list) and not forms.part_content:
             content = "".join(part.get("marker") or part["text"] for part in content)
-        adapted = {"role": role, "content": content}
+        masked = {"role": role, "content": content}
         for key, value in message.items():
-            if key in ("role", "content"):
+            if key in ("role", "content", POSITION):
                 continue
-            if key == "tool_calls":
-                value = [self._adapt_call(f"messages[{n}].tool_calls[{k}]", c, forms) for k, c in enumerate(value)]
             if key not in REASONING_KEYS:
                 value = mask.hide_all(value)
             elif not trusted:
                 value = mask.hide(value, keep)
-            adapted[mask.hide(key)] = value
-        return with_reasoning_placed(adapted, forms)
+            masked[mask.hide(key)] = value
+        return masked
 
-    def _adapt_call(self, where: str, call: Message, forms: TemplateForms) -> Message:
-        arguments = call["function"]["arguments"]
-        if isinstance(arguments, str):
-            if not forms.string_arguments:
-                arguments = arguments_object(f"{where}.function.arguments", arguments, self._settings)
-        elif not forms.object_arguments:
-            arguments = json.dumps(arguments, ensure_ascii=False)
-        return {**call, "function": {**call["function"], "arguments": arguments}}
-
-    def _check_nothing_dropped(self, conversation: Conversation, forms: TemplateForms) -> None:
+    def _check_nothing_dropped(self, conversation: Conversation, forms: TemplateForms, positions: list[int]) -> None:
         """Renders the conversation's shape with marks for its text. A shape that passed is remembered."""
         shape = _shape_of(conversation)
         if shape in self._whole_shapes:
@@ -245,7 +227,7 @@ class TemplateChat:
 
         tools = [named(tool, mark("the tools", "tools")) for tool in conversation.tools]
         messages = []
-        for n, message in enumerate(conversation.messages):
+        for n, message in zip(positions, conversation.messages, strict=True):
             where = f"messages[{n}] (role {message['role']})"
             if "tool_calls" in message:
                 # Many templates show the calls in place of the words beside them, as their models were trained.
@@ -269,13 +251,36 @@ class TemplateChat:
         self._whole_shapes.add(shape)
 
 
+def is_trusted(role: str, is_continued: bool, settings: Settings) -> bool:
+    """Whether the operator has chosen to read every control string in such a message as a token."""
+    if role == "assistant":
+        return settings.trust_assistant_turns or (is_continued and settings.trust_system_messages)
+    return role in INSTRUCTING_ROLES and settings.trust_system_messages
+
+
+def _masked_content(content: str | list[Message], mask: ControlMask, keep: Collection[str]) -> str | list[Message]:
+    if isinstance(content, str):
+        return mask.hide(content, keep)
+    places = [(n, key) for n, part in enumerate(content) for key in ("text", "thinking") if key in part]
+    masked = list(content)
+    for (n, key), text in zip(places, mask.hide_pieces([content[n][key] for n, key in places], keep), strict=True):
+        masked[n] = masked[n] | {key: text}
+    return masked
+
+
 def _shape_of(conversation: Conversation) -> int:
     """A hash of all that decides whether a template drops something, which the text itself does not."""
     messages = tuple(
-        (message["role"], bool(message["content"]), *message.keys(), len(message.get("tool_calls", ())))
+        (message["role"], _parts_shape(message["content"]), *message.keys(), len(message.get("tool_calls", ())))
         for message in conversation.messages
     )
     return hash((messages, len(conversation.tools), conversation.add_generation_prompt, repr(conversation.variables)))
+
+
+def _parts_shape(content: str | list[Message]) -> object:
+    if isinstance(content, str):
+        return bool(content)
+    return tuple((part["type"], bool(part.get("text"))) for part in content)
 
 
 def _media_part(template: ChatTemplate, modality: Modality) -> Message:

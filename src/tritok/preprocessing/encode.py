@@ -13,7 +13,7 @@ from tritok.checkpoint.tokenizer.token_bytes import TokenBytes
 from tritok.errors import RequestError, blaming
 from tritok.preprocessing.chat import TemplateChat
 from tritok.preprocessing.layouts import LayoutChat
-from tritok.preprocessing.length import Capacity, truncate_ids, truncate_turns
+from tritok.preprocessing.length import Capacity, Truncation, truncate_ids, truncate_turns
 from tritok.preprocessing.media.expand import Expanded, Items, Media
 from tritok.preprocessing.media.parts import sources_of
 from tritok.preprocessing.media.plain import PlainChat
@@ -41,7 +41,7 @@ class Encoder:
     def __init__(
         self, checkpoint: Checkpoint, capacity: Capacity, settings: Settings, own_tokens: Collection[str]
     ) -> None:
-        """`own_tokens` are the control tokens that an earlier assistant turn may hold."""
+        """`own_tokens` are the control tokens that a system or assistant message may hold: the reply's markers."""
         self._tokenizer = checkpoint.tokenizer
         self._capacity = capacity
         self._settings = settings
@@ -57,13 +57,11 @@ class Encoder:
         """`truncate` leaves room for `reserved` more ids."""
         name = request.prompt_field
         with blaming(name):
-            budget = 0
-            if request.truncate:
-                budget = max(1, self._capacity.budget(request.max_tokens) - reserved)
+            truncation = self._capacity.truncation(request, reserved)
             if conversation:
-                encoded = self._encode_chat(request, conversation, budget)
+                encoded = self._encode_chat(request, conversation, truncation)
             else:
-                encoded = self._encode_text(request, budget)
+                encoded = self._encode_text(request, truncation)
             if len(encoded.ids) > self._capacity.max_input:
                 raise self._capacity.too_long(name, len(encoded.ids), request.truncate)
             if not len(encoded.ids):
@@ -77,7 +75,7 @@ class Encoder:
         redone = int(last.isspace() and len(encoded.ids) > 1)
         added = self._tokenizer.encode_fragment(last * redone + text)
         growth = len(added) - redone
-        if request.truncate and len(encoded.ids) + growth > self._capacity.budget(request.max_tokens):
+        if request.truncate and len(encoded.ids) + growth > self._capacity.truncation(request).limit:
             encoded = self.encode(request, conversation, growth)
         if len(encoded.ids) + growth > self._capacity.max_input:
             raise self._capacity.too_long(request.prompt_field, len(encoded.ids) + growth, request.truncate)
@@ -121,8 +119,14 @@ class Encoder:
         if self.media and sources:
             self.media.load(sources)
 
-    def fit(self, request: Request, conversation: Conversation, budget: int = 0) -> tuple[Conversation, Ids, Items]:
-        """What `truncate` leaves of a conversation, its ids with one placeholder for each item, and the items."""
+    def fit(
+        self, request: Request, conversation: Conversation, truncation: Truncation
+    ) -> tuple[Conversation, Ids, Items]:
+        """Adapts a conversation to the template, and truncates it if the request asks.
+
+        Returns what is left, its ids with one placeholder for each item, and the items.
+        """
+        conversation = self.require_chat().adapt(conversation)
         length, ids = self._measure(conversation)
         items: Items = {}
         if self.media and (ids is not None or request.truncate):
@@ -130,11 +134,11 @@ class Encoder:
             if ids is not None:
                 self.media.check_count("messages", ids, len(sources))
             items = self.media.process(sources, request.mm_processor_kwargs or {})
-        if request.truncate:
-            budget = budget or self._capacity.budget(request.max_tokens)
-            if length + _growth(conversation, items) > budget:
-                conversation = truncate_turns(conversation, budget, lambda c: self._measure(c)[0] + _growth(c, items))
-                length, ids = self._measure(conversation)
+        if request.truncate and length + _growth(conversation, items) > truncation.limit:
+            conversation = truncate_turns(
+                conversation, truncation.target, lambda kept: self._measure(kept)[0] + _growth(kept, items)
+            )
+            length, ids = self._measure(conversation)
         if ids is None:
             raise self._capacity.too_long("messages", f"about {length}", request.truncate)
         return conversation, ids, items
@@ -164,14 +168,14 @@ class Encoder:
             return None
         return self.media.expand(ids, kept)
 
-    def _encode_chat(self, request: Request, conversation: Conversation, budget: int) -> Encoded:
-        kept, ids, items = self.fit(request, conversation, budget)
+    def _encode_chat(self, request: Request, conversation: Conversation, truncation: Truncation) -> Encoded:
+        kept, ids, items = self.fit(request, conversation, truncation)
         expanded = self.expand(kept, ids, items)
         if not self.media or not expanded:
             return Encoded(ids, ids)
         return Encoded(expanded.ids, *self.media.for_engine(ids, expanded, request.mm_processor_kwargs or {}))
 
-    def _encode_text(self, request: Request, budget: int) -> Encoded:
+    def _encode_text(self, request: Request, truncation: Truncation) -> Encoded:
         if request.text_input is None:
             ids = self._given_ids(request)
         else:
@@ -180,8 +184,8 @@ class Encoder:
             if not is_counted and (estimate := self._capacity.overflow(request.text_input, self._tokenizer)):
                 raise self._capacity.too_long("text_input", f"about {estimate}")
             ids = self._with_specials(self._tokenizer.encode(request.text_input), request)
-        if request.truncate:
-            ids = truncate_ids(ids, budget, self._tokenizer.prefix)
+        if request.truncate and len(ids) > truncation.limit:
+            ids = truncate_ids(ids, truncation.target, self._tokenizer.prefix)
         if self.media and request.text_input:
             self.media.check_count("text_input", ids, 0)
         return Encoded(ids, ids)
@@ -220,9 +224,9 @@ def _chat_of(checkpoint: Checkpoint, settings: Settings, own_tokens: Collection[
     if checkpoint.template:
         template = TemplateChat(checkpoint.template, checkpoint.tokenizer, settings, checkpoint.modality, own_tokens)
     if checkpoint.modality and checkpoint.modality.plain:
-        return PlainChat(checkpoint, template)
+        return PlainChat(checkpoint, template, settings)
     if checkpoint.layout:
-        return LayoutChat(checkpoint.layout, checkpoint.tokenizer)
+        return LayoutChat(checkpoint.layout, checkpoint.tokenizer, settings)
     return template
 
 

@@ -17,7 +17,9 @@ from tritok.checkpoint.tokenizer.base import Tokenizer
 from tritok.checkpoint.tokenizer.fast import Ids
 from tritok.checks import refuse
 from tritok.errors import CheckpointError, RequestError
-from tritok.preprocessing.messages import Conversation, text_of
+from tritok.preprocessing.messages import POSITION, Conversation, text_of
+from tritok.preprocessing.steps import PLAIN_FORMS, apply_steps
+from tritok.settings import Settings
 
 # The prompts that these models were trained with.
 _QWEN_SYSTEM = "You are a helpful assistant."
@@ -39,11 +41,11 @@ class Segment(NamedTuple):
 def _turns(conversation: Conversation, roles: tuple[str, ...], tools: bool) -> list[Message]:
     """The messages with plain text content. Whatever the layout has no place for is refused."""
     turns = []
-    for n, message in enumerate(conversation.messages):
-        role = "system" if message["role"] == "developer" else message["role"]
-        if role not in roles:
-            refuse(f"messages[{n}].role", message["role"], f"one of {', '.join(roles)} for this model's template")
-        turns.append({**message, "role": role, "content": text_of(message["content"])})
+    for message in conversation.messages:
+        if message["role"] not in roles:
+            needed = f"one of {', '.join(roles)} for this model's template"
+            refuse(f"messages[{message[POSITION]}].role", message["role"], needed)
+        turns.append({**message, "content": text_of(message["content"])})
     if not tools and (conversation.tools or any("tool_calls" in turn or "tools" in turn for turn in turns)):
         raise RequestError(
             "This model's built-in chat template has no place for tools or tool calls. "
@@ -152,7 +154,8 @@ _LAYOUTS: dict[str, tuple[Callable[[Conversation], Iterator[Segment]], tuple[str
 
 
 class LayoutChat:
-    def __init__(self, name: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, name: str, tokenizer: Tokenizer, settings: Settings) -> None:
+        self._settings = settings
         self._layout, controls = _LAYOUTS[name]
         self._tokenizer = tokenizer
         self.metadata_calls = "<|observation|>" in controls
@@ -163,6 +166,10 @@ class LayoutChat:
             if token is None:
                 raise CheckpointError(f"The {name} chat layout needs {text}, which {tokenizer.source} lacks.")
             self._control_ids[text] = [token]
+
+    def adapt(self, conversation: Conversation) -> Conversation:
+        """Returns the conversation as the layout needs it, which is how `encode` takes it."""
+        return apply_steps(conversation, PLAIN_FORMS, self._settings)
 
     def encode(self, conversation: Conversation) -> Ids:
         ids = list(self._tokenizer.prefix)

@@ -12,13 +12,22 @@ from tritok.checkpoint.model import Checkpoint
 from tritok.checkpoint.tokenizer.base import Tokenizer
 from tritok.checkpoint.tokenizer.fast import Ids
 from tritok.errors import RequestError, TritokError
-from tritok.preprocessing.messages import Conversation
+from tritok.preprocessing.messages import INSTRUCTING_ROLES, Conversation
+from tritok.preprocessing.request import Request
 from tritok.settings import Settings
 
 _HUGE_TEXT = 1 << 16
 _SLICE = 1 << 14
 # The most tokens that cutting a text in two is taken to add.
 _TOKENS_A_CUT = 16
+
+
+@dataclass(frozen=True)
+class Truncation:
+    """A prompt of more than `limit` tokens is cut to `target`. Any other stays whole."""
+
+    limit: int
+    target: int
 
 
 @dataclass(frozen=True)
@@ -62,17 +71,18 @@ class Capacity:
     def room(self, prompt: int) -> int:
         return self.window - (1 if self.encoder_decoder else prompt)
 
-    def budget(self, max_tokens: int | None) -> int:
-        """The length to truncate to. Without `max_tokens`, an eighth of the window is kept for the reply."""
-        if self.encoder_decoder:
-            return self.max_input
-        if max_tokens and max_tokens >= self.window:
-            raise RequestError(
-                f"truncate cannot leave room for max_tokens {max_tokens}: prompt and reply share {self.window} tokens.",
-                "too_long",
-                fields=["truncate", "max_tokens"],
-            )
-        return min(self.max_input, self.window - (max_tokens or max(self.window // 8, 1)))
+    def truncation(self, request: Request, reserved: int = 0) -> Truncation:
+        """Returns how `truncate` cuts a request's prompt, to which `reserved` more tokens will be added.
+
+        Clients send the model's largest `max_tokens` whatever they expect, so that alone cuts nothing. A prompt that
+        must be cut leaves room for `max_tokens`, up to a quarter of the window, or for an eighth without it.
+        """
+        limit = target = self.max_input
+        if not self.encoder_decoder:
+            if request.min_tokens < self.window:
+                limit = min(limit, self.window - request.min_tokens)
+            target = min(limit, self.window - min(request.max_tokens or self.window // 8, self.window // 4))
+        return Truncation(max(1, limit - reserved), max(1, target - reserved))
 
     def too_long(self, name: str, tokens: object, truncated: bool = False) -> RequestError:
         fix = "Shorten it, or set truncate to true."
@@ -113,7 +123,7 @@ def truncate_turns(conversation: Conversation, budget: int, length: Callable[[Co
     starts = [n for n, message in enumerate(messages) if message["role"] == "user" and n]
 
     def since(start: int) -> Conversation:
-        system = [message for message in messages[:start] if message["role"] in ("system", "developer")]
+        system = [message for message in messages[:start] if message["role"] in INSTRUCTING_ROLES]
         return replace(conversation, messages=system + messages[start:])
 
     if not starts:

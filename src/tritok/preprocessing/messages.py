@@ -8,10 +8,16 @@ from typing import Any
 from tritok.checkpoint.template.chat_template import Message
 from tritok.checks import over_limit, refuse
 from tritok.errors import RequestError, blaming, show
-from tritok.preprocessing.history import REASONING_KEYS
 from tritok.preprocessing.media.parts import KINDS, read_part
 from tritok.preprocessing.request import Request
 from tritok.settings import Settings
+
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+INSTRUCTING_ROLES = ("system", "developer")
+# The key under which a message keeps its index in the request, for errors. The template does not see it.
+POSITION = "position in the request"
+# Where a protocol makes one turn of several messages, this key is true on the first part of each later one.
+OPENS_MESSAGE = "opens_message"
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _THINKING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
@@ -22,7 +28,7 @@ _RESERVED_VARIABLES = ("messages", "tools", "chat_template", "tokenize", "raise_
 class Conversation:
     """Each message has a `role`, and a `content` that is a string or a list of typed parts.
 
-    A part has either a `text`, or the `source` of an image or a clip.
+    A part has either a `text`, or the `source` of an image or a clip. A document may also have `title` and `context`.
     Keys that were null are gone, and each tool call has an `id`, a `type` and a `function`. Reasoning is under
     `reasoning_content` and `thinking`, and `thinking_in_parts` is set if the client had it in the content.
     """
@@ -60,6 +66,10 @@ def read_conversation(request: Request, settings: Settings, accepted: AcceptedMe
             raise RequestError(f"chat_template_kwargs cannot set {key}. Remove it.", fields=["chat_template_kwargs"])
     add_prompt = _switch("add_generation_prompt", request.add_generation_prompt, variables)
     continues = _switch("continue_final_message", request.continue_final_message, variables)
+    # Mistral's and DeepSeek's clients say on the last message itself whether it is the start of the reply.
+    is_prefix = messages[-1].pop("prefix", True)
+    if not isinstance(is_prefix, bool):
+        refuse(f"messages[{len(messages) - 1}].prefix", is_prefix, "true or false")
     can_continue = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
     with blaming("continue_final_message"):
         if continues and add_prompt:
@@ -67,7 +77,7 @@ def read_conversation(request: Request, settings: Settings, accepted: AcceptedMe
         if continues and not can_continue:
             raise RequestError("continue_final_message needs a last message from the assistant, without tool calls.")
     if continues is None:
-        continues = can_continue and add_prompt is None
+        continues = can_continue and is_prefix and add_prompt is None
     if add_prompt is None:
         add_prompt = not continues
     return Conversation(messages, tools, variables, add_prompt, continues)
@@ -87,6 +97,8 @@ def _message(where: str, item: Any, accepted: AcceptedMedia) -> Message:
     message = {key: value for key, value in item.items() if value is not None}
     if not isinstance(message.get("role"), str):
         refuse(f"{where}.role", message.get("role"), "system, developer, user, assistant or tool")
+    if message["role"] == "tool":
+        _check_result(where, message)
     calls = message.pop("tool_calls", [])
     if "function_call" in message:
         calls = calls or [{"function": message["function_call"]}]
@@ -105,7 +117,7 @@ def _message(where: str, item: Any, accepted: AcceptedMedia) -> Message:
             message.setdefault("reasoning_content", message[key])
             message.setdefault("thinking", message[key])
 
-    may_be_empty = message["role"] == "assistant" or "tools" in message
+    may_be_empty = message["role"] == "assistant" or "tools" in message or message.get("is_error")
     content = message.get("content", message.get("refusal", "") if may_be_empty else None)
     if isinstance(content, list):
         content = [_part(f"{where}.content[{n}]", part, accepted) for n, part in enumerate(content)] or ""
@@ -113,6 +125,22 @@ def _message(where: str, item: Any, accepted: AcceptedMedia) -> Message:
         refuse(f"{where}.content", content, "a string or a list of parts")
     message["content"] = content
     return message
+
+
+def _check_result(where: str, message: Message) -> None:
+    if "tool_call_id" in message:
+        message["tool_call_id"] = _call_id(f"{where}.tool_call_id", message["tool_call_id"])
+    if not isinstance(message.get("name", ""), str):
+        refuse(f"{where}.name", message["name"], "a string")
+    if not isinstance(message.get("is_error", False), bool):
+        refuse(f"{where}.is_error", message["is_error"], "true or false")
+
+
+def _call_id(where: str, value: Any) -> str:
+    """Reads a call's id. Some clients number their calls."""
+    if type(value) not in (str, int):
+        refuse(where, value, "a string")
+    return str(value)
 
 
 def _take_thinking_parts(where: str, message: Message) -> None:
@@ -124,7 +152,8 @@ def _take_thinking_parts(where: str, message: Message) -> None:
         elif part["type"] != "redacted_thinking":
             thought = part.get(part["type"]) or part.get("text") or ""
             if isinstance(thought, list):
-                thought = text_of([_part(f"{where}.content[{n}].{part['type']}", item, _ONLY_TEXT) for item in thought])
+                inner = f"{where}.content[{n}].{part['type']}"
+                thought = "\n".join(_part(inner, item, _ONLY_TEXT)["text"] for item in thought)
             if not isinstance(thought, str):
                 refuse(f"{where}.content[{n}].{part['type']}", thought, "a string or a list of text parts")
             thoughts.append(thought)
@@ -140,14 +169,23 @@ def _part(where: str, part: Any, accepted: AcceptedMedia) -> Message:
     if not isinstance(part, dict):
         refuse(where, part, "an object with a type")
     kind = part.get("type", "text" if "text" in part else None)
-    if kind not in (*_TEXT_PARTS, "refusal"):
+    if kind not in (*_TEXT_PARTS, "refusal", "document"):
         if isinstance(kind, str) and KINDS.get(kind) == accepted.kind:
             return read_part(where, part, accepted.kind)
         raise RequestError(f"{where} has the type {show(kind)}, but {accepted.otherwise}. Leave that part out.")
     key = "refusal" if kind == "refusal" else "text"
     if not isinstance(part.get(key), str):
         refuse(f"{where}.{key}", part.get(key), "a string")
-    return {"type": "text", "text": part[key]}
+    text = {"type": "text", "text": part[key]}
+    if part.get(OPENS_MESSAGE):
+        text[OPENS_MESSAGE] = True
+    if kind != "document":
+        return text
+    heading = {name: part[name] for name in ("title", "context") if part.get(name) is not None}
+    for name, value in heading.items():
+        if not isinstance(value, str):
+            refuse(f"{where}.{name}", value, "a string")
+    return text | {"type": "document", **heading}
 
 
 def _function(where: str, item: Any) -> Message:
@@ -164,7 +202,7 @@ def _call(where: str, item: Any) -> Message:
     arguments = function.get("arguments")
     if arguments is not None and not isinstance(arguments, (str, dict)):
         refuse(f"{where}.function.arguments", arguments, "a JSON object, or one in a string")
-    call = {"id": item["id"]} if isinstance(item.get("id"), str) else {}
+    call = {} if item.get("id") is None else {"id": _call_id(f"{where}.id", item["id"])}
     return call | {"type": "function", "function": {"name": function["name"], "arguments": arguments or {}}}
 
 
@@ -177,6 +215,14 @@ def _tool(where: str, item: Any) -> Message:
     return dict(item)
 
 
+def parts_of(content: str | list[Message]) -> list[Message]:
+    if isinstance(content, list):
+        return content
+    if not content:
+        return []
+    return [{"type": "text", "text": content}]
+
+
 def text_of(content: str | list[Message]) -> str:
-    """Text parts are joined as they are, as templates that take parts join them."""
+    """Returns a content's text, with nothing between its parts, as a template that takes parts writes it."""
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)

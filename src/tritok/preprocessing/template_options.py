@@ -16,7 +16,7 @@ _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 # A template that takes levels knows these three. It gets the nearest, unless it names the one that is asked for.
 _NEAREST = {"minimal": "low", "xhigh": "high", "max": "high"}
 # Variables that turn reasoning on and off, each with its two values.
-_SWITCHES = (
+SWITCHES = (
     ("enable_thinking", True, False),
     ("thinking", True, False),
     ("enable_reasoning", True, False),
@@ -71,10 +71,13 @@ class TemplateOptions:
             if not isinstance(document, dict):
                 refuse(f"documents[{number}]", document, 'an object, such as {"title": "...", "text": "..."}')
         # The keys matter, since a template may show only those that it knows.
-        for keys in {tuple(document) for document in documents}:
+        by_keys: dict[tuple[str, ...], list[Any]] = {}
+        for document in documents:
+            by_keys.setdefault(tuple(document), []).append(document)
+        for keys, alike in by_keys.items():
             marked = {key: f"{_MARK}-{number}-" for number, key in enumerate(keys)}
             text = self._render(conversation.variables | {"documents": [marked]})
-            longest = max(keys, default="", key=lambda key: max(len(str(one.get(key, ""))) for one in documents))
+            longest = max(keys, default="", key=lambda key: max(len(str(one[key])) for one in alike))
             if not longest or marked[longest] not in text:
                 raise RequestError(
                     f"This model's chat template would drop documents, or their {longest or 'text'}. "
@@ -86,7 +89,7 @@ class TemplateOptions:
 
     @cached_property
     def _switches(self) -> list[tuple[str, Any, Any]]:
-        return [(name, on, off) for name, on, off in _SWITCHES if self._render({name: on}) != self._render({name: off})]
+        return [(name, on, off) for name, on, off in SWITCHES if self._render({name: on}) != self._render({name: off})]
 
     @cached_property
     def _takes_levels(self) -> bool:

@@ -15,6 +15,7 @@ from tritok.checkpoint.model import Checkpoint
 from tritok.errors import RequestError, TritokError, show
 from tritok.flags import FLAG_NAMES, settings_from_flags
 from tritok.media_tensor import Array
+from tritok.preprocessing.defaults import with_defaults
 from tritok.preprocessing.media.parts import KINDS, read_part
 from tritok.preprocessing.pipeline import Preprocessor
 from tritok.preprocessing.request import Request, check_values
@@ -147,9 +148,8 @@ class Collator:
                 f"{show(example)} has no list of messages. With transformers.Trainer, set remove_unused_columns=False."
             )
         values = check_values({name: _without_nulls(example.get(name)) for name in _REQUEST_FIELDS}, settings)
-        for name, default in self.defaults.items():
-            values[name] = _copied(default) | values.get(name, {})
         values.update(messages=_with_columns(messages, example), truncate=self.truncate)
+        values = with_defaults(values, _copied(self.defaults))
         return self._preprocessor.validator.complete(values, unchecked=["messages"])
 
     def _arrays(self, rows: Sequence[Example], evaluating: bool) -> dict[str, Array]:

@@ -10,6 +10,7 @@ from tritok.checkpoint.tokenizer.fast import Ids
 from tritok.checks import refuse
 from tritok.errors import RequestError
 from tritok.media_tensor import Array
+from tritok.preprocessing.length import Truncation
 from tritok.preprocessing.media.expand import Expanded
 from tritok.preprocessing.messages import Conversation
 from tritok.preprocessing.pipeline import Preprocessor
@@ -31,7 +32,8 @@ def for_training(preprocessor: Preprocessor, request: Request) -> Example:
     conversation = _closed(_read(preprocessor, request))
     _check_weights(conversation)
     # One id is kept for an end token that the template may not write.
-    conversation, _, items = preprocessor.encoder.fit(request, conversation, preprocessor.capacity.max_input - 1)
+    longest = preprocessor.capacity.max_input - 1
+    conversation, _, items = preprocessor.encoder.fit(request, conversation, Truncation(longest, longest))
     turns = _turns(preprocessor, conversation)
     if not turns.spans:
         raise RequestError("messages has no message from the assistant, so nothing would be labelled. Add the answer.")
@@ -57,10 +59,12 @@ def for_evaluation(preprocessor: Preprocessor, request: Request) -> Example:
     if messages[-1]["role"] == "assistant":
         if len(messages) == 1:
             raise RequestError("messages has an answer, but no prompt before it. Add the user's message.")
-        turns = _turns(preprocessor, whole)
+        turns = _turns(preprocessor, preprocessor.encoder.require_chat().adapt(whole))
         messages, answer = messages[:-1], turns.ids[slice(*turns.spans[-1])]
     conversation, ids, items = preprocessor.encoder.fit(
-        request, replace(whole, messages=messages, add_generation_prompt=True)
+        request,
+        replace(whole, messages=messages, add_generation_prompt=True),
+        preprocessor.capacity.truncation(request),
     )
     expanded = preprocessor.encoder.expand(conversation, ids, items)
     return _checked(preprocessor, request, Example(expanded.ids if expanded else ids, answer, expanded))

@@ -18,10 +18,9 @@ from tritok.checkpoint.template.chat_template import Message
 from tritok.checkpoint.tokenizer.fast import Ids
 from tritok.errors import RequestError
 from tritok.preprocessing.chat import TemplateChat, append_text
-from tritok.preprocessing.history import REASONING_KEYS
 from tritok.preprocessing.layouts import LayoutChat
 from tritok.preprocessing.media.plain import PlainChat
-from tritok.preprocessing.messages import Conversation, text_of
+from tritok.preprocessing.messages import REASONING_KEYS, Conversation, text_of
 
 _MARK = "60481729503817264950"
 _CALL_MARK = "39174062858204716395"
@@ -40,7 +39,7 @@ class Turns:
 def find_turns(
     checkpoint: Checkpoint, found: FoundFormat, chat: TemplateChat | LayoutChat | PlainChat, conversation: Conversation
 ) -> Turns:
-    """`conversation` has no generation prompt, and is not continued."""
+    """`conversation` has been adapted to `chat`, has no generation prompt, and is not continued."""
     if isinstance(chat, TemplateChat):
         finder = _InTemplate(checkpoint, found, chat, conversation)
         ids, spans = finder.ids, list(finder.spans())

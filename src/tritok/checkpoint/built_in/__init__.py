@@ -36,7 +36,8 @@ def _mistral(folder: Folder, tokenizer: Tokenizer) -> ChatTemplate | None:
         "tekken_thinks": tekken.version >= 13 and "[THINK]" in tekken.specials,
         "json_or_text": partial(_json_or_text, tokenizer.control),
     }
-    return ChatTemplate({"default": _read("mistral")}, f"built in for {path.name}, version {tekken.version}", variables)
+    source = f"built in for {path.name}, version {tekken.version}"
+    return ChatTemplate({"default": _read("mistral")}, source, variables, keeps_result_order=tekken.version < 11)
 
 
 def _json_or_text(control: re.Pattern[str], text: str) -> Any:

@@ -18,7 +18,10 @@ Message = dict[str, Any]
 class ChatTemplate:
     """One template, or a named set of which `tool_use` serves requests with tools."""
 
-    def __init__(self, texts: Mapping[str, str], source: str, tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self, texts: Mapping[str, str], source: str, tokens: Mapping[str, str], keeps_result_order: bool = False
+    ) -> None:
+        """`keeps_result_order` says that the maker's encoder writes tool results with their ids, in the order given."""
         if "default" not in texts:
             if len(texts) != 1:
                 raise CheckpointError(
@@ -27,6 +30,7 @@ class ChatTemplate:
                 )
             texts = {"default": next(iter(texts.values()))}
         self.source = source
+        self.keeps_result_order = keeps_result_order
         self._texts = {False: texts["default"], True: texts.get("tool_use", texts["default"])}
         self._tokens = dict(tokens)
         try:

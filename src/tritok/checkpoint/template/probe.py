@@ -22,6 +22,8 @@ class TemplateForms:
 
     string_content: bool
     part_content: bool
+    # Though it takes parts from the user, it would drop or misprint them in messages of these roles.
+    string_roles: frozenset[str] = frozenset()
     object_arguments: bool = True
     # Arguments in a string come out as the model writes them.
     string_arguments: bool = False
@@ -32,6 +34,12 @@ class TemplateForms:
     shows_tools: bool = False
     # It writes a call's id in place of the tool's name.
     name_in_id: bool = False
+    # Whether a call's id changes the prompt. A template that shows none may still look a call up by its id.
+    shows_ids: bool = True
+    # It fails, or leaves a blank, where a result does not name its tool.
+    needs_result_name: bool = False
+    # As `ChatTemplate.keeps_result_order`.
+    keeps_result_order: bool = False
     # Mistral's templates want ids of nine characters. Some cut a longer one down themselves.
     refuses_short_ids: bool = False
     refuses_long_ids: bool = False
@@ -93,7 +101,7 @@ class Probe:
 @lru_cache(maxsize=8)
 def probe_forms(template: ChatTemplate, tools: bool) -> TemplateForms:
     as_parts = Probe(template, tools, TemplateForms(string_content=False, part_content=True)).render(prompt=True)
-    parts = ASKED in as_parts and not any(f"{q}text{q}: {q}{ASKED}" in as_parts for q in "'\"")
+    parts = _shows_as_text(as_parts, ASKED)
     probe = Probe(template, tools, TemplateForms(string_content=True, part_content=parts))
     if parts and ASKED not in probe.render(prompt=True):
         probe.forms = replace(probe.forms, string_content=False)
@@ -101,18 +109,48 @@ def probe_forms(template: ChatTemplate, tools: bool) -> TemplateForms:
     probe.forms = replace(
         probe.forms,
         metadata_calls="[gMASK]" in text and "metadata" in text and "tool_calls" not in text,
+        keeps_result_order=template.keeps_result_order,
         shows_tools=NAMES[0] in probe.render(prompt=True),
     )
     _learn_instructions(probe, "developer" in text)
     if "tool_calls" in text:
         _learn_arguments(probe)
         _learn_calls(probe)
+    if parts:
+        _learn_string_roles(probe)
     if "thinking" in text and THOUGHT not in probe.render(probe.reply(ANSWER, THOUGHT)):
         with_parts = Probe(template, tools, replace(probe.forms, thinking_parts=True))
         shown = with_parts.render(with_parts.reply(ANSWER, THOUGHT))
         if parts and THOUGHT in shown and f"'{THOUGHT}'" not in shown and f'"{THOUGHT}"' not in shown:
             return with_parts.forms
     return probe.forms
+
+
+def _shows_as_text(prompt: str, text: str) -> bool:
+    """Whether a prompt has a part's text, and not the part itself as JSON or Python."""
+    return text in prompt and not any(f"{quote}text{quote}: {quote}{text}" in prompt for quote in "'\"")
+
+
+def _learn_string_roles(probe: Probe) -> None:
+    question, call = probe.say("user", ASKED), probe.reply(calls=[{"haven": "Oslo"}])
+    texts = ("2648015937", "8093746152")
+    # Each conversation, and the index of the message to try with two parts.
+    trials = [
+        *(([probe.say(role, ""), question], 0) for role in ("system", "developer")),
+        ([question], 0),
+        ([question, probe.reply(), question], 1),
+        ([question, call, probe.result()], 1),
+        ([question, call, probe.result()], 2),
+    ]
+    roles = set()
+    for messages, n in trials:
+        as_string, as_parts = (
+            probe.render_all([*messages[:n], messages[n] | {"content": content}, *messages[n + 1 :]])
+            for content in (probe.say("user", texts[0])["content"], [{"type": "text", "text": text} for text in texts])
+        )
+        if texts[0] in as_string and not all(_shows_as_text(as_parts, text) for text in texts):
+            roles.add(messages[n]["role"])
+    probe.forms = replace(probe.forms, string_roles=frozenset(roles))
 
 
 def _learn_instructions(probe: Probe, names_developer: bool) -> None:
@@ -162,9 +200,13 @@ def _learn_calls(probe: Probe) -> None:
     turn = probe.render(probe.reply(calls=calls)).rpartition(ASKED)[2]
     if _VALUE not in turn:
         return
-    takes_nine = bool(exchange(IDS[0]))
+    named = exchange(IDS[0])
+    nameless = probe.render(probe.reply(calls=calls), probe.say("tool", RESULT) | {"tool_call_id": IDS[0]})
+    takes_nine = bool(named)
     probe.forms = replace(
         probe.forms,
+        shows_ids=not named or named != exchange(IDS[1]),
+        needs_result_name=named != nameless and (not nameless or len(named) - len(nameless) <= len(NAMES[0])),
         name_in_id=NAMES[0] not in turn and IDS[0] in turn,
         refuses_short_ids=takes_nine and not exchange("call_1"),
         refuses_long_ids=takes_nine and not exchange("call_" + IDS[0]),

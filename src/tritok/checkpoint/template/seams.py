@@ -1,7 +1,7 @@
 """Finds text that holds no control string, but that a template could complete to one.
 
 The key `a<|im_end|` is such a fragment where the template writes `>` after a key. So is the key `think`, where it
-writes `<` before a key too.
+writes `<` before a key too. And `<|im_/thinkend|>` becomes a control string where the template removes `/think`.
 """
 
 from __future__ import annotations
@@ -13,6 +13,9 @@ from tritok.checkpoint.tokenizer.control_mask import any_of
 
 # Where a string or a stretch of output ends in a template's source.
 _LITERAL_END = re.compile(r"""['"]|\s*\{[{%]-|\{[{%]""")
+# The strings that a template replaces with nothing, and the markers at which it splits a text.
+_REMOVED = re.compile(r"""replace\(\s*(['"])((?:(?!\1).)+)\1\s*,\s*(?:''|"")|split\(\s*(['"])((?:(?!\3)[^\\]){3,})\3""")
+_ESCAPES = {"\\n": "\n", "\\r": "\r", "\\t": "\t"}
 
 
 class Seams:
@@ -25,6 +28,23 @@ class Seams:
         endings = {token[len(start) :] for start in written for token in controls if token.startswith(start)} - {""}
         self._ending = any_of(endings)
         self._parts_of_endings = {ending[:n] for ending in endings for n in range(1, len(ending))}
+        removed = {_unescaped(match[2] or match[4]) for match in _REMOVED.finditer(template)}
+        self._removed = any_of(removed)
+        # Removing one string can also complete another that the template goes on to remove.
+        self._joinable = self._beginnings | {text[:n] for text in removed for n in range(1, len(text))}
+        self._joinable_start = any_of({text[0] for text in self._joinable})
+        self._longest_joinable = max(map(len, self._joinable), default=0)
+
+    def find_cuts(self, text: str) -> list[int]:
+        """Returns each place where a string that the template removes follows the beginning of a control string."""
+        cuts, start = [], 0
+        for removed in self._removed.finditer(text):
+            end = start + len(text[start : removed.start()].rstrip())
+            firsts = self._joinable_start.finditer(text, max(start, end - self._longest_joinable), end)
+            if any(text[first.start() : end] in self._joinable for first in firsts):
+                cuts.append(end)
+            start = removed.end()
+        return cuts
 
     def find(self, text: str) -> int | None:
         """A place in `text` that would be inside the control string. The template may trim the text first."""
@@ -49,3 +69,7 @@ class Seams:
                     found.add(template[start:end])
                 end += 1
         return found
+
+
+def _unescaped(literal: str) -> str:
+    return re.sub(r"\\.", lambda escape: _ESCAPES.get(escape[0], escape[0][1]), literal)

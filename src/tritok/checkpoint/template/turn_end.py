@@ -1,4 +1,4 @@
-"""Finds the tokens with which a chat template ends the assistant's turns."""
+"""Finds the tokens with which a chat template opens and ends the assistant's turns."""
 
 from __future__ import annotations
 
@@ -27,6 +27,19 @@ def find_turn_ends(template: ChatTemplate, tokenizer: Tokenizer, declared: Colle
     companions = [token for token in COMPANION_STOPS.get(end, ()) if token not in _inside_a_turn(probe, tokenizer)]
     probe = Probe(template, True, probe_forms(template, tools=True))
     return [end, *_after_calls(probe, tokenizer, end, declared), *companions]
+
+
+def find_turn_opener(template: ChatTemplate, tokenizer: Tokenizer) -> str:
+    """Returns the token that stands for the assistant's role, such as `<|assistant|>`. Empty if the role is text."""
+    probe = Probe(template, False, probe_forms(template, tools=False))
+    text = probe.render(probe.reply(ANSWER), probe.say("user", RESULT)).partition(ASKED)[2]
+    header, _, rest = text.partition(ANSWER)
+    before_any_turn = set(tokenizer.control.findall(rest.partition(RESULT)[0]))
+    while token := tokenizer.control.match(header := header.lstrip()):
+        if token[0] not in before_any_turn:
+            return token[0]
+        header = header[token.end() :]
+    return ""
 
 
 def _inside_a_turn(probe: Probe, tokenizer: Tokenizer) -> set[str]:

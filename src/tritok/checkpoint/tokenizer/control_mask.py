@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import secrets
 from collections.abc import Callable, Collection, Iterable
+from itertools import pairwise
 from typing import Any
 
 _Trie = dict[str, "_Trie"]
@@ -51,6 +52,8 @@ class ControlMask:
         self.fragments: dict[str, None] = {}
         # The fragments to split at their seam, with a stand-in for nothing.
         self.to_split: Collection[str] = ()
+        # Finds where the template could join a control string together by removing text. A text is always split there.
+        self.find_cuts: Callable[[str], list[int]] | None = None
 
     def __bool__(self) -> bool:
         return self._suspect
@@ -60,6 +63,8 @@ class ControlMask:
         if self._disguised and self._disguised(text):
             return self._mask(text)
         hidden = self._control.sub(lambda match: match[0] if match[0] in keep else self._mask(match[0]), text)
+        if self.find_cuts and (cuts := self.find_cuts(hidden)):
+            hidden = self._stand_in("").join(hidden[start:end] for start, end in pairwise([0, *cuts, len(hidden)]))
         if self.find_seam is None or (seam := self.find_seam(hidden)) is None:
             return hidden
         self.fragments[text] = None

@@ -11,12 +11,15 @@ from dataclasses import replace
 import numpy as np
 
 from tritok.checkpoint.model import Checkpoint
+from tritok.checkpoint.template.chat_template import Message
 from tritok.checkpoint.tokenizer.control_mask import ControlMask
 from tritok.checkpoint.tokenizer.fast import Ids
 from tritok.errors import RequestError
-from tritok.preprocessing.chat import Rendered, TemplateChat
+from tritok.preprocessing.chat import Rendered, TemplateChat, is_trusted
 from tritok.preprocessing.media.parts import sources_of
-from tritok.preprocessing.messages import Conversation, text_of
+from tritok.preprocessing.messages import Conversation, parts_of
+from tritok.preprocessing.steps import PLAIN_FORMS, apply_steps
+from tritok.settings import Settings
 
 # PaliGemma's words for places and masks. Its processor makes each one token, whether or not the files do.
 _PLACES = re.compile(r"(<loc\d{4}>|<seg\d{3}>)")
@@ -27,13 +30,20 @@ _GRID = ("|SPEAKER|", "|NEWLINE|")
 class PlainChat:
     metadata_calls = False
 
-    def __init__(self, checkpoint: Checkpoint, template: TemplateChat | None) -> None:
+    def __init__(self, checkpoint: Checkpoint, template: TemplateChat | None, settings: Settings) -> None:
         assert checkpoint.modality
+        self._settings = settings
         self._modality, self._tokenizer, self._template = checkpoint.modality, checkpoint.tokenizer, template
         self._anchor = self._tokenizer.token_id(self._modality.anchor) or 0
         self._bos = next((text for text, _ in checkpoint.folder.named_tokens("bos_token")), "<bos>")
         self._grid = {token: text for text in _GRID if (token := self._tokenizer.token_id(text)) is not None}
         self._layout = {"paligemma": self._paligemma, "fuyu": self._fuyu}[self._modality.plain]
+
+    def adapt(self, conversation: Conversation) -> Conversation:
+        """Returns the conversation as the layout needs it, which is how the other methods take it."""
+        if self._template:
+            return self._template.adapt(conversation)
+        return apply_steps(conversation, PLAIN_FORMS, self._settings)
 
     def encode(self, conversation: Conversation) -> Ids:
         prompt, answer = self.halves(conversation)
@@ -42,14 +52,16 @@ class PlainChat:
     def halves(self, conversation: Conversation) -> tuple[list[int], list[int]]:
         """The prompt, and the last message if it is the assistant's. They are encoded apart."""
         *earlier, last = conversation.messages
-        answer = ""
+        answer: list[int] = []
         if earlier and last["role"] == "assistant" and not conversation.add_generation_prompt:
             if "tool_calls" in last:
                 raise self._no_place("tool calls")
-            answer = text_of(last["content"])
+            said = self._masked(last, is_trusted("assistant", conversation.continue_final, self._settings))
+            if said.text:
+                answer = self._with_places("", said.text, said.mask)
             conversation = replace(conversation, messages=earlier, add_generation_prompt=True, continue_final=False)
         prompt = self._layout(self._render(conversation), len(sources_of(conversation.messages)))
-        return prompt, self._with_places("", answer, None) if answer else []
+        return prompt, answer
 
     def _render(self, conversation: Conversation) -> Rendered:
         if self._template:
@@ -59,9 +71,15 @@ class PlainChat:
             raise self._no_place("tools or chat_template_kwargs")
         if [message["role"] for message in conversation.messages] != ["user"]:
             raise self._no_place("other messages")
+        return self._masked(conversation.messages[0])
+
+    def _masked(self, message: Message, trusted: bool = False) -> Rendered:
+        """Returns a message's text, with its control strings masked, but for the words for places."""
         mask = self._tokenizer.control_mask()
-        pieces = _PLACES.split(text_of(conversation.messages[0]["content"]))
-        return Rendered("".join(piece if n % 2 else mask.hide(piece) for n, piece in enumerate(pieces)), mask)
+        text = "\n".join(part["text"] for part in parts_of(message["content"]) if part.get("text"))
+        if not trusted:
+            text = "".join(piece if n % 2 else mask.hide(piece) for n, piece in enumerate(_PLACES.split(text)))
+        return Rendered(text, mask)
 
     def _no_place(self, what: str) -> RequestError:
         return RequestError(
@@ -74,7 +92,7 @@ class PlainChat:
         text = rendered.text.removeprefix(self._bos) + self._modality.closer
         return [self._anchor] * images + self._with_places(self._bos, text, rendered.mask)
 
-    def _with_places(self, opening: str, text: str, mask: ControlMask | None) -> list[int]:
+    def _with_places(self, opening: str, text: str, mask: ControlMask) -> list[int]:
         tokenizer, ids, pending = self._tokenizer, [], opening
         skip = 0
         for n, piece in enumerate(_PLACES.split(text)):
