@@ -15,6 +15,7 @@ from tritok.checkpoint.files import read_text
 from tritok.checks import as_json_text
 from tritok.errors import RequestError, TritokError, show
 from tritok.formats.files import read_format
+from tritok.parsing import unique_keys
 from tritok.plugins import pin_plugin
 from tritok.settings import Settings
 from tritok.unknown_keys import refuse_if_misspelt
@@ -47,7 +48,18 @@ def settings_from_flags(flags: Mapping[str, Any]) -> Settings:
     values["lora"] = tuple(pin_adapter(adapter) for adapter in _listed(values.get("lora", ())))
     values["engine_param"] = tuple(_listed(values.get("engine_param", ())))
     values["request_defaults"] = as_json_text("request_defaults", values.get("request_defaults", ""))
+    _refuse_repeated_defaults(values["request_defaults"])
     return Settings(**values)
+
+
+def _refuse_repeated_defaults(text: str) -> None:
+    try:
+        json.loads(text, object_pairs_hook=unique_keys)
+    except (json.JSONDecodeError, RecursionError):
+        # Preprocessing reads the defaults, and reports any other fault.
+        return
+    except ValueError as error:
+        raise TritokError(f"--request-defaults cannot be used: {error}. Keep one.") from None
 
 
 def _listed(given: Any) -> list[str]:

@@ -12,6 +12,7 @@ from typing import Any
 from tritok.errors import TritokError, one_line, show
 from tritok.formats.response_template import from_response_template
 from tritok.formats.spec import ESCAPINGS, PLACEHOLDER, SYNTAXES, CallForm, ReplyFormat
+from tritok.parsing import parse_yaml, unique_keys
 
 _CHOICES = {"syntax": SYNTAXES, "escaping": ESCAPINGS}
 
@@ -32,28 +33,17 @@ def read_format(text: str) -> ReplyFormat:
 
 
 def _parsed(text: str) -> Any:
-    import yaml
-
     try:
-        return json.loads(text, object_pairs_hook=_without_repeats)
-    except json.JSONDecodeError as error:
         # YAML would read much broken JSON, as something else.
         if text.lstrip().startswith(("{", "[")):
-            raise ValueError(
-                f"it is not valid JSON ({error.msg}: line {error.lineno}, column {error.colno}). Correct it."
-            ) from None
-    try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise ValueError(f"it is neither JSON nor YAML ({error}). Correct it.") from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    data: dict[str, Any] = {}
-    for key, value in pairs:
-        if data.setdefault(key, value) != value:
-            raise ValueError(f"it has the key {key} twice. Keep one.")
-    return data
+            return json.loads(text, object_pairs_hook=unique_keys)
+        return parse_yaml(text, has_markers=True)
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"it is not valid JSON ({error.msg}: line {error.lineno}, column {error.colno}). Correct it."
+        ) from None
+    except ValueError as error:
+        raise ValueError(f"{error}. Correct it.") from None
 
 
 def _format(data: Any) -> ReplyFormat:

@@ -5,23 +5,21 @@ from __future__ import annotations
 import os
 from typing import Any
 
-import yaml
-
 from tritok import abilities
 from tritok.abilities import Abilities, Stage
 from tritok.errors import RequestError, TritokError, one_line, show
 from tritok.guard.releases import NEWEST_IMAGE
 from tritok.guard.runtime import find_runtime
 from tritok.guard.verdict import VERSION_VARIABLE
-from tritok.parsing import add_pythonpath
+from tritok.parsing import add_pythonpath, parse_yaml
 from tritok.settings import Settings
 
 
 def read_llm_args(text: str) -> dict[str, Any]:
     try:
-        given = yaml.safe_load(text)
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise TritokError(f"--llm-args is not valid YAML: {one_line(str(error), 300)}") from None
+        given = parse_yaml(text)
+    except ValueError as error:
+        raise TritokError(f"--llm-args is not valid YAML: {one_line(str(error), 300)}. Correct it.") from None
     if given is None:
         given = {}
     if not isinstance(given, dict) or not all(isinstance(name, str) for name in given):

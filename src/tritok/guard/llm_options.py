@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import difflib
-import json
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 from tritok.errors import one_line, show
 from tritok.guard.findings import Finding, warning
 from tritok.guard.repository import ModelFolder
-from tritok.parsing import decode_text
+from tritok.parsing import decode_text, parse_yaml
 
 # Those of every release from 1.0 on, since a name that any of them has is no slip.
 _ARGUMENTS = """
@@ -80,18 +79,13 @@ def sources(model: ModelFolder) -> Iterator[tuple[str, str]]:
 def parse(where: str, text: str) -> dict[Any, Any] | Finding:
     needed = "names and values, as YAML or JSON."
     try:
-        arguments = json.loads(text)
-    except (RecursionError, ValueError):
-        try:
-            import yaml
-        except ImportError:
-            found = f"{where} was not checked, since this Python has no PyYAML."
-            return warning("llm-arguments-unread", found, needed, "Run the check where tritok is installed.")
-        try:
-            arguments = yaml.safe_load(text)
-        except (yaml.YAMLError, RecursionError, ValueError) as error:
-            found = f"{where} is not valid YAML: {one_line(str(error), 300)}"
-            return Finding("llm-argument-invalid", found, needed, "Correct it.")
+        arguments = parse_yaml(text)
+    except ImportError:
+        found = f"{where} was not checked, since this Python has no PyYAML."
+        return warning("llm-arguments-unread", found, needed, "Run the check where tritok is installed.")
+    except ValueError as error:
+        found = f"{where} is not valid YAML: {one_line(str(error), 300)}."
+        return Finding("llm-argument-invalid", found, needed, "Correct it.")
     if not isinstance(arguments or {}, dict):
         return Finding("llm-argument-invalid", f"{where} holds {show(arguments)}.", needed, "Correct it.")
     return dict(arguments or {})
