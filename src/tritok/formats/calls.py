@@ -221,7 +221,7 @@ class CallReader:
                 raise NoCallError
         arguments = "".join(self._arguments)
         schema = self._plan.strict_schemas.get(self._name)
-        if schema is not None and not fits(json.loads(arguments), schema):
+        if schema is not None and not fits(arguments, schema):
             cursor.ran_out = False
             raise NoCallError
         self.calls.append(ToolCall(self._name, arguments))

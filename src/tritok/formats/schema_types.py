@@ -1,8 +1,10 @@
-"""The JSON types of a tool's arguments, for the formats that write strings without quotes."""
+"""Reads a JSON schema: its subschemas, and its arguments' types for the formats that write strings without quotes."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
+from urllib.parse import unquote
 
 from tritok.formats.tags import ITEM
 
@@ -18,6 +20,26 @@ JSON_TYPES = {
 # References may form a loop.
 _MOST_BRANCHES = 32
 _MOST_PATHS = 512
+_STRING_KEYWORDS = frozenset(("pattern", "minLength", "maxLength"))
+# The keywords whose value is a schema or a list of them, and those whose value maps names to schemas.
+_WITH_SCHEMAS = (
+    *("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "items", "prefixItems", "additionalItems", "contains"),
+    *("additionalProperties", "propertyNames", "unevaluatedItems", "unevaluatedProperties", "contentSchema"),
+)
+_WITH_NAMED_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions")
+
+
+def subschemas(schema: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yields each schema directly inside this one, in any draft, with the keyword that holds it."""
+    for keyword, value in schema.items():
+        parts: list[Any] = []
+        if keyword in _WITH_NAMED_SCHEMAS and isinstance(value, dict):
+            parts = list(value.values())
+        elif keyword in _WITH_SCHEMAS and isinstance(value, list):
+            parts = value
+        elif keyword in _WITH_SCHEMAS:
+            parts = [value]
+        yield from ((keyword, part) for part in parts if isinstance(part, (dict, bool)))
 
 
 def argument_types(parameters: dict[str, Any], nested: bool = False) -> dict[str, list[str]]:
@@ -49,7 +71,8 @@ def _branches(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
         waiting += [branch for key in ("anyOf", "oneOf", "allOf") for branch in _listed(part, key)]
         if isinstance(part.get("$ref"), str):
             target: Any = root
-            for step in part["$ref"].split("/", _MOST_BRANCHES)[1:]:
+            for step in unquote(part["$ref"]).split("/", _MOST_BRANCHES)[1:]:
+                step = step.replace("~1", "/").replace("~0", "~")
                 target = target.get(step) if isinstance(target, dict) else None
             waiting.append(target)
     return branches
@@ -71,6 +94,11 @@ def _types(branches: list[dict[str, Any]]) -> list[str]:
     for part in branches:
         found.update(kind for kind in _listed(part, "type") if isinstance(kind, str) and kind in JSON_TYPES.values())
         found.update(JSON_TYPES[type(value)] for value in _listed(part, "enum") + _listed(part, "const"))
+    if not found:
+        # A schema that names no type, but limits a string, means a string.
+        negated = [part["not"] for part in branches if isinstance(part.get("not"), dict)]
+        if any(not _STRING_KEYWORDS.isdisjoint(part) for part in branches + negated):
+            return ["string"]
     return sorted(found)
 
 

@@ -9,7 +9,8 @@ from tritok.checkpoint.template.chat_template import Message
 from tritok.checks import refuse
 from tritok.errors import RequestError, blaming, show
 from tritok.preprocessing.grammar.schemas import Schema
-from tritok.preprocessing.guides import check_schema
+from tritok.preprocessing.grammar.strict_cost import check_strict_cost
+from tritok.preprocessing.guides import check_schema, with_known_draft
 
 # Keywords by which an object may have properties that its `properties` does not list.
 _OPEN_ENDED = frozenset(("allOf", "anyOf", "oneOf", "$ref", "patternProperties", "if", "minProperties"))
@@ -37,26 +38,41 @@ def allowed_tools(choice: Any, tools: list[Message]) -> list[Message]:
     return named
 
 
-def strict_tools(tools: list[Message]) -> list[Message]:
+def strict_schemas(tools: list[Message]) -> dict[str, Schema]:
+    """The schema of each `strict` tool, as its client wrote it, which every call must fit."""
+    schemas = {}
     for n, tool in enumerate(tools):
-        strict = tool["function"].get("strict")
+        function = tool["function"]
+        strict = function.get("strict")
         if strict is not None and not isinstance(strict, bool):
             refuse(f"tools[{n}].function.strict", strict, "true or false", "tools")
-    return [tool for tool in tools if tool["function"].get("strict")]
+        if strict:
+            with blaming("tools"):
+                schema = schemas[function["name"]] = with_known_draft(_written_schema(function))
+                check_strict_cost(_schema_name(function), schema)
+    return schemas
 
 
 def schemas_of(tools: Iterable[Message]) -> dict[str, Schema]:
-    """The checked schema of each tool's arguments."""
+    """The checked schema of each tool's arguments, for a guide."""
     with blaming("tools"):
         return {tool["function"]["name"]: _arguments_schema(tool["function"]) for tool in tools}
 
 
-def _arguments_schema(function: Message) -> Schema:
-    schema = {"type": "object", **(function.get("parameters") or {"properties": {}})}
-    where = f"The schema of {show(function['name'])} in tools"
-    check_schema(where, schema)
+def _schema_name(function: Message) -> str:
+    return f"The schema of {show(function['name'])} in tools"
+
+
+def _written_schema(function: Message) -> Schema:
+    schema = {"type": "object", **(function.get("parameters") or {"properties": {}, "additionalProperties": False})}
+    check_schema(_schema_name(function), schema)
     if schema["type"] != "object":
-        refuse(where, schema, "of the type object")
+        refuse(_schema_name(function), schema, "of the type object")
+    return schema
+
+
+def _arguments_schema(function: Message) -> Schema:
+    schema = _written_schema(function)
     # A function takes no argument that it does not name.
     listed = schema.get("properties")
     if listed is not None and _OPEN_ENDED.isdisjoint(schema) and set(schema.get("required") or ()) <= set(listed):

@@ -13,7 +13,7 @@ from tritok.checkpoint.tokenizer.control_mask import any_of
 from tritok.errors import RequestError
 from tritok.formats.known import PLAIN_JSON
 from tritok.formats.spec import CallForm, filled
-from tritok.preprocessing.forced_calls import allowed_tools, forces_a_call, schemas_of, strict_tools
+from tritok.preprocessing.forced_calls import allowed_tools, forces_a_call, schemas_of, strict_schemas
 from tritok.preprocessing.grammar import shapes
 from tritok.preprocessing.grammar.calls import calls_shape, list_schema, object_schema, opener_of
 from tritok.preprocessing.grammar.ebnf import as_ebnf
@@ -60,7 +60,10 @@ class GuidePlanner:
         asked = requested_guide(request, self._settings)
         if not asked and not tools and request.tool_choice is None:
             return _UNGUIDED
-        strict = strict_tools(tools)
+        strict = strict_schemas(tools)
+        return replace(self._choose(request, tools, asked, end), strict_schemas=strict)
+
+    def _choose(self, request: Request, tools: list[Message], asked: Guide, end: PromptEnd) -> GuidePlan:
         many = request.parallel_tool_calls
         if forces_a_call(request.tool_choice):
             # The reply has no answer, so a guide for one has nothing to hold.
@@ -70,8 +73,8 @@ class GuidePlanner:
             return self._call_or_answer(schemas_of(tools), many, asked, end)
         if asked:
             return self._answer(asked, end)
-        if strict:
-            return self._strict(request, tools, schemas_of(strict))
+        if strict := schemas_of(tool for tool in tools if tool["function"].get("strict")):
+            return self._strict(request, tools, strict)
         return _UNGUIDED
 
     def _answer(self, asked: Guide, end: PromptEnd) -> GuidePlan:
@@ -142,7 +145,7 @@ class GuidePlanner:
 
     def _strict(self, request: Request, tools: list[Message], strict: dict[str, Schema]) -> GuidePlan:
         """The model chooses freely, and a guide takes over where a call opens. Without one, the reader still checks."""
-        form, plan = self._form, GuidePlan(strict_schemas=strict)
+        form = self._form
         if form is None:
             raise RequestError(
                 "tools has a strict tool, but this model's format of calls is not known, so none can be held to its "
@@ -151,17 +154,17 @@ class GuidePlanner:
             )
         has_rival = request.ignore_eos or request.beam_width > 1 or request.min_tokens or request.bad_words
         if has_rival or not self._structural_tags or form.is_bare or not form.after_text:
-            return plan
+            return _UNGUIDED
         if any(self._barred.search(marker) for marker in form.markers()):
-            return plan
+            return _UNGUIDED
         trigger = form.trigger
         schemas = {tool["function"]["name"]: strict.get(tool["function"]["name"]) for tool in tools}
         # Free text may follow a call, and so may the next call, unless they share a section.
         many = bool(form.section_open and form.section_close) and request.parallel_tool_calls
         with contextlib.suppress(NoGrammarError):
             shape = shapes.free_text_with(trigger, calls_shape(form, schemas, many, trigger))
-            return replace(plan, guide=self._guide(shape))
-        return plan
+            return GuidePlan(self._guide(shape))
+        return _UNGUIDED
 
     def _calls(self, form: CallForm, schemas: dict[str, Schema], many: bool, opening: str = "") -> Shape:
         """Where the engine cannot choose a marker's token, it is done without if it can be, and else spelt out."""
