@@ -15,7 +15,7 @@ from tritok.errors import RequestError
 from tritok.fields import Field
 from tritok.gateway.errors import ApiError, as_api_error
 from tritok.settings import Settings
-from tritok.unknown_keys import check_unknown_keys
+from tritok.unknown_keys import check_unread_fields, is_one_of
 
 # Takes a key and its value, and returns the field's value. Text is returned as UTF-8, as a tensor holds it.
 Read = Callable[[str, Any], Any]
@@ -165,10 +165,13 @@ class Body:
         for key in [key for key in self.left if key in unsupported]:
             value = self.left.pop(key)
             neutral, advice = unsupported[key]
-            if not any(value == one and isinstance(value, bool) == isinstance(one, bool) for one in neutral):
+            if not is_one_of(value, neutral):
                 raise ApiError(400, f"{key} is not supported. {advice}", key, "unsupported_parameter")
 
-    def refuse_misspelt(self, labels: Collection[str]) -> None:
-        """The last step. `labels` are the keys that ask nothing of the reply."""
-        unknown = [key for key in self.left if key not in labels]
-        check_unknown_keys(unknown, frozenset(self.known).difference(labels), hints={})
+    def refuse_misspelt(self, labels: Collection[str] = ()) -> None:
+        """Refuses the keys that are left, as the last step. `labels` are the protocol's own that change no reply."""
+        unread = {key: value for key, value in self.left.items() if key not in labels}
+        try:
+            check_unread_fields(unread, frozenset(self.known).difference(labels))
+        except RequestError as error:
+            raise as_api_error(error, {key: key for key in error.fields if key.isidentifier()}) from None

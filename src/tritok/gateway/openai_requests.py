@@ -9,7 +9,6 @@ from typing import Any
 
 from tritok import checks
 from tritok.checks import refuse
-from tritok.errors import RequestError
 from tritok.fields import FIELDS, Field
 from tritok.gateway.body import (
     GUIDE_FIELDS,
@@ -26,9 +25,7 @@ from tritok.gateway.body import (
     reader_for,
 )
 from tritok.gateway.errors import ApiError
-from tritok.settings import Settings
 
-_MOST_PROMPTS = Settings().max_batch_rows
 _REGEX_SIGNS = re.compile(rb"[\\.^$*+?()\[\]{}|]")
 _read_schema = read_json((dict, str), "a JSON schema object")
 
@@ -59,35 +56,6 @@ _SPECIAL_TOKENS = keys_for("add_special_tokens")
 # The other protocols take these too, under the same keys.
 _NOT_SHARED = ("max_tokens", "num_return_sequences", "messages", "tools", "tool_choice", "parallel_tool_calls")
 SHARED_OPTIONS = [entry for entry in _GENERATION + _CONVERSATION if entry[1] not in _NOT_SHARED]
-# They label a request for OpenAI's billing and logs, and ask nothing of the reply.
-_LABELS = frozenset(("model", "user", "metadata", "service_tier", "safety_identifier", "store"))
-_LABELS |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
-# A hint that only OpenAI's own models take. Agent frameworks send it by default.
-_LABELS |= {"verbosity"}
-# What cannot be honoured -> the values that ask for nothing, and what to do.
-_LEAVE_OUT = "Leave it out."
-_UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
-    "logprobs": ((False,), _LEAVE_OUT),
-    "top_logprobs": ((0,), "On /v1/completions, give that number as logprobs."),
-    "prompt_logprobs": ((), "Use echo with logprobs, on /v1/completions."),
-    "best_of": ((), "Use n."),
-    "echo": ((False,), "It applies to /v1/completions."),
-    "suffix": (("",), "Put the model's own fill-in tokens in prompt."),
-    "functions": (([],), "Use tools."),
-    "function_call": ((), "Use tool_choice."),
-    "moderation": ((), "Moderate in a plugin of the server."),
-    "enable_thinking": ((), "Put it in chat_template_kwargs."),
-    "chat_template": ((), "Serve with --chat-template."),
-    "modalities": ((["text"],), "Replies are text."),
-    "truncate_prompt_tokens": ((), "Set truncate to true."),
-    "use_beam_search": ((False,), "Use beam_width on Triton's /generate."),
-    "typical_p": ((1,), "Use top_p or top_k."),
-    **dict.fromkeys(("max_new_tokens", "max_output_tokens", "max_length"), ((), "Use max_tokens.")),
-    **dict.fromkeys(("stop_words", "stop_sequences"), (([],), "Use stop.")),
-    **dict.fromkeys(("return_token_strs", "return_token_ids"), ((False,), _LEAVE_OUT)),
-    **dict.fromkeys(("audio", "prediction", "web_search_options"), ((), _LEAVE_OUT)),
-    **dict.fromkeys(("allowed_token_ids", "prompt_embeds", "beam_width"), ((), _LEAVE_OUT)),
-}
 
 
 def _response_format(key: str, value: Any) -> tuple[bytes, bytes] | None:
@@ -113,7 +81,9 @@ def _guided_choice(key: str, value: Any) -> tuple[bytes, bytes]:
 def _structured_outputs(key: str, value: Any) -> Any:
     given = []
     if isinstance(value, dict):
-        given = [kind for kind in value if value[kind] is not None]
+        given = [kind for kind in value if value[kind] is not None and value[kind] is not False]
+        if not given:
+            return None
     if len(given) != 1 or f"guided_{given[0]}" not in _GUIDES:
         refuse(key, value, "an object with one of json, regex, choice and grammar")
     [kind] = given
@@ -129,13 +99,14 @@ _GUIDES: dict[str, Read] = {
     "guided_grammar": lambda key, value: (b"ebnf_grammar", read_text(key, value)),
     "guided_choice": _guided_choice,
 }
-_KEYS_OF_ANY_ROUTE = {"prompt", *_GUIDES, *(key for key, _, _ in _GENERATION + _CONVERSATION)}
+# SGLang's names.
+_GUIDES |= {"json_schema": _GUIDES["guided_json"], "regex": _GUIDES["guided_regex"], "ebnf": _GUIDES["guided_grammar"]}
 
 
 def read_chat(source: bytes) -> ApiRequest:
     body = _open(source)
     body.require("messages")
-    body.take_fields(_CONVERSATION)
+    _take_conversation(body)
     if body.take("logprobs", read_boolean):
         body.set_field("logprobs", True, "logprobs")
     take_logprobs_count(body)
@@ -162,12 +133,12 @@ def read_completion(source: bytes) -> ApiRequest:
 def read_tokenize(source: bytes) -> ApiRequest:
     body = _open(source)
     if "messages" in body.left:
-        body.take_fields(_CONVERSATION)
+        _take_conversation(body)
     else:
         body.require("prompt")
         body.take_fields([("prompt", "text_input", read_text)])
     body.take_fields(_SPECIAL_TOKENS)
-    _refuse_what_is_left(body)
+    body.refuse_misspelt()
     return ApiRequest([body.fields], body.client_names, model=body.model)
 
 
@@ -176,7 +147,7 @@ def read_detokenize(source: bytes) -> tuple[str, list[int], bool]:
     body = _open(source)
     body.require("tokens")
     ids, skip = body.take("tokens", read_ids), body.take("skip_special_tokens", read_boolean)
-    _refuse_what_is_left(body)
+    body.refuse_misspelt()
     return body.model, ids, bool(skip)
 
 
@@ -186,13 +157,24 @@ def _open(source: bytes) -> Body:
     return body
 
 
+def _take_conversation(body: Body) -> None:
+    """Takes a chat's fields. A last message from the assistant is a finished turn here, unless it is a `prefix`.
+
+    The message itself says so, because `add_generation_prompt` would displace a server's default to continue it.
+    """
+    match body.left["messages"]:
+        case [*_, {"role": "assistant"} as last] if last.get("prefix") is None:
+            last["prefix"] = False
+    body.take_fields(_CONVERSATION)
+
+
 def _generation(body: Body, prompts: Sequence[dict[str, Any]]) -> ApiRequest:
     body.take_fields(_GENERATION)
     _take_guide(body)
     stream, switches = body.take("stream", read_boolean), body.take("stream_options", _read_switches) or ()
     if body.left.get("best_of") == body.fields.get("num_return_sequences", 1):
         del body.left["best_of"]
-    _refuse_what_is_left(body)
+    body.refuse_misspelt()
     rows = [body.fields | prompt for prompt in prompts]
     is_continuous = "continuous_usage_stats" in switches
     includes_usage = is_continuous or "include_usage" in switches
@@ -236,8 +218,6 @@ def _read_prompts(key: str, value: Any) -> list[dict[str, Any]]:
     prompts = [value]
     if isinstance(value, list) and value and isinstance(value[0], (str, list)):
         prompts = value
-    if len(prompts) > _MOST_PROMPTS:
-        raise RequestError(f"{key} has {len(prompts)} prompts, over the limit of {_MOST_PROMPTS}.")
     rows: list[dict[str, Any]] = []
     for prompt in prompts:
         if not prompt or not isinstance(prompt, (str, list)):
@@ -247,12 +227,3 @@ def _read_prompts(key: str, value: Any) -> list[dict[str, Any]]:
         else:
             rows.append({"prompt_ids": read_ids(key, prompt)})
     return rows
-
-
-def _refuse_what_is_left(body: Body) -> None:
-    """Unless it asks for nothing."""
-    body.refuse_unsupported(_UNSUPPORTED)
-    for key in body.left:
-        if key in _KEYS_OF_ANY_ROUTE:
-            raise ApiError(400, f"{key} does not apply to this request. Leave it out.", key)
-    body.refuse_misspelt(_LABELS)

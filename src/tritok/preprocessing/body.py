@@ -8,8 +8,8 @@ from typing import Any
 from tritok.checks import refuse
 from tritok.contract import ENSEMBLE_INPUT_NAMES
 from tritok.errors import RequestError
-from tritok.fields import BY_SPELLING, HINTS
-from tritok.unknown_keys import check_unknown_keys
+from tritok.fields import BY_SPELLING
+from tritok.unknown_keys import check_unread_fields
 
 # Triton's own keys.
 _ENVELOPE = ("id", "parameters")
@@ -35,7 +35,8 @@ def rows_of_body(body: Any) -> list[dict[str, Any]]:
 
 def known_fields(given: Mapping[str, Any]) -> dict[str, Any]:
     """What preprocessing reads of these. The tensors that go straight to the engine are left out."""
-    check_unknown_keys([key for key in given if key not in ENSEMBLE_INPUT_NAMES], ENSEMBLE_INPUT_NAMES, HINTS)
+    unread = {key: value for key, value in given.items() if key not in ENSEMBLE_INPUT_NAMES}
+    check_unread_fields(unread, ENSEMBLE_INPUT_NAMES)
     return {key: value for key, value in given.items() if key in BY_SPELLING and value is not None}
 
 
