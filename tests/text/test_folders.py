@@ -180,6 +180,26 @@ class TestSentencePieceWithoutADummySpace:
         assert not preprocessor(folder).tokenizer.detokenizer.dummy_space
         assert resolved(folder) == (2, 0, [2])
 
+    @pytest.mark.parametrize("piece", ["\0", "\0\0"])
+    def test_a_piece_may_have_a_nul(self, tmp_path, model, piece):
+        plain = sentencepiece.SentencePieceProcessor(model_proto=model)
+        # One more entry in `pieces`, with the id 310.
+        with_nul = model + bytes([10, len(piece) + 2, 10, len(piece)]) + piece.encode()
+        folder = self.folder(tmp_path, with_nul, "InternLM2Tokenizer", add_bos_token=False)
+        private = "\U0010fffd"
+        text = f"the{piece}tide{private}"
+        ids = ids_of(folder, text_input=text)
+        assert ids == [*plain.encode("the"), 310, *plain.encode("tide" + private)]
+        tokenizer = preprocessor(folder).tokenizer
+        assert (tokenizer.decode(ids), tokenizer.token_id(piece)) == (text, 310)
+        if len(piece) > 1:
+            assert ids_of(folder, text_input="\0") == [plain.piece_to_id("<0x00>")]
+
+    def test_a_whole_file_that_the_library_refuses_is_not_called_damaged(self, tmp_path, model):
+        repeated = model + (bytes([10, 5, 10, 3]) + b"the") * 2
+        with pytest.raises(CheckpointError, match=r"sentencepiece \S+ cannot load .*already defined"):
+            preprocessor(self.folder(tmp_path, repeated, "InternLM2Tokenizer"))
+
     def test_chatglm_with_another_vocabulary_keeps_its_prefix(self, tmp_path, model):
         assert ids_of(self.folder(tmp_path, model, "ChatGLMTokenizer"), text_input="the")[:2] == [311, 313]
 

@@ -17,6 +17,8 @@ _VARINT, _WITH_LENGTH = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
 # The field of a SentencePiece model that holds a piece, and the field of a piece that holds its text.
 _PIECE = _PIECE_TEXT = 1
+# The last field that every SentencePiece model has.
+_NORMALIZER = 3
 # The control tokens of a Tekken file that lists none, as those up to version 7 may.
 _TEKKEN_SPECIALS = (
     *("<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]", "[TOOL_RESULTS]"),
@@ -102,8 +104,34 @@ def read_pieces(model: bytes) -> list[str]:
 
 
 def is_whole_model(model: bytes) -> bool:
-    """A SentencePiece file cut between two pieces still parses. A whole one has its trainer's settings after them."""
-    return any(number != _PIECE for number, _ in _protobuf_fields(model))
+    """Whether a SentencePiece file has all its parts. One that is cut between two of them still parses."""
+    try:
+        return {number for number, _ in _protobuf_fields(model)} >= {_PIECE, _NORMALIZER}
+    except (IndexError, KeyError):
+        return False
+
+
+def replace_in_pieces(model: bytes, old: str, new: str) -> bytes:
+    """Returns a whole SentencePiece model in which every piece has `new` in place of `old`."""
+    fields = []
+    for number, content in _protobuf_fields(model):
+        if number == _PIECE and old.encode() in content:
+            text = dict(_protobuf_fields(content))[_PIECE_TEXT]
+            if old.encode() in text:
+                # Of two values for one field, protobuf takes the later.
+                content += _protobuf_field(_PIECE_TEXT, text.replace(old.encode(), new.encode()))
+        fields.append(_protobuf_field(number, content))
+    return b"".join(fields)
+
+
+def _protobuf_field(number: int, content: bytes) -> bytes:
+    head = bytearray()
+    for value in (number * 8 + _WITH_LENGTH, len(content)):
+        while value >= 0x80:
+            head.append(value & 0x7F | 0x80)
+            value >>= 7
+        head.append(value)
+    return bytes(head) + content
 
 
 def _protobuf_fields(message: bytes) -> Iterator[tuple[int, bytes]]:
@@ -116,6 +144,8 @@ def _protobuf_fields(message: bytes) -> Iterator[tuple[int, bytes]]:
             _, position = _varint(message, position)
         elif wire_type == _WITH_LENGTH:
             length, position = _varint(message, position)
+            if position + length > len(message):
+                raise IndexError("a field is cut off")
             yield number, message[position : position + length]
             position += length
         else:

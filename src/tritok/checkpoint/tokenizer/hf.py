@@ -26,6 +26,7 @@ from tritok.checkpoint.tokenizer.token_bytes import (
     byte_level_bytes,
     sentencepiece_bytes,
 )
+from tritok.errors import CheckpointError
 
 _SENTENCEPIECE_STEPS = {"Replace", "ByteFallback", "Fuse", "Strip", "Metaspace"}
 
@@ -87,7 +88,10 @@ def _check_merges(path: Path, merges: list[str], vocab: Json, added: set[str]) -
         if len(piece) > 1 and not (piece[0] in "<[" and piece[-1] in ">]") and not piece.startswith("madeupword")
     ]
     if orphans:
-        raise damaged(path, f"no merge builds {len(orphans)} pieces of vocab.json")
+        raise CheckpointError(
+            f"{path} has no merge that builds {len(orphans)} pieces of vocab.json. If it was cut off, copy it again. "
+            "If those pieces were added by hand, list them in added_tokens.json."
+        )
 
 
 def _add_tokens(spec: Json, folder: Folder, tokens: list[AddedToken]) -> None:
@@ -123,7 +127,10 @@ class HfTokenizer(Tokenizer):
         try:
             self._loaded: Any = tokenizers.Tokenizer.from_buffer(self._spec)
         except Exception as error:
-            raise damaged(path, f"tokenizers {tokenizers.__version__} says: {error}") from None
+            raise CheckpointError(
+                f"tokenizers {tokenizers.__version__} cannot load {path}: {error}. If a newer release wrote it, "
+                "upgrade tokenizers. Otherwise download or copy it again."
+            ) from None
         self.source = path.name
         self._decoder: Json = spec.get("decoder") or {}
         declared = (AddedToken.from_entry(entry["id"], entry) for entry in spec["added_tokens"])

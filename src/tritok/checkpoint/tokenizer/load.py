@@ -6,7 +6,7 @@ import logging
 from pathlib import Path
 
 from tritok.checkpoint.families import FAMILIES, GENERIC, recognise, tokenizer_class
-from tritok.checkpoint.files import Folder, damaged, read_bytes
+from tritok.checkpoint.files import Folder, read_bytes
 from tritok.checkpoint.tokenizer import custom, hf, ranks
 from tritok.checkpoint.tokenizer.base import Tokenizer
 from tritok.checkpoint.tokenizer.spm import SentencePieceTokenizer
@@ -61,7 +61,10 @@ def _from_single_file(folder: Folder, path: Path, name: str) -> Tokenizer:
         return ranks.RankTokenizer(folder, path, entries, family)
     for expected in FAMILIES:
         if expected.format == "tiktoken" and name in expected.classes:
-            raise damaged(path, f"it has {len(entries)} entries, and {name} has {expected.entries}")
+            raise CheckpointError(
+                f"{path} has {len(entries)} entries, and {name} has {expected.entries}. If it was cut off, copy it "
+                "again. If the vocabulary was changed, add its tokenizer.json or pass --trust-remote-code."
+            )
     raise CheckpointError(
         f"{path} is a tiktoken file of {len(entries)} entries, which is no family that tritok knows, and such a "
         "file does not say how to split text. If it was cut off, copy it again. Otherwise use the model's "

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import sentencepiece
 from sentencepiece import SentencePieceProcessor
 
 from tritok.checkpoint.families import CHATGLM2, CHATGLM3, GENERIC, recognise, tokenizer_class
@@ -17,7 +18,8 @@ from tritok.checkpoint.tokenizer.base import AddedToken, SplittingTokenizer, dec
 from tritok.checkpoint.tokenizer.fast import FastEncoder, Ids
 from tritok.checkpoint.tokenizer.hurry import before_slow_encoding
 from tritok.checkpoint.tokenizer.token_bytes import TokenBytes, sentencepiece_bytes
-from tritok.checkpoint.vocabulary_files import is_whole_model
+from tritok.checkpoint.vocabulary_files import is_whole_model, read_pieces, replace_in_pieces
+from tritok.errors import CheckpointError
 
 # Protobuf messages merge when joined. This is `normalizer_spec { add_dummy_prefix: false }`, and its opposite.
 _NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
@@ -39,23 +41,81 @@ def _class_adds_the_space(folder: Folder) -> bool:
     return config.get("add_prefix_space", name == "LlamaTokenizer") is True
 
 
+class _NulProcessor(SentencePieceProcessor):  # type: ignore[misc]
+    """Reads a model that has a NUL in a piece, as InternLM 2's has, although some releases of SentencePiece refuse it.
+
+    The library sees NUL swapped with a character that is in no piece, both in the model and in the text.
+    """
+
+    def __init__(self, model_proto: bytes) -> None:
+        # These code points are for private use, so no normalizer changes them.
+        spare = next(char for char in map(chr, range(0x10FFFD, 0xFFFFF, -1)) if char.encode() not in model_proto)
+        super().__init__(model_proto=replace_in_pieces(model_proto, "\0", spare))
+        self._spare = spare
+        self._swap = str.maketrans("\0" + spare, spare + "\0")
+        self._nul_bytes = [self.PieceToId("<0x00>")]
+        self._spare_bytes = [self.PieceToId(f"<0x{byte:02X}>") for byte in spare.encode()]
+
+    def encode(self, text: str) -> list[int]:
+        if "\0" not in text and self._spare not in text:
+            return list(self.Encode(text))
+        ids = list(self.Encode(text.translate(self._swap)))
+        if not self.IsByte(self._nul_bytes[0]):
+            return ids
+        # Where either character fell back to its bytes, those are swapped back.
+        restored = []
+        position = 0
+        while position < len(ids):
+            found = meant = ids[position : position + 1]
+            if found == self._nul_bytes:
+                meant = self._spare_bytes
+            elif ids[position : position + len(self._spare_bytes)] == self._spare_bytes:
+                found, meant = self._spare_bytes, self._nul_bytes
+            restored += meant
+            position += len(found)
+        return restored
+
+    def id_to_piece(self, ids: int | list[int]) -> Any:
+        if isinstance(ids, list):
+            return [piece.replace(self._spare, "\0") for piece in self.IdToPiece(ids)]
+        return self.IdToPiece(ids).replace(self._spare, "\0")
+
+    def piece_to_id(self, piece: str) -> int:
+        return int(self.PieceToId(piece.translate(self._swap)))
+
+
+def _processor_class(path: Path, data: bytes) -> Any:
+    """The class that reads this model. Refuses a file that is no whole model."""
+    if not is_whole_model(data):
+        raise damaged(path, "it is neither a whole SentencePiece model nor a tiktoken file")
+    try:
+        pieces = read_pieces(data)
+    except (IndexError, KeyError):
+        raise damaged(path, "one of its pieces cannot be read") from None
+    if "\0" in "".join(pieces):
+        return _NulProcessor
+    return SentencePieceProcessor
+
+
 class SentencePieceTokenizer(SplittingTokenizer):
     library = "sentencepiece"
 
     def __init__(self, folder: Folder, path: Path) -> None:
         data = read_bytes(path)
+        processor = _processor_class(path, data)
         try:
-            self._model = model = SentencePieceProcessor(model_proto=data)
-            self._bare = SentencePieceProcessor(model_proto=data + _NO_DUMMY_PREFIX)
-        except (RuntimeError, OSError, ValueError):
-            raise damaged(path, "it is neither a SentencePiece model nor a tiktoken file") from None
+            self._model = model = processor(model_proto=data)
+            self._bare = processor(model_proto=data + _NO_DUMMY_PREFIX)
+        except (RuntimeError, OSError, ValueError) as error:
+            raise CheckpointError(
+                f"sentencepiece {sentencepiece.__version__} cannot load {path}: {error}. "
+                "Install the release that wrote it, or use the model's tokenizer.json."
+            ) from None
         config = folder.tokenizer_config
         entries = model.get_piece_size()
-        if not model.encode("a b") or model.decode(model.encode("a b")) != "a b" or not is_whole_model(data):
-            raise damaged(path, "the SentencePiece model lacks its ending")
         family = recognise(folder, "sentencepiece", entries)
         if family is GENERIC and _class_adds_the_space(folder):
-            self._model = model = SentencePieceProcessor(model_proto=data + _DUMMY_PREFIX)
+            self._model = model = processor(model_proto=data + _DUMMY_PREFIX)
         self.source = path.name
         self._path = path
         self.eos = model.id_to_piece(model.eos_id()) if model.eos_id() >= 0 else ""
