@@ -1,11 +1,13 @@
 """Every release, in real Triton with a strict stand-in: tritok's repository, and our two folders in NVIDIA's."""
 
+import json
+
 import numpy as np
 import pytest
 import requests
 
 from tests.support import nvidia
-from tests.support.data import ids_of
+from tests.support.data import ROOT, ids_of
 from tests.support.nvidia import VERSIONS, VOCAB_SIZE, release
 from tests.support.tensorrt_llm import TEXT
 
@@ -129,6 +131,19 @@ def test_our_folders_in_nvidias_ensemble(rig, mistral, version):
     events = server.events(text_input=TEXT, max_tokens=3)
     assert "".join(event["text_output"] for event in events) == "one two three"
     assert "40 tokens, over the limit of 32" in server.refusal(text_input=" ".join(["one"] * 39), max_tokens=1)
+
+
+def test_in_nvidias_ensemble_a_streamed_token_does_not_pass_a_reply_filter_by(rig):
+    rig.write_stock("1.2.1", exclude_input_in_output="true")
+    listed = json.dumps(json.dumps([str(ROOT / "examples/redact.py")]))
+    for model in ("preprocessing", "postprocessing"):
+        with (rig.repository / model / "config.pbtxt").open("a") as config:
+            config.write(f'parameters {{ key: "plugin" value {{ string_value: {listed} }} }}')
+    server, body = rig.start(), {"text_input": TEXT, "max_tokens": 20}
+    assert texts(server.generate(**body)) == [TEXT]
+    body |= {"stream": True, "max_tokens": 1}
+    streamed = requests.post(f"{server.url}/v2/models/ensemble/generate_stream", json=body).text
+    assert "reply filter cannot check a stream" in streamed and "text_output" not in streamed
 
 
 def test_chunked_context_lifts_the_prompt_limit(rig):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +17,8 @@ from tritok.serving.tensors import Array
 from tritok.triton.models import common
 from tritok.triton.models.metrics import start_publishing
 from tritok.triton.models.responses import make_error_response, make_last_response
+
+log = logging.getLogger(__name__)
 
 
 class TritonPythonModel:
@@ -52,6 +55,11 @@ class TritonPythonModel:
         engine, ensemble = model.siblings.get(model.names.engine), model.siblings.get(model.names.ensemble)
         self._engine_echoes = engine is not None and not engine.is_on("exclude_input_in_output")
         self._may_see_chunks = bool(ensemble and ensemble.steps() and engine and engine.is_decoupled)
+        if self._may_see_chunks and self._filters:
+            log.warning(
+                "warning: In this ensemble, a reply_filter cannot check a stream. A chunk of one token is refused, and "
+                "a longer one is filtered alone. To filter streams, use the ensemble that `tritok init` writes."
+            )
 
     def _outputs(self, inputs: Mapping[str, Array], is_counted: bool) -> dict[str, Array]:
         replies: list[Delta] = []
