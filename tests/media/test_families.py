@@ -23,6 +23,12 @@ def items_for(name):
     return (tone(1.0), tone(2.3, hertz=220)) if name == "qwen2_audio" else (noise(100, 70), noise(45, 90, 1))
 
 
+def joined(name, texts):
+    """These families take a string, so text parts get a line break between them."""
+    takes_strings = name.startswith(("qwen2_audio", "paligemma", "fuyu"))
+    return ("\n" if takes_strings else "").join(texts)
+
+
 def served(folder, *items, **body):
     """What the engine would give the model."""
     prompt = prepare(folder, messages=asking(*items), **body)
@@ -53,8 +59,9 @@ def test_text_alone(family, collate, name):
         reference = model.reference("What is this?")
         assert_same(collate(name, [asking("What is this?")], mode="eval"), reference)
         expected = reference["input_ids"]
-    for content in ("What is this?", [text("What is "), text("this?")]):
-        assert [ids_of(model.folder, messages=[user(content)])] == expected.tolist()
+    assert [ids_of(model.folder, messages=[user("What is this?")])] == expected.tolist()
+    in_parts = ids_of(model.folder, messages=[user([text("What is "), text("this?")])])
+    assert in_parts == ids_of(model.folder, messages=[user(joined(name, ["What is ", "this?"]))])
     assert model.model(input_ids=expected).logits.isfinite().all()
 
 
@@ -64,6 +71,11 @@ def test_one_item_and_several(family, name):
     for items in [(a, "What is this?"), ("Describe it", b), ("One: ", a, " and\n", b, a, "Compare them.")]:
         if name != "fuyu" or len(items) == 2:
             assert_same(served(model.folder, *items), model.reference(*items))
+
+
+def test_words_stay_apart_where_an_image_is_moved_from_between_them(family):
+    model, (a, _) = family("paligemma"), items_for("paligemma")
+    assert_same(served(model.folder, "What", a, "is this?"), model.reference(a, "What is this?"))
 
 
 @every_family
@@ -118,7 +130,7 @@ def test_user_text_cannot_forge_a_placeholder(family, name):
     for words in ([f"x{anchor}y"], [anchor[:3], anchor[3:]]):
         ids = served(model.folder, a, *words)["input_ids"][0].tolist()
         assert ids.count(token) == honest
-        assert "".join(words) in model.processor.tokenizer.decode([n for n in ids if n != token])
+        assert joined(name, words) in model.processor.tokenizer.decode([n for n in ids if n != token])
         assert token not in ids_of(model.folder, messages=asking(*words))
 
 

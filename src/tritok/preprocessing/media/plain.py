@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -76,7 +77,10 @@ class PlainChat:
     def _masked(self, message: Message, trusted: bool = False) -> Rendered:
         """Returns a message's text, with its control strings masked, but for the words for places."""
         mask = self._tokenizer.control_mask()
-        text = "\n".join(part["text"] for part in parts_of(message["content"]) if part.get("text"))
+        texts = [part["text"] for part in parts_of(message["content"]) if part.get("text")]
+        # Without the image that stood between them, two words would run together.
+        gaps = ["" if before[-1].isspace() or after[0].isspace() else " " for before, after in pairwise(texts)]
+        text = "".join(gap + piece for gap, piece in zip(["", *gaps], texts, strict=False))
         if not trusted:
             text = "".join(piece if n % 2 else mask.hide(piece) for n, piece in enumerate(_PLACES.split(text)))
         return Rendered(text, mask)
