@@ -62,8 +62,8 @@ def _from_single_file(folder: Folder, path: Path, name: str) -> Tokenizer:
     for expected in FAMILIES:
         if expected.format == "tiktoken" and name in expected.classes:
             raise CheckpointError(
-                f"{path} has {len(entries)} entries, and {name} has {expected.entries}. If it was cut off, copy it "
-                "again. If the vocabulary was changed, add its tokenizer.json or pass --trust-remote-code."
+                f"{path} is cut off, or is another vocabulary: it has {len(entries)} entries, and {name} has "
+                f"{expected.entries}. Copy it again, or else add its tokenizer.json or pass --trust-remote-code."
             )
     raise CheckpointError(
         f"{path} is a tiktoken file of {len(entries)} entries, which is no family that tritok knows, and such a "
