@@ -21,5 +21,5 @@ def edit_request(request: dict[str, Any]) -> dict[str, Any]:
     elif isinstance(first["content"], str):
         first["content"] = f"{RULES}\n\n{first['content']}"
     else:
-        first["content"] = [{"type": "text", "text": f"{RULES}\n\n"}, *first["content"]]
+        first["content"] = [{"type": "text", "text": f"{RULES}\n"}, *first["content"]]
     return request

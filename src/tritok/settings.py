@@ -50,7 +50,9 @@ class Settings:
     reasoning_parser: str = _setting("auto", "the format of reasoning", choices=("auto", "none", *REASONING_PARSERS))
     reply_format: str = _setting("", "a file that says how the model writes reasoning and calls", metavar="FILE")
     trust_assistant_turns: bool = _setting(False, "read every control string in earlier assistant turns as a token")
-    trust_system_messages: bool = _setting(False, "read every control string in system messages as a token")
+    trust_system_messages: bool = _setting(
+        False, "read control strings in system messages, and in a continued one, as tokens"
+    )
     allowed_media_hosts: str = _setting("", "comma-separated hosts from which media URLs may be fetched")
     plugin: tuple[str, ...] = _setting(
         (), "a Python file or module that edits requests or filters replies; repeatable", metavar="FILE"

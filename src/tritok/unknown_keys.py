@@ -121,7 +121,7 @@ def check_unread_fields(given: Mapping[str, Any], known: frozenset[str]) -> None
         if not is_one_of(value, (*neutral, "", [])):
             raise RequestError(_refusal(key, field, known, advice), "unsupported", fields=[key])
     if unknown:
-        check_unknown_keys(unknown, known - _LABELS, {key: name for key, name in HINTS.items() if name in known})
+        _check_unknown_keys(unknown, known - _LABELS, {key: name for key, name in HINTS.items() if name in known})
 
 
 def is_one_of(value: Any, choices: Collection[Any]) -> bool:
@@ -141,7 +141,7 @@ def _refusal(key: str, field: Field | None, known: frozenset[str], advice: str) 
     return f"{key} does not apply to this request. {_LEAVE_OUT}"
 
 
-def check_unknown_keys(keys: Collection[str], known: frozenset[str], hints: Mapping[str, str]) -> None:
+def _check_unknown_keys(keys: Collection[str], known: frozenset[str], hints: Mapping[str, str]) -> None:
     """Refuses a key that was meant to be one of `known`, by its likeness or by `hints`. Any other is logged, once."""
     if len(keys) > _MOST_KEYS:
         raise RequestError(f"The request has {len(keys)} unknown keys, over the limit of {_MOST_KEYS}.", "limit")

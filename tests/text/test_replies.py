@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.data import checkpoint, preprocessor
-from tritok.postprocessing.holdback import Scanner
+from tritok.formats.stop_strings import Scanner
 from tritok.postprocessing.reader import Reader, whole_reply
 from tritok.prompt import ReplyPlan
 

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.data import make_folder, user
+from tests.support.data import ROOT, make_folder, user
 from tests.support.formats import tool
-from tritok import Processor, TritokError
+from tritok import Processor, RequestError, TritokError
 
 TOOLS = [tool("tide", {"port": {"type": "string"}})]
 END = 257
@@ -119,3 +119,10 @@ def test_filters_narrows_it(byte_model, tmp_path, part):
 def test_a_bad_filters_is_refused_at_load(byte_model, tmp_path, value):
     with pytest.raises(TritokError, match=r"FILTERS is .* answer, reasoning, calls"):
         load(byte_model, tmp_path, f"FILTERS = {value}{MARKER}")
+
+
+@pytest.mark.parametrize("field", ["logprobs", "return_generation_logits"])
+def test_no_output_shows_the_tokens_behind_a_filter(byte_model, field):
+    processor = Processor.from_pretrained(byte_model, plugin=ROOT / "examples/redact.py")
+    with pytest.raises(RequestError, match=f"{field} would show"):
+        processor.prepare(text_input="Hi", **{field: True})

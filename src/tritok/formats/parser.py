@@ -10,9 +10,9 @@ from tritok.formats.calls import CallPiece, CallReader, Entry, ToolCall, entries
 from tritok.formats.cursor import Cursor, End, NoCallError, Step
 from tritok.formats.marker import Marker, all_but, marker
 from tritok.formats.spec import ReplyFormat, format_from_json
+from tritok.formats.stop_strings import StopStrings
 from tritok.formats.stretches import Stretches
 from tritok.plugins import ReplyFilter
-from tritok.postprocessing.holdback import StopStrings
 from tritok.prompt import ReplyPlan
 
 # Text that was tried as a call is read again as text. Bounding the long tries keeps the work linear.

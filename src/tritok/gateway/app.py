@@ -15,12 +15,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from tritok.errors import RequestError, TritokError, show
+from tritok.errors import RequestError, TritokError, blaming, show
+from tritok.fields import Row
 from tritok.gateway import anthropic_requests, openai_requests, responses_requests, trips
 from tritok.gateway.answer import Answer, error_response, is_anthropic, json_response
 from tritok.gateway.anthropic_replies import MessageWriter
 from tritok.gateway.body import ApiRequest
-from tritok.gateway.catalog import Model
+from tritok.gateway.catalog import Deployment, Model
 from tritok.gateway.cutoff import Cutoffs
 from tritok.gateway.errors import ApiError, as_api_error
 from tritok.gateway.layers import entry_of
@@ -29,7 +30,8 @@ from tritok.gateway.responses_replies import ResponseWriter
 from tritok.gateway.uploads import Uploads
 from tritok.gateway.upstream import Upstream
 from tritok.gateway.writer import Json, ReplyWriter
-from tritok.preprocessing.size import check_row_count
+from tritok.preprocessing.messages import AcceptedMedia
+from tritok.preprocessing.size import check_row_count, check_size, size_of, with_size_limits
 from tritok.prompt import Prompt
 
 T = TypeVar("T")
@@ -123,13 +125,25 @@ class _Routes:
         model = await self._choose(request, asked.model)
         own: Json = {"stream": asked.stream}
         if model.adapter:
+            if asked.rows[0].get("lora_name") not in (None, b"", model.adapter.encode()):
+                raise ApiError(400, "model and lora_name name different adapters. Give only one.", "lora_name")
             own["lora_name"] = model.adapter.encode()
         try:
-            check_row_count(asked.rows, model.deployment.limits)
+            if len(asked.rows) > 1:
+                await self._check_batch(asked.rows, model.deployment)
             rows = [model.deployment.declared(row | own) for row in asked.rows]
         except RequestError as error:
             raise as_api_error(error, asked.client_names) from None
         return Answer(trips.generate(rows, model.deployment.way), writer(model.id, asked), self._cutoff)
+
+    async def _check_batch(self, rows: Sequence[Row], deployment: Deployment) -> None:
+        """Each prompt travels alone, so the limits on a whole request are checked here."""
+        with blaming("text_input"):
+            check_row_count(rows, deployment.limits)
+        limits = with_size_limits(deployment.limits, max_input=0)
+        if size_of(rows) > limits.max_prompt_bytes:
+            limits = with_size_limits(deployment.limits, await self._triton.window(deployment) or 0)
+            check_size(rows, limits, AcceptedMedia())
 
     async def _prepare(self, request: Request, read: Callable[[bytes], ApiRequest], own: Json) -> Prompt:
         asked = await self._read(request, read)

@@ -10,10 +10,10 @@ from typing import Any
 from tritok.checkpoint.tokenizer.token_bytes import Detokenizer
 from tritok.formats.cursor import End
 from tritok.formats.parser import ReplyParser
+from tritok.formats.stop_strings import StopStrings
 from tritok.plugins import Plugin, ReplyFilter
 from tritok.postprocessing.call_stream import CallPart, CallStream
 from tritok.postprocessing.decoder import make_decoder
-from tritok.postprocessing.holdback import StopStrings
 from tritok.postprocessing.scored_tokens import Score, ScoredToken, ScoredTokens
 from tritok.prompt import ReplyPlan
 

@@ -27,11 +27,12 @@ from tritok.preprocessing.messages import AcceptedMedia, Conversation, read_conv
 from tritok.preprocessing.reply_plan import ReplyPlanner
 from tritok.preprocessing.request import Request, check_options_together
 from tritok.preprocessing.sampling import Sampling
+from tritok.preprocessing.size import with_size_limits
 from tritok.preprocessing.stops import StopPlanner
 from tritok.preprocessing.template_options import TemplateOptions
 from tritok.preprocessing.validate import Validator
 from tritok.prompt import Prompt, ReplyPlan
-from tritok.settings import MIB, Settings
+from tritok.settings import Settings
 
 
 class Preprocessor:
@@ -42,7 +43,7 @@ class Preprocessor:
         self.tokenizer.accelerate()
         self.capacity = Capacity.resolve(self.checkpoint, settings, engine_capacity(settings, repository))
         self.engine = EngineRules(settings, repository)
-        self.settings = _with_size_limits(settings, self.capacity)
+        self.settings = with_size_limits(settings, self.capacity.max_input)
         self.reply_format = find_format(self.checkpoint, settings)
         self.encoder = Encoder(self.checkpoint, self.capacity, self.settings, self.reply_format.own_tokens)
         reasons = bool(self.reply_format.format.reasoning_open)
@@ -180,13 +181,6 @@ def _tools_of(conversation: Conversation | None) -> list[Message]:
     if conversation is None:
         return []
     return conversation.tools
-
-
-def _with_size_limits(settings: Settings, capacity: Capacity) -> Settings:
-    """Fills in the limits whose default depends on the model."""
-    prompt_bytes = settings.max_prompt_bytes or max(2 * MIB, 16 * min(capacity.max_input, MIB // 2))
-    template_bytes = settings.max_template_bytes or 2 * prompt_bytes
-    return replace(settings, max_prompt_bytes=prompt_bytes, max_template_bytes=template_bytes)
 
 
 def _accepted_media(checkpoint: Checkpoint) -> AcceptedMedia:

@@ -4,24 +4,33 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from tritok.checks import as_json_text, over_limit
 from tritok.errors import blaming
-from tritok.fields import BY_SPELLING, Row
+from tritok.fields import BY_SPELLING, PROMPT_FIELDS, Row
 from tritok.preprocessing.media.fetch import too_large
 from tritok.preprocessing.media.parts import mentions_media, sources_of
 from tritok.preprocessing.messages import AcceptedMedia, read_conversation
 from tritok.preprocessing.request import Request, check_values
-from tritok.settings import Settings
+from tritok.settings import MIB, Settings
+
+
+def with_size_limits(settings: Settings, max_input: int) -> Settings:
+    """Fills in the limits whose default depends on the longest prompt that the model takes."""
+    prompt_bytes = settings.max_prompt_bytes or max(2 * MIB, 16 * min(max_input, MIB // 2))
+    template_bytes = settings.max_template_bytes or 2 * prompt_bytes
+    return replace(settings, max_prompt_bytes=prompt_bytes, max_template_bytes=template_bytes)
 
 
 def size_of(rows: Sequence[Row]) -> int:
-    """The bytes of a request's text. A token id counts as one."""
+    """The bytes of a request's text. A token id counts as one, and a field that its prompts share only once."""
     size = 0
     for row in rows:
         for name, value in row.items():
-            if not isinstance(value, (int, float)):
+            is_shared = row is not rows[0] and value is rows[0].get(name) and name not in PROMPT_FIELDS
+            if not is_shared and not isinstance(value, (int, float)):
                 size += _size(name, value)
     return size
 

@@ -33,7 +33,7 @@ class Validator:
         self._accepted = accepted
         self.defaults = read_defaults(settings)
         self.editors = [plugin for plugin in plugins if plugin.defines("edit_request")]
-        self._filters_replies = any(plugin.defines("reply_filter") for plugin in plugins)
+        self.filters_replies = any(plugin.defines("reply_filter") for plugin in plugins)
 
     def validate(self, rows: Sequence[Row]) -> list[Request]:
         check_size(rows, self._settings, self._accepted)
@@ -64,12 +64,13 @@ class Validator:
         # The client chose its route, so no plugin decides whether the reply is a stream.
         request = Request.from_values(values | {"stream": stream})
         check_together(request, self._settings)
-        if request.logprobs and self._filters_replies:
-            raise RequestError(
-                "logprobs would show the tokens that this server's reply filter changes. Leave it out.",
-                "unsupported",
-                fields=["logprobs"],
-            )
+        for name in ("logprobs", "return_generation_logits"):
+            if values.get(name) and self.filters_replies:
+                raise RequestError(
+                    f"{name} would show the tokens that this server's reply filter changes. Leave it out.",
+                    "unsupported",
+                    fields=[name],
+                )
         return with_allowed_tools(request)
 
     def _request(self, row: Row) -> Request:

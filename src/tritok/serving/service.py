@@ -144,8 +144,7 @@ class Service:
                         deliver(event)
         finally:
             self.metrics.engine_call("closed")
-            # The engine knows every reason to end but a stop string.
-            generation.close(is_ending=not readers and not plan.stop_strings)
+            generation.close(is_ending=not readers)
 
 
 class _Delivery:

@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from tritok.formats.schema_types import subschemas
+
 # One piece of a pattern: an escape, a set, the start of a special group, a count without its minimum, or a character.
 _PIECE = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\(\?.{0,2}|\{,|.", re.DOTALL)
 _PATTERN_FAULTS = (
@@ -65,9 +67,7 @@ def _in_schema(schema: Any) -> Iterator[str]:
     # Under these keywords, false only says that there is nothing more.
     closing = ("additionalProperties", "unevaluatedProperties", "items", "unevaluatedItems")
     rest = {key: value for key, value in schema.items() if not (key in closing and value is False)}
-    from referencing.jsonschema import DRAFT202012
-
-    for part in DRAFT202012.subresources_of(rest):
+    for _, part in subschemas(rest):
         yield from _in_schema(part)
 
 

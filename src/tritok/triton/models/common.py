@@ -18,7 +18,6 @@ import triton_python_backend_utils as pb_utils
 from tritok import contract
 from tritok.checkpoint.model import Checkpoint
 from tritok.errors import LOG_PREFIX, RequestError, TritokError
-from tritok.fields import HINTS
 from tritok.guard.repository import ModelFolder, read_models
 from tritok.guard.siblings import check_siblings
 from tritok.memory import settle_after_loading
@@ -30,7 +29,7 @@ from tritok.serving.origin import Origin
 from tritok.serving.tensors import Array, check_undeclared
 from tritok.settings import Settings
 from tritok.triton.repository.deployment import check_at_load
-from tritok.unknown_keys import check_unknown_keys
+from tritok.unknown_keys import check_unread_fields
 
 log = logging.getLogger("tritok")
 
@@ -147,11 +146,11 @@ def _json_object(text: str | None) -> dict[str, Any]:
 
 def check_parameters(parameters: Mapping[str, Any]) -> None:
     """Triton turns a key that names no input into a parameter, so a typo would pass."""
-    unknown = []
+    unknown = {}
     for key, value in parameters.items():
         if key in contract.ENSEMBLE_INPUT_NAMES:
             check_undeclared(key, value)
         elif not key.startswith("triton_") and key not in contract.OWN_PARAMETERS:
-            unknown.append(key)
+            unknown[key] = value
     if unknown:
-        check_unknown_keys(unknown, contract.ENSEMBLE_INPUT_NAMES, HINTS)
+        check_unread_fields(unknown, contract.ENSEMBLE_INPUT_NAMES)
