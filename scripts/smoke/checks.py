@@ -137,14 +137,14 @@ def the_engines_load_is_published(server: Server) -> Outcome:
 
 
 def the_workers_may_use_several_cores(server: Server) -> Outcome:
-    from tritok.triton.server.processes import llm_workers
+    from tritok.triton.processes import llm_workers
 
     cores = [len(worker.cpu_affinity()) for worker in llm_workers(server.process.pid)]
     return bool(cores) and min(cores) >= min(2, len(os.sched_getaffinity(0))), cores
 
 
 def a_dead_worker_ends_the_streams_and_the_server(server: Server) -> Outcome:
-    from tritok.triton.server.processes import llm_workers
+    from tritok.triton.processes import llm_workers
 
     events = _running(server)
     for worker in llm_workers(server.process.pid):

@@ -175,23 +175,6 @@ PASSED_THROUGH = tuple(
 ENSEMBLE_INPUTS = (*REQUEST_FIELDS, *PASSED_THROUGH)
 ENSEMBLE_INPUT_NAMES = frozenset(tensor.name for tensor in ENSEMBLE_INPUTS)
 
-# Request parameters by which tritok's own processes call its models. They need no tensor, so a repository of any
-# format takes them. With the first, an error comes back as `errors.to_wire` writes it. With the second, `ensemble`
-# answers with an `Identity` in place of a reply.
-WIRE_ERRORS, IDENTIFY = "tritok_wire_errors", "tritok_identify"
-# With this one, `ensemble` sends in `tool_calls` all of an event that it has no tensor for.
-DETAILS = "tritok_details"
-# This one holds a gateway's own refusals, for `preprocessing` to count.
-REFUSALS = "tritok_refusals"
-# The first names a request to `preprocessing`. The second holds such a name, and has that request's work ended.
-TICKET, DROP = "tritok_ticket", "tritok_drop"
-# On tritok's own engines, the first opens a feed of steps under a name. The second holds that name, a colon and a
-# number, and has a request's tokens put into the feed. See `serving/feed.py`.
-OPEN_FEED, USE_FEED = "tritok_open_feed", "tritok_use_feed"
-# Keeps the generation that `serve` runs at start out of the metrics.
-UNCOUNTED = "tritok_uncounted"
-OWN_PARAMETERS = (WIRE_ERRORS, IDENTIFY, DETAILS, REFUSALS, TICKET, DROP, UNCOUNTED)
-
 # Reply tensor -> its name on `postprocessing`. Each has one value a sequence, and is flat, as NVIDIA's is.
 REPLY_NAMES = {
     "text_output": "OUTPUT",

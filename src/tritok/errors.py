@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import json
+import difflib
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 # `serve` shows the lines of Triton's log that start so.
 LOG_PREFIX = "tritok: "
 # How a client sees a failure that is not its request's fault.
 FAILURE_PREFIX = "internal error: "
 SHUTTING_DOWN = "The server is shutting down."
-# A gRPC stream carries only an error's text. Between tritok's own processes, that text is this marker and JSON.
-_WIRE_MARKER = "tritok-error:"
 
 
 class TritokError(Exception):
@@ -59,30 +57,6 @@ def blaming(*fields: str) -> Iterator[None]:
         raise
 
 
-def to_wire(error: RequestError | EngineError) -> str:
-    """An error as text that keeps its kind, for `from_wire` in another of tritok's processes."""
-    if isinstance(error, RequestError):
-        parts = {"kind": "refused", "cause": error.cause, "fields": error.fields}
-    elif isinstance(error, NotReadyError):
-        parts = {"kind": "not_ready"}
-    else:
-        parts = {"kind": "failed"}
-    return _WIRE_MARKER + json.dumps({**parts, "message": str(error)})
-
-
-def from_wire(text: str) -> RequestError | EngineError | None:
-    """None for an error that `to_wire` did not write. Triton may put words of its own before it."""
-    try:
-        parts = json.loads(text.partition(_WIRE_MARKER)[2])
-        if parts["kind"] == "refused":
-            return RequestError(parts["message"], parts["cause"], fields=parts["fields"])
-        if parts["kind"] == "not_ready":
-            return NotReadyError(parts["message"])
-        return EngineError(parts["message"])
-    except (KeyError, TypeError, ValueError):
-        return None
-
-
 _REPR = reprlib.Repr()
 _REPR.maxstring = _REPR.maxother = 60
 _REPR.maxlevel = 2
@@ -91,6 +65,17 @@ _REPR.maxlevel = 2
 def show(value: object) -> str:
     """A short, printable form of a value that a client sent."""
     return _REPR.repr(value)
+
+
+def closest(word: str, choices: Iterable[str], likeness: float = 0.8) -> str:
+    """The choice that a misspelt word was probably meant as, for "Did you mean". Empty if none is that alike."""
+    by_spelling = {_plain(choice): choice for choice in choices}
+    matches = difflib.get_close_matches(_plain(word), by_spelling, 1, likeness)
+    return by_spelling[matches[0]] if matches else ""
+
+
+def _plain(word: str) -> str:
+    return word.strip().lower().replace("-", "_")
 
 
 def one_line(message: str, limit: int = 700) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import mmap
 import os
 
 # Python's own 700 would collect during every request.
@@ -22,6 +23,15 @@ def keep_large_blocks() -> None:
     with contextlib.suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 32 << 20)
         ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, 64 << 20)
+
+
+def resident_bytes() -> int:
+    """This process's memory. It is read for every prompt, where psutil would take four times as long."""
+    try:
+        with open("/proc/self/statm", "rb", buffering=0) as file:
+            return int(file.read(100).split()[1]) * mmap.PAGESIZE
+    except FileNotFoundError:
+        return 0
 
 
 def trim_heap() -> None:

@@ -12,6 +12,7 @@ from tritok.postprocessing.reader import Postprocessor, Reader
 from tritok.preprocessing.body import known_fields
 from tritok.preprocessing.pipeline import Preprocessor
 from tritok.prompt import Prompt
+from tritok.serving.offload.guide_check import GuideChecker
 from tritok.settings import Settings
 
 
@@ -32,6 +33,7 @@ class Processor:
         self.plugins = load_plugins(settings.plugin)
         self.preprocessor = Preprocessor(settings, self.plugins, repository)
         self.postprocessor = Postprocessor(self.preprocessor.tokenizer.detokenizer, self.plugins)
+        self.guide_checker = GuideChecker(self.preprocessor.checkpoint, settings)
 
     @classmethod
     def from_pretrained(cls, model: str | os.PathLike[str], **flags: Any) -> Processor:
@@ -61,6 +63,7 @@ class Processor:
         """
         row = {name: _as_python(value) for name, value in known_fields(fields).items()}
         [prompt] = self.preprocessor.prepare([row])
+        self.guide_checker.check(prompt)
         return prompt
 
     def reader(self, prompt: Prompt) -> Reader:

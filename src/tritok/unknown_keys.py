@@ -6,22 +6,22 @@ routers write such defaults into every request. A near miss of a field is refuse
 
 from __future__ import annotations
 
-import difflib
 import logging
 from collections.abc import Collection, Mapping
 from functools import lru_cache
 from typing import Any
 
-from tritok.errors import RequestError, show
+from tritok.errors import RequestError, closest, show
 from tritok.fields import BY_SPELLING, HINTS, Field
 
 log = logging.getLogger(__name__)
 
 _MOST_KEYS = 64
 _LONGEST_KEY = 80
-_LEAST_LIKENESS = 0.8
 _MOST_LOGGED = 1000
 _logged: set[str] = set()
+# A client sends the same keys in every request, and one search costs more than the rest of a short request.
+_nearest = lru_cache(maxsize=_MOST_LOGGED)(closest)
 
 # No value of these changes a reply. They are for billing, logs, placement, or routes that tritok does not have.
 _LABELS_TEXT = """
@@ -158,10 +158,3 @@ def refuse_if_misspelt(key: str, known: frozenset[str], hints: Mapping[str, str]
     meant = hints.get(plain) or _nearest(plain, known)
     if meant:
         raise MisspeltKeyError(f"Unknown key {show(key)}. Did you mean {meant}?", fields=[key])
-
-
-# A client sends the same keys in every request, and one search costs more than the rest of a short request.
-@lru_cache(maxsize=_MOST_LOGGED)
-def _nearest(key: str, known: frozenset[str]) -> str:
-    matches = difflib.get_close_matches(key, known, 1, _LEAST_LIKENESS)
-    return next(iter(matches), "")

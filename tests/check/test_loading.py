@@ -5,11 +5,9 @@ import subprocess
 import sys
 
 import pytest
-from tritonclient.grpc import model_config_pb2
 
 from tests.support.data import ROOT
 from tritok.cli import main
-from tritok.guard.loading import schema
 
 
 @pytest.fixture
@@ -94,29 +92,3 @@ def test_other_peoples_models_are_no_fault(check, repository):
     checked = check("--model-repository", repository, "--gpus=2")
     assert (checked.errors, checked.warnings) == ([], ["not-a-model"])
     assert check("--model-repository", repository, "--gpus=1").errors == ["too-few-gpus"]
-
-
-def test_the_schema_has_every_field_of_tritonclients():
-    def compare(descriptor, name):
-        assert schema.MESSAGES[name].keys() >= set(descriptor.fields_by_name)
-        for field in descriptor.fields:
-            ours = schema.MESSAGES[name][field.name]
-            assert (ours.repeats, ours.excludes) == (field.is_repeated, bool(field.containing_oneof)), field.full_name
-            if field.message_type:
-                compare(field.message_type, ours.type)
-            elif field.enum_type:
-                assert dict(enumerate(schema.ENUMS[ours.type])) == {v.number: v.name for v in field.enum_type.values}
-            else:
-                kinds = {
-                    1: "float",
-                    2: "float",
-                    3: "int64",
-                    4: "uint64",
-                    5: "int32",
-                    8: "bool",
-                    9: "text",
-                    13: "uint32",
-                }
-                assert ours.type == kinds[field.type], field.full_name
-
-    compare(model_config_pb2.ModelConfig.DESCRIPTOR, "Config")

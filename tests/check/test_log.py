@@ -9,6 +9,7 @@ import pytest
 from tests.support.data import ROOT
 from tritok.cli import main
 from tritok.guard.diagnose import KNOWN_ERRORS, explain
+from tritok.guard.log import explain_log
 
 TOKEN_TEXT = "ValueError: invalid literal for int() with base 10: '<|im_end|>'"
 RANKS = "[TensorRT-LLM][ERROR] Assertion failed: input_ids: expected 2 dims, provided 1 dims (tllmRuntime.cpp:138)"
@@ -116,3 +117,8 @@ def test_standard_input_on_a_bare_python():
     command = [sys.executable, "-I", "-S", ROOT / "scripts/check_versions.py", "--log", "-"]
     done = subprocess.run(command, input=f"{TOKEN_TEXT}\n{RANKS}", capture_output=True, text=True)
     assert done.returncode == 1 and all(words in done.stdout for words in ("--into", "build_engine", "2 problems"))
+
+
+def test_a_long_run_of_backslashes_is_read():
+    """In quadratic time, this would outlast the tests' time limit."""
+    assert explain_log("\\" * 2_000_000).findings == []

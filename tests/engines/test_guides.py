@@ -1,18 +1,18 @@
 """No guide may harm TensorRT-LLM. xgrammar itself is the judge here."""
 
 import json
+import os
 import random
 
 import pytest
 import xgrammar
 
 from tests.support import nvidia
-from tests.support.data import ids_of, prepare, preprocessor, user
+from tests.support.data import ids_of, make_folder, prepare, preprocessor, user
 from tests.support.server import tritok
 from tests.support.tensorrt_llm import SLOW, TEXT, WithDouble
 from tritok import RequestError
 from tritok.cli import main
-from tritok.preprocessing.xgrammar_check import known_faults
 
 LLMAPI = {"backend": "llmapi", "runtime_version": "1.2.1"}
 COMPILE = {
@@ -49,11 +49,10 @@ def compiles(kind, text):
 
 
 @pytest.mark.parametrize(("kind", "text"), BAD)
-def test_a_guide_on_which_xgrammar_throws_is_refused_with_or_without_it(byte_model, kind, text):
+def test_a_guide_on_which_xgrammar_throws_is_refused(byte_model, kind, text):
     assert not compiles(kind, text)
     with pytest.raises(RequestError, match="guided_decoding_guide"):
         prepare(byte_model, LLMAPI, text_input="a", **guide(kind, text))
-    assert "xgrammar does not take" in known_faults.find(kind, text)
 
 
 def test_a_forced_call_takes_the_same_way(byte_model):
@@ -119,10 +118,10 @@ def test_every_guide_that_preprocessing_lets_through_compiles(byte_model):
 
 
 def test_a_guide_that_takes_too_long_is_refused_and_the_next_is_checked(byte_model):
-    settings = LLMAPI | {"max_guide_seconds": 1e-6}
+    settings = LLMAPI | {"max_guide_seconds": 0.5}
     with pytest.raises(RequestError, match="--max-guide-seconds"):
-        prepare(byte_model, settings, text_input="a", **guide("regex", "([a-z]{1,99} ){1,99}"))
-    assert preprocessor(byte_model, **settings).engine._guides._helper.poll() is None
+        prepare(byte_model, settings, text_input="a", **guide("regex", "([a-z]{1,999} ){1,999}"))
+    assert prepare(byte_model, settings, text_input="a", **guide("regex", "a+"))
 
 
 @pytest.mark.parametrize("rival", [{"ignore_eos": True}, {"min_tokens": 2}, {"bad_words": ["b"]}])
@@ -145,7 +144,7 @@ def test_on_an_engine_a_running_request_outlives_its_neighbours_guides(rig):
     assert "beam_width" in server.refusal(text_input=TEXT, beam_width=2, **guide("regex", "a+"))
     assert server.generate(text_input=TEXT, **guide("regex", "a+"))["finish_reason"] == "stop"
     assert server.metric("nv_trt_llm_request_metrics", request_type="active") >= 1
-    # Only the helper has torch.
+    # Only the workers have torch.
     for model in ("ensemble", "preprocessing"):
         assert not any("libtorch" in area.path for area in server.stub(model).memory_maps())
 
@@ -155,6 +154,13 @@ def test_on_llm_1_1_the_executor_outlives_them(tmp_path, mistral):
         assert "xgrammar says" in server.refusal(text_input=TEXT, **guide("regex", r"\bword"))
         assert "min_tokens" in server.refusal(text_input=TEXT, min_tokens=3, **guide("regex", "a"))
         assert server.generate(text_input=TEXT)["finish_reason"] == "stop"
+
+
+def test_without_xgrammar_no_guide_reaches_the_engine(byte_model, tmp_path):
+    environment = os.environ | {"PYTHONPATH": str(make_folder(tmp_path, {"xgrammar.py": "import missing"}))}
+    body = json.dumps({"text_input": "a", **guide("regex", "a+")})
+    done = tritok("encode", byte_model, "--backend", "llmapi", "--request", "-", input=body, env=environment)
+    assert done.returncode == 1 and "xgrammar does not load" in done.stderr
 
 
 def test_encode_checks_a_guide_as_the_server_would(byte_model):

@@ -1,7 +1,6 @@
 """The gateway beside Triton, and away from it."""
 
 import json
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -31,7 +30,7 @@ def text_of(gateway, prompt, **options):
 
 def test_it_calls_only_the_engine_and_still_counts_on_tritons_port(server):
     gateway = Gateway(server.openai_port)
-    names = ("ensemble", "preprocessing", "postprocessing", "tensorrt_llm")
+    names = ("ensemble", "preprocessing", "tensorrt_llm")
     before = [server.metric("nv_inference_count", model=name) for name in names]
     assert text_of(gateway, "low tide") == "low tide"
     assert gateway.post(COMPLETIONS, prompt="a", n=99).status_code == 400
@@ -39,7 +38,7 @@ def test_it_calls_only_the_engine_and_still_counts_on_tritons_port(server):
     counted = ("input_tokens_total", "output_tokens_total", "finished_total", "time_to_first_token_seconds_count")
     assert wait_for(lambda: [server.metric(f"tritok_{name}") for name in counted] == [8, 8, 1, 1])
     after = [server.metric("nv_inference_count", model=name) for name in names]
-    assert [now - then for now, then in zip(after, before, strict=True)] == [0, 0, 0, 1]
+    assert [now - then for now, then in zip(after, before, strict=True)] == [0, 0, 1]
 
 
 def test_max_requests_covers_ensemble_and_every_gateway_together(server):
@@ -74,15 +73,17 @@ def test_without_the_checkpoint_it_goes_through_ensemble_and_says_so_once(server
 
 def test_a_checkpoint_that_changed_since_triton_loaded_it_is_not_used(server, model):
     config = model / "tokenizer_config.json"
-    was, text = config.stat(), config.read_text()
+    text = config.read_text()
     config.write_text(json.dumps(json.loads(text) | {"chat_template": "another"}))
     try:
         with gateway_for(server.grpc_url) as gateway:
             assert gateway.chat([user("Hi")]).choices[0].message.content == "user\nHi"
             assert "is not the one that they loaded" in gateway.log()
+            # The workers would load the new template.
+            long = gateway.post(CHAT, messages=[user("a" * 200_000)], truncate=True)
+            assert long.status_code == 500 and "have changed" in long.text
     finally:
         config.write_text(text)
-        os.utime(config, ns=(was.st_atime_ns, was.st_mtime_ns))
 
 
 SHOUTING = """

@@ -8,7 +8,7 @@ from tritok.model_sets import named_set
 
 
 def deployment(label, *adapters):
-    return Deployment(named_set(label), f"/models/{label}", adapters, None, None, None)
+    return Deployment(named_set(label), f"/models/{label}", adapters, *[None] * 5)
 
 
 A, B = deployment("a", "sql"), deployment("b", "sql", "chess")

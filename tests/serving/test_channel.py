@@ -83,7 +83,7 @@ async def test_the_servers_limit_on_streams_opens_more_connections():
     async with Peer(answer, {SettingCodes.MAX_CONCURRENT_STREAMS: 2}) as peer:
         client = TritonClient(peer.address)
         await asyncio.gather(*(client.check_ready("model") for _ in range(5)))
-        assert (len(peer.connections), client.connection_number) == (3, 1)
+        assert len(peer.connections) == 3
 
 
 async def test_a_port_that_speaks_another_protocol_is_named():

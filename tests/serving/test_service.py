@@ -1,4 +1,4 @@
-"""The trip's failure paths, with no Triton: a gRPC peer in the test's own loop plays its part."""
+"""A request's failure paths, with no Triton: a gRPC peer in the test's own loop plays its part."""
 
 import asyncio
 import contextlib
@@ -7,15 +7,17 @@ import numpy as np
 import pytest
 from tritonclient.grpc import model_config_pb2, service_pb2
 
-from tests.support.data import user
+from tests.support.data import preprocessor, user
 from tests.support.grpc_peer import Peer, until
 from tritok import Processor, RequestError, contract
-from tritok.errors import EngineError, NotReadyError, to_wire
+from tritok.errors import EngineError, NotReadyError
 from tritok.gateway.errors import as_api_error
-from tritok.serving import cost, origin, service
+from tritok.messages import PARAMETER, Notices, question_in, to_wire
+from tritok.serving import channel, origin, service
 from tritok.serving.admission import Admission
 from tritok.serving.client import TritonClient
 from tritok.serving.metrics import Series
+from tritok.serving.offload.preparer import Preparer
 from tritok.serving.origin import Origin
 from tritok.serving.service import Service, repeat
 from tritok.serving.slot import Slot
@@ -23,7 +25,7 @@ from tritok.serving.tensors import pack_prompts
 from tritok.triton.repository.writer import model_config
 
 HI = {"text_input": b"Hi", "stream": True}
-LONG = {"text_input": b"a" * 70_000, "truncate": True}
+LONG = {"text_input": b"a" * 200_000, "truncate": True}
 
 
 def step(text="", last=False):
@@ -35,6 +37,10 @@ def step(text="", last=False):
         response.outputs.add(name=name, datatype="INT32", shape=array.shape)
         response.raw_output_contents.append(array.tobytes())
     return message.SerializeToString()
+
+
+def question_of(request):
+    return question_in({PARAMETER: request.parameters[PARAMETER].string_param})
 
 
 def failure(text):
@@ -51,6 +57,7 @@ class Rig:
         self.script, self.events = [], []
         self.requests, self.stops, self.calls = [], [], []
         self.preprocessing_may_answer = asyncio.Event()
+        self.is_silent, self.ticket = False, ""
 
     async def answer(self, call):
         self.calls.append(call)
@@ -58,8 +65,11 @@ class Rig:
             while (data := await call.receive()) is not None:
                 self._take(call, service_pb2.ModelInferRequest.FromString(data))
             return
-        await call.receive()
+        data = await call.receive()
+        if self.is_silent:
+            return
         if call.method == "ModelInfer":
+            self.ticket = question_of(service_pb2.ModelInferRequest.FromString(data)).ticket
             await self.preprocessing_may_answer.wait()
             packed = pack_prompts(self.processor.preprocessor.prepare([LONG])).tobytes()
             reply = service_pb2.ModelInferResponse(outputs=[{"name": "PACKED_PROMPTS"}], raw_output_contents=[packed])
@@ -74,7 +84,7 @@ class Rig:
         call.end()
 
     def _take(self, call, request):
-        if contract.OPEN_FEED in request.parameters:
+        if type(question_of(request)).__name__ == "OpenFeed":
             self.feed = call
             call.send(step(last=not self.has_feed))
             return
@@ -98,12 +108,13 @@ class Rig:
 
 
 @contextlib.asynccontextmanager
-async def rig_for(model, our_engine=True, version="2.51.0", **flags):
+async def rig_for(model, our_engine=True, version="2.51.0", is_edited=False, notices="", **flags):
     processor = Processor.from_pretrained(model, **flags)
     rig, settings = Rig(processor, version), processor.preprocessor.settings
     async with Peer(rig.answer) as rig.peer:
         slot, admission = Slot(TritonClient(rig.peer.address), our_engine), Admission(settings.max_requests)
-        rig.service = Service(settings, slot, admission, processor.postprocessor, processor.preprocessor)
+        preprocessor = None if is_edited else processor.preprocessor
+        rig.service = Service(settings, slot, admission, processor.postprocessor, preprocessor, Notices(notices))
         yield rig
         # However its requests ended, none keeps its place.
         assert admission.own == 0
@@ -286,74 +297,116 @@ async def test_a_host_or_a_filter_that_raises_still_stops_the_engine(byte_model,
         await until(lambda: rig.stops == rig.requests)
 
 
-async def test_a_client_that_leaves_keeps_its_place_while_preprocessing_works_for_it(byte_model):
-    async with rig_for(byte_model, max_requests=1) as rig:
+async def test_preprocessing_can_tell_that_a_client_has_left(byte_model):
+    async with rig_for(byte_model, is_edited=True) as rig:
         trip = rig.start(LONG)
-        await until(lambda: rig.calls)
+        await until(lambda: rig.ticket)
+        assert service.is_held(rig.ticket)
         trip.cancel()
-        await asyncio.sleep(0.05)
-        with pytest.raises(RequestError, match="1 prompts are in flight"):
-            await rig.start(HI)
-        rig.preprocessing_may_answer.set()
         await until(trip.done)
-        assert (rig.requests, rig.counted()) == ([], {"busy": 1, "cancelled": 1})
+        assert (service.is_held(rig.ticket), rig.requests, rig.counted()) == (False, [], {"cancelled": 1})
+
+
+async def test_a_long_prompt_goes_to_a_worker_and_not_through_triton(byte_model):
+    async with rig_for(byte_model) as rig:
+        rig.script = [step("low", last=True)]
+        [reply] = await rig.start(LONG)
+        assert reply.delta.text == "low" and not any(call.method == "ModelInfer" for call in rig.calls)
+
+
+async def test_a_silent_connection_fails_its_streams_and_is_replaced(byte_model, monkeypatch):
+    monkeypatch.setattr(channel, "PROBE_SECONDS", 1)
+    monkeypatch.setattr(channel, "SILENT_SECONDS", 2)
+    async with rig_for(byte_model) as rig:
+        trip = rig.start(HI)
+        # A server that answers the question may be silent otherwise for any time.
+        await until(lambda: sum(call.method == "ServerLive" for call in rig.calls) == 2)
+        assert not trip.done()
+        rig.is_silent = True
+        with pytest.raises(NotReadyError, match="silent"):
+            await trip
+        rig.is_silent, rig.script = False, [step("next", last=True)]
+        assert (await rig.start(HI))[0].delta.text == "next"
+        assert len(rig.peer.connections) == 2
+
+
+async def test_each_new_connection_is_checked_before_it_carries_a_request(byte_model):
+    async def check_server(client):
+        if not await client.cancels_safely():
+            raise NotReadyError("another server")
+
+    async with rig_for(byte_model, version="2.71.0") as rig:
+        rig.service.slot.client = TritonClient(rig.peer.address, check_server=check_server)
+        rig.script = [step("low", last=True)]
+        await rig.start(HI)
+        rig.peer.hang_up()
+        await until(lambda: not rig.service.slot.client.connection)
+        rig.version = "2.51.0"
+        with pytest.raises(NotReadyError, match="another server"):
+            await rig.start(HI)
+        assert len(rig.requests) == 1
 
 
 async def test_an_answer_that_preprocessing_lost_ends_in_an_error(byte_model, monkeypatch):
     monkeypatch.setattr(service, "PREPARE_SECONDS", 0.01)
-    async with rig_for(byte_model, max_fetch_seconds=0.001) as rig:
+    async with rig_for(byte_model, is_edited=True, max_fetch_seconds=0.001) as rig:
         with pytest.raises(EngineError, match="preprocessing gave no answer"):
             await rig.start(LONG)
 
 
 async def test_a_fault_that_serve_reports_ends_every_request(byte_model, tmp_path):
-    async with rig_for(byte_model) as rig:
-        trips = [rig.start(HI), rig.start(LONG)]
-        await until(lambda: rig.requests)
-        (tmp_path / "fault").write_text("The process of the model tensorrt_llm died.")
-        rig.service.do_chores(str(tmp_path / "fault"))
+    async with rig_for(byte_model, notices=str(tmp_path)) as rig:
+        trips = [rig.start(HI), rig.start(HI)]
+        await until(lambda: len(rig.requests) == 2)
+        Notices(str(tmp_path)).post_fault("The process of the model tensorrt_llm died.")
+        rig.service.fail_on_fault()
         for trip in trips:
             with pytest.raises(EngineError, match="tensorrt_llm died"):
                 await trip
 
 
-async def test_the_fast_encoder_starts_afresh_only_while_no_request_runs(byte_model, monkeypatch):
-    async with rig_for(byte_model) as rig:
-        encoder, builds = rig.processor.preprocessor.tokenizer.fast_encoder, []
-        monkeypatch.setattr(encoder, "_build", lambda: builds.append(1) or encoder._encode)
-        monkeypatch.setattr(service, "QUIET_SECONDS", 0)
-        trip = rig.start(HI)
-        await until(lambda: rig.requests)
-        monkeypatch.setattr(encoder, "_is_full", True)
-        rig.service.do_chores()
-        rig.calls[-1].send(step("low", last=True))
-        assert ((await trip)[0].delta.num_input_tokens, builds) == (2, [])
-        rig.service.do_chores()
-        assert builds == [1]
+async def test_a_periodic_task_that_fails_is_tried_again_and_each_new_failure_is_logged(caplog):
+    errors = [KeyError(1), KeyError(1), OSError(2)]
+
+    def action():
+        if errors:
+            raise errors.pop(0)
+
+    task = asyncio.create_task(repeat(0, action))
+    await until(lambda: not errors)
+    task.cancel()
+    assert len(caplog.records) == 2
 
 
-async def test_a_chore_that_fails_is_tried_again_and_logged_once(caplog):
-    attempts = []
-    chores = asyncio.create_task(repeat(0, lambda: attempts.append(1) or 1 / 0))
-    await until(lambda: len(attempts) > 2)
-    chores.cancel()
-    assert len(caplog.records) == 1
+TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": {"type": "object", "properties": {}}}}]
+JSON = {"guided_decoding_guide_type": "json"}
 
 
 @pytest.mark.parametrize(
-    ("fields", "quick"),
+    ("fields", "is_quick"),
     [
         ({}, True),
-        *(({"tool_choice": choice}, True) for choice in (b"auto", b'"auto"', b"none", b"")),
-        ({"guided_decoding_guide_type": b"json", "guided_decoding_guide": b""}, True),
-        ({"tool_choice": b"required"}, False),
-        ({"tool_choice": b'{"function": {"name": "auto"}}'}, False),
-        ({"guided_decoding_guide": b"a+"}, False),
+        ({"tools": TOOLS, "tool_choice": "auto"}, True),
+        (JSON, True),
+        ({"tools": TOOLS, "tool_choice": "required"}, False),
+        ({"tools": TOOLS, **JSON}, False),
+        ({"tools": [{"name": "tide", "strict": True}]}, False),
+        ({"guided_decoding_guide_type": "regex", "guided_decoding_guide": "a+"}, False),
+        ({"guided_decoding_guide_type": "ebnf_grammar", "guided_decoding_guide": 'root ::= "a"'}, False),
+        ({"messages": [user("a")] * 1000}, False),
+        ({"messages": [user("a" * 200_000)]}, False),
     ],
 )
-def test_only_a_schema_to_check_makes_a_short_request_slow(byte_model, fields, quick):
-    preprocessor, rows = Processor.from_pretrained(byte_model).preprocessor, [{"messages": [user("Hi")], **fields}]
-    assert (cost.fits_between_tokens(rows, preprocessor), cost.has_guide(rows, preprocessor)) == (quick, not quick)
+def test_prepare_says_when_it_reaches_slow_work(byte_model, fields, is_quick):
+    preparer = Preparer(preprocessor(byte_model, backend="llmapi", tool_parser="hermes"), Notices())
+    assert bool(preparer.prepare_if_quick([{"messages": [user("Hi")], **fields}])) == is_quick
+
+
+def test_a_template_that_loops_on_a_short_message_is_slow_work(byte_model):
+    loops = "{% if messages[0].content == 'spin' %}{% for _ in range(99999) %}{% for _ in range(99999) %}"
+    template = loops + "{% endfor %}{% endfor %}{% endif %}{{ messages[0].content }}"
+    preparer = Preparer(preprocessor(byte_model, chat_template=template), Notices())
+    assert preparer.prepare_if_quick([{"messages": [user("spin")]}]) is None
 
 
 def test_a_histogram_is_cumulative():

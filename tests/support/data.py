@@ -107,13 +107,20 @@ def make_byte_model(path):
 
 
 @cache
+def processor(model, **settings):
+    return Processor(Settings(model=str(model), **settings))
+
+
 def preprocessor(model, **settings):
-    return Processor(Settings(model=str(model), **settings)).preprocessor
+    return processor(model, **settings).preprocessor
 
 
 def prepare(model, settings=(), **body):
     """The first prompt of a /generate body."""
-    return preprocessor(model, **dict(settings)).prepare(rows_of_body(body))[0]
+    loaded = processor(model, **dict(settings))
+    prompt = loaded.preprocessor.prepare(rows_of_body(body))[0]
+    loaded.guide_checker.check(prompt)
+    return prompt
 
 
 def ids_of(model, settings=(), **body):

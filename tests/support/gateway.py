@@ -51,14 +51,16 @@ class Gateway:
 
 
 @contextlib.contextmanager
-def gateway_for(grpc_url, *options, key="none", **environment):
+def gateway_for(grpc_url, *options, key="none", preexec_fn=None, **environment):
     """It has a `process`, and `log()` gives what that has printed."""
     needs("a server")
     gateway = Gateway(*free_ports(1), key)
     command = [*TRITOK, "gateway", "--url", grpc_url, "--port", str(gateway.port), *options]
     with tempfile.NamedTemporaryFile() as log:
         gateway.log = Path(log.name).read_text
-        gateway.process = process = subprocess.Popen(command, stderr=log, env=os.environ | environment)
+        gateway.process = process = subprocess.Popen(
+            command, stderr=log, env=os.environ | environment, preexec_fn=preexec_fn
+        )
 
         def listening():
             assert process.poll() is None

@@ -58,6 +58,13 @@ def wait_for(condition, seconds=30):
     return value
 
 
+def command_of(process):
+    """Empty for one that has ended."""
+    with contextlib.suppress(psutil.Error):
+        return " ".join(process.cmdline())
+    return ""
+
+
 def as_body(body):
     """Triton takes nested JSON only as a string."""
     nested = ("messages", "tools", "tool_choice", "chat_template_kwargs", "mm_processor_kwargs", "logit_bias")
@@ -126,7 +133,7 @@ class Served:
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def stub(self, model):
-        return next(p for p in self.processes() if f"/{model}/1/model.py" in " ".join(p.cmdline()))
+        return next(p for p in self.processes() if f"/{model}/1/model.py" in command_of(p))
 
     def post(self, route="generate", model="ensemble", **body):
         url = f"{self.url}/v2/models/{model}/{route}"

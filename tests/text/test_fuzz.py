@@ -4,6 +4,7 @@ import json
 import random
 import string
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -79,6 +80,15 @@ def test_only_clean_refusals(name, smollm, body, ids):
             assert tensors.reply_tensors([whole_reply(host.tokenizer.detokenizer, prompt.reply, ids)])["finish_reason"]
     except RequestError as error:
         assert "\n" not in str(error).encode().decode()
+
+
+def test_other_memory_does_not_count_against_the_fast_encoder():
+    builds, kept = [], []
+    encoder = fast.FastEncoder("stub", lambda: builds.append(1) or (lambda text: np.zeros(1, np.uint32)), None)
+    for _ in range(4):
+        assert encoder("a" * 600_000).tolist() == [0]
+        kept.append(b"x" * (40 << 20))
+    assert builds == [1]
 
 
 def test_the_fast_encoders_cache_is_bounded_and_ids_survive_its_fresh_start(qwen_chat, monkeypatch):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
 import re
 from pathlib import Path
 
@@ -10,6 +12,8 @@ from tritok.parsing import as_path
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 TEXT_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py"]
+# Those of them that can change a prompt. A trainer may be writing others, such as its log.
+_PROMPT_FILE = re.compile(r"(token|vocab|merges|tekken|params|chat_template).*|.*(config|tokens|map)\.json")
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*", "original/*", "runs/*", "consolidated*"]
 
 
@@ -26,6 +30,17 @@ def locate(model: str, *, weights: bool = False, progress: bool = False) -> Path
     if weights and not any(folder.glob("*.safetensors")):
         folder = _download(model, ["pytorch_model*.bin"], progress)
     return folder
+
+
+def digest_of(folder: Path) -> str:
+    """A digest of the files that decide a checkpoint's prompts."""
+    digest = hashlib.sha256()
+    for pattern in (*TEXT_FILES, "*/*.jinja"):
+        for path in sorted(folder.glob(pattern)):
+            if path.suffix not in (".json", ".txt") or _PROMPT_FILE.fullmatch(path.name):
+                with contextlib.suppress(OSError):
+                    digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 def _download(model: str, patterns: list[str], progress: bool) -> Path:

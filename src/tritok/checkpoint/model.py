@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tritok.checkpoint import special_ids
@@ -52,6 +52,10 @@ class Checkpoint:
     sampling: dict[str, float]
     # The images or audio that the model takes.
     modality: Modality | None = None
+
+    def pinned(self, settings: Settings) -> Settings:
+        """The settings with this folder in place of a Hugging Face id, which may come to mean a newer revision."""
+        return replace(settings, model=str(self.folder.path))
 
     @classmethod
     def load(cls, settings: Settings) -> Checkpoint:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Collection, Sequence
+
+from tritok.errors import closest
 
 
 def _in_llm_args(setting: str) -> str:
@@ -54,8 +55,7 @@ def suggestion(unknown: Sequence[str], flags: Collection[str]) -> str:
         if usual in _FROM_VLLM and "--backend" in flags:
             sentences.append(f"{given} is vLLM's. Here, use {_FROM_VLLM[usual]}.")
             continue
-        meant = difflib.get_close_matches(f"--{usual.lstrip('-')}", flags, 1, 0.75)
-        meant = meant or [flag for flag in flags if flag.startswith(usual) and len(usual) > 4]
-        if meant:
-            sentences.append(f"For {given}, did you mean {meant[0]}?")
+        completions = (flag for flag in flags if flag.startswith(usual) and len(usual) > 4)
+        if meant := closest(f"--{usual.lstrip('-')}", flags) or next(completions, ""):
+            sentences.append(f"For {given}, did you mean {meant}?")
     return " ".join(sentences)

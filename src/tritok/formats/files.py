@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
 import json
 import re
 from collections.abc import Collection
 from dataclasses import fields
 from typing import Any
 
-from tritok.errors import TritokError, one_line, show
+from tritok.errors import TritokError, closest, one_line, show
 from tritok.formats.response_template import from_response_template
 from tritok.formats.spec import ESCAPINGS, PLACEHOLDER, SYNTAXES, CallForm, ReplyFormat
 from tritok.parsing import parse_yaml, unique_keys
@@ -96,6 +95,6 @@ def _check_keys(where: str, data: Any, known: Collection[str]) -> None:
         raise ValueError(f"{where} is {show(data)}. Give an object with some of the keys {', '.join(known)}.")
     for key in data:
         if key not in known:
-            likely = difflib.get_close_matches(str(key).strip().lower(), known, n=1)
-            advice = f"Did you mean {likely[0]}?" if likely else f"The keys are {', '.join(known)}."
+            likely = closest(str(key), known)
+            advice = f"Did you mean {likely}?" if likely else f"The keys are {', '.join(known)}."
             raise ValueError(f"{where} has the unknown key {show(key)}. {advice}")

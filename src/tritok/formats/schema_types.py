@@ -70,12 +70,16 @@ def _branches(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
         branches.append(part)
         waiting += [branch for key in ("anyOf", "oneOf", "allOf") for branch in _listed(part, key)]
         if isinstance(part.get("$ref"), str):
-            target: Any = root
-            for step in unquote(part["$ref"]).split("/", _MOST_BRANCHES)[1:]:
-                step = step.replace("~1", "/").replace("~0", "~")
-                target = target.get(step) if isinstance(target, dict) else None
-            waiting.append(target)
+            waiting.append(follow_pointer(part["$ref"], root))
     return branches
+
+
+def follow_pointer(reference: str, root: dict[str, Any]) -> Any:
+    """The part of `root` that a `$ref` such as `#/$defs/port` names. None if there is no such part."""
+    target: Any = root
+    for step in unquote(reference).split("/", _MOST_BRANCHES)[1:]:
+        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+    return target
 
 
 def _members(branches: list[dict[str, Any]]) -> list[tuple[str, Any]]:

@@ -27,7 +27,7 @@ from tritok.gateway.errors import ApiError, as_api_error
 from tritok.gateway.layers import entry_of
 from tritok.gateway.openai_replies import ChatWriter, CompletionWriter
 from tritok.gateway.responses_replies import ResponseWriter
-from tritok.gateway.uploads import Uploads
+from tritok.gateway.uploads import Uploads, unless_client_leaves
 from tritok.gateway.upstream import Upstream
 from tritok.gateway.writer import Json, ReplyWriter
 from tritok.preprocessing.messages import AcceptedMedia
@@ -57,8 +57,7 @@ class _Routes:
         try:
             yield
         finally:
-            self._triton.close()
-            self._uploads.close()
+            await self._triton.close()
 
     async def health(self, _: Request) -> Response:
         await self._triton.check_ready()
@@ -134,7 +133,7 @@ class _Routes:
             rows = [model.deployment.declared(row | own) for row in asked.rows]
         except RequestError as error:
             raise as_api_error(error, asked.client_names) from None
-        return Answer(trips.generate(rows, model.deployment.way), writer(model.id, asked), self._cutoff)
+        return Answer(trips.generate(rows, model.deployment), writer(model.id, asked), self._cutoff)
 
     async def _check_batch(self, rows: Sequence[Row], deployment: Deployment) -> None:
         """Each prompt travels alone, so the limits on a whole request are checked here."""
@@ -142,14 +141,14 @@ class _Routes:
             check_row_count(rows, deployment.limits)
         limits = with_size_limits(deployment.limits, max_input=0)
         if size_of(rows) > limits.max_prompt_bytes:
-            limits = with_size_limits(deployment.limits, await self._triton.window(deployment) or 0)
+            limits = with_size_limits(deployment.limits, await deployment.window() or 0)
             check_size(rows, limits, AcceptedMedia())
 
     async def _prepare(self, request: Request, read: Callable[[bytes], ApiRequest], own: Json) -> Prompt:
         asked = await self._read(request, read)
         model = await self._choose(request, asked.model)
         try:
-            prompt = await self._triton.tokenize(asked.rows[0] | own, model.deployment)
+            prompt = await unless_client_leaves(request, model.deployment.prepare(asked.rows[0] | own))
         except TritokError as error:
             raise as_api_error(error, asked.client_names) from None
         entry_of(request.scope).input_tokens = prompt.reply.num_input_tokens
@@ -163,7 +162,7 @@ class _Routes:
 
     async def _describe(self, model: Model, request: Request) -> Json:
         entry = {"id": model.id, "object": "model", "created": self._created, "owned_by": "tritok"}
-        entry["max_model_len"] = await self._triton.window(model.deployment)
+        entry["max_model_len"] = await model.deployment.window()
         if model.parent:
             entry["parent"] = model.parent
         if is_anthropic(request.scope):

@@ -9,11 +9,13 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from tritok import contract
-from tritok.errors import NotReadyError, show
+from tritok.errors import NotReadyError, TritokError, show
 from tritok.fields import Row
 from tritok.gateway.errors import ApiError
-from tritok.gateway.ways import Way
+from tritok.gateway.ways import Transport
 from tritok.model_sets import ModelSet
+from tritok.prompt import Prompt
+from tritok.serving.admission import Admission
 from tritok.serving.client import ModelInfo
 from tritok.serving.tensors import check_undeclared
 from tritok.settings import Settings
@@ -31,14 +33,30 @@ class Deployment:
     source: str
     adapters: Sequence[str]
     ensemble: ModelInfo
-    way: Way
+    transport: Transport
     limits: Settings
+    # Counts the prompts whose replies this process has not yet handed to their clients.
+    unsent: Admission
+    # The connection to Triton on which all this was learnt.
+    connection: object
 
     def declared(self, row: Row) -> dict[str, Any]:
         """The fields that this repository has a tensor for. Any other is refused, unless it asks for nothing."""
         for name in row.keys() - self.ensemble.inputs.keys():
             check_undeclared(name, row[name])
         return {name: value for name, value in row.items() if name in self.ensemble.inputs}
+
+    async def prepare(self, row: Row) -> Prompt:
+        return await self.transport.prepare(self.declared(row))
+
+    async def window(self) -> int | None:
+        """The model's window, which only a prompt tells. None where a plugin or a default has that refused."""
+        try:
+            return (await self.prepare({"text_input": b"a"})).window
+        except NotReadyError:
+            raise
+        except TritokError:
+            return None
 
 
 @dataclass(frozen=True)

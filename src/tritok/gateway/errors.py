@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tritok.errors import FAILURE_PREFIX, EngineError, NotReadyError, RequestError, one_line
+from tritok.errors import FAILURE_PREFIX, EngineError, NotReadyError, RequestError, TritokError, one_line
 from tritok.unknown_keys import MisspeltKeyError
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ _ANTHROPIC_TYPES = {
 }
 
 
-class ApiError(Exception):
+class ApiError(TritokError):
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None, cause: str = ""
     ) -> None:
@@ -37,6 +37,10 @@ class ApiError(Exception):
         # What Anthropic's SDKs read to recover by themselves.
         self.details: dict[str, Any] = {}
         self.cause = cause or _CAUSES.get(code) or _CAUSES.get(status, "invalid")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker that reads a large body sends its error back by pickle."""
+        return type(self), (self.status, str(self)), vars(self)
 
     def anthropic_body(self) -> dict[str, Any]:
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")

@@ -18,12 +18,14 @@ from starlette.types import ASGIApp
 
 from tritok.errors import TritokError
 from tritok.gateway.cutoff import Cutoffs
+from tritok.triton.server.child import raise_open_file_limit
 
 log = logging.getLogger(__name__)
 
 # Longer than a client's or a proxy's idle time, so that they never reuse a connection that is being closed.
 _KEEP_ALIVE_SECONDS = 75
 _BACKLOG = 2048
+_UNREAD_SECONDS = 30
 # After a signal: for a body that is still arriving, and for a client to take the error that ends its reply.
 _LAST_SECONDS = 1
 
@@ -39,6 +41,7 @@ class Plan:
 
 def run(plan: Plan) -> None:
     """Returns after a signal, when the running requests have ended."""
+    raise_open_file_limit()
     if plan.workers == 1:
         _serve(plan, None)
         return
@@ -86,6 +89,8 @@ def _listen(plan: Plan) -> socket.socket:
     )
     # Connections inherit this. Without it, a token could wait for the client to acknowledge the one before.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # The kernel ends a connection whose client has taken no data for this long, and so its request ends too.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _UNREAD_SECONDS)
     return listener
 
 

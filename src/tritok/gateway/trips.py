@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
+from tritok.errors import RequestError
 from tritok.fields import PROMPT_FIELDS, Row
-from tritok.gateway.ways import Way
+from tritok.gateway.catalog import Deployment
 from tritok.preprocessing.size import size_of
-from tritok.serving.bell import Bell
 from tritok.serving.events import Event
 
 # An engine may still refuse what preprocessing has accepted, and a status cannot be taken back. So a stream's
@@ -21,7 +22,7 @@ _MOST_BYTES_AT_ONCE = 1 << 19
 _running: set[asyncio.Task[None]] = set()
 
 
-async def generate(rows: Sequence[Row], way: Way) -> AsyncGenerator[list[Event], None]:
+async def generate(rows: Sequence[Row], deployment: Deployment) -> AsyncGenerator[list[Event], None]:
     """Whatever has arrived, from the time that every prompt has been accepted. Closing it stops the engine.
 
     Each prompt takes its own trip, since one tensor cannot hold prompts of ids that differ in length.
@@ -29,7 +30,7 @@ async def generate(rows: Sequence[Row], way: Way) -> AsyncGenerator[list[Event],
     arrived: list[Event] = []
     ended: list[asyncio.Task[None]] = []
     unaccepted, silent = set(range(len(rows))), set(range(len(rows)))
-    changed = Bell()
+    changed = asyncio.Event()
     shared = {name: value for name, value in rows[0].items() if name not in PROMPT_FIELDS}
     turns = asyncio.Semaphore(1 + _MOST_BYTES_AT_ONCE // (1 + size_of([shared])))
 
@@ -40,27 +41,35 @@ async def generate(rows: Sequence[Row], way: Way) -> AsyncGenerator[list[Event],
             unaccepted.discard(number)
             if silent and not event.is_empty:
                 silent.discard(number)
-            changed.ring()
+            changed.set()
 
         async with turns:
-            await way.generate(rows[number], emit)
+            await deployment.transport.generate(rows[number], emit)
 
     def note_end(task: asyncio.Task[None]) -> None:
         _running.discard(task)
         ignore_outcome(task)
         ended.append(task)
-        changed.ring()
+        changed.set()
 
     def stop_waiting() -> None:
         silent.clear()
-        changed.ring()
+        changed.set()
 
     async def wait_while(waiting: set[int]) -> None:
         while waiting and len(ended) < len(tasks):
-            await changed.next_ring()
+            changed.clear()
+            await changed.wait()
             if waiting:
                 _raise_first_failure(ended)
 
+    # The engine may finish long before a slow client has read its reply.
+    held = contextlib.ExitStack()
+    try:
+        held.enter_context(deployment.unsent.holding(len(rows)))
+    except RequestError as error:
+        deployment.transport.metrics.refused(error.cause)
+        raise
     tasks = [asyncio.create_task(follow(number)) for number in range(len(rows))]
     for task in tasks:
         _running.add(task)
@@ -86,8 +95,10 @@ async def generate(rows: Sequence[Row], way: Way) -> AsyncGenerator[list[Event],
                 continue
             if len(ended) == len(tasks):
                 return
-            await changed.next_ring()
+            changed.clear()
+            await changed.wait()
     finally:
+        held.close()
         for task in tasks:
             task.cancel()
 

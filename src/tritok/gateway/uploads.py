@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import asyncio
-import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar, cast
+import importlib
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import TypeVar, cast
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from tritok.gateway.cutoff import Cutoff
 from tritok.gateway.errors import ApiError
-from tritok.workers import Workers
+from tritok.serving.offload.pool import POOL
 
 T = TypeVar("T")
 
@@ -21,17 +21,15 @@ _SMALL_BODY_BYTES = 1 << 18
 # Each value of the JSON takes some tens of bytes, and a list or an object four times that.
 _MOST_VALUES = 6_000_000
 _READ_SECONDS = 20.0
+_IMPORT_READERS = partial(importlib.import_module, "tritok.gateway.app")
 
 
 class Uploads:
-    """Make it before any thread starts."""
-
     def __init__(self, max_body_bytes: int, cutoff: Cutoff) -> None:
         self._max_body_bytes = max_body_bytes
         self._cutoff = cutoff
-        self._workers = Workers(_read_large)
         # Few, so that the memory of large bodies does not add up.
-        self._threads = ThreadPoolExecutor(2, "uploads")
+        self._large_bodies = asyncio.Semaphore(2)
 
     async def read(self, request: Request, read: Callable[[bytes], T]) -> T:
         """`read` is a module's own function, so that a worker can find it."""
@@ -44,26 +42,16 @@ class Uploads:
                 parts.append(part)
         if size <= _SMALL_BODY_BYTES:
             return read(b"".join(parts))
-        return cast(T, await self._read_in_worker(request, read, parts))
+        return await unless_client_leaves(request, self._read_in_worker(read, parts))
 
-    def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        self._workers.close()
-
-    async def _read_in_worker(self, request: Request, read: Callable[[bytes], Any], parts: Sequence[bytes]) -> Any:
-        has_left = threading.Event()
-        # The body has arrived, so the next message can only say that the client has left.
-        leaving = asyncio.ensure_future(request.receive())
-        leaving.add_done_callback(lambda _: has_left.set())
+    async def _read_in_worker(self, read: Callable[[bytes], T], parts: Sequence[bytes]) -> T:
         try:
-            return await asyncio.get_running_loop().run_in_executor(
-                self._threads, self._workers.run, (read, parts), _READ_SECONDS, has_left.is_set
-            )
+            async with self._large_bodies:
+                job = partial(POOL.run, _IMPORT_READERS, _read_large, (read, parts), _READ_SECONDS)
+                return cast(T, await POOL.in_thread(job))
         except TimeoutError:
             message = f"The body took over {_READ_SECONDS:g} s to read. Send less."
             raise ApiError(413, message, code="request_too_large") from None
-        finally:
-            leaving.cancel()
 
     def _check_size(self, size: int) -> None:
         limit = self._max_body_bytes
@@ -72,7 +60,22 @@ class Uploads:
             raise ApiError(413, message, code="request_too_large")
 
 
-def _read_large(read: Callable[[bytes], Any], parts: Sequence[bytes]) -> Any:
+async def unless_client_leaves(request: Request, work: Awaitable[T]) -> T:
+    """Awaits work for a request whose body has been read. If the client leaves, it raises `ClientDisconnect`."""
+    working = asyncio.ensure_future(work)
+    # The next message can only say that the client has left.
+    leaving = asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientDisconnect
+        return working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()
+
+
+def _read_large(_: object, read: Callable[[bytes], T], parts: Sequence[bytes]) -> T:
     """Runs in a worker. What makes a body large by right is media, which has no commas or brackets."""
     source = b"".join(parts)
     if source.count(b",") + 4 * (source.count(b"[") + source.count(b"{")) > _MOST_VALUES:

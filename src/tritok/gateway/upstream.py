@@ -6,23 +6,23 @@ import asyncio
 import contextvars
 import logging
 import time
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
 
 from tritok import contract
 from tritok.checkpoint.adapters import adapter_names
-from tritok.errors import EngineError, NotReadyError, TritokError
-from tritok.fields import Row
+from tritok.errors import EngineError, NotReadyError
 from tritok.gateway.catalog import Catalog, Deployment
 from tritok.gateway.trips import ignore_outcome
-from tritok.gateway.ways import choose_way
+from tritok.gateway.ways import choose_transport
 from tritok.model_sets import ModelSet, role_of, set_of
 from tritok.parsing import parse_strings
-from tritok.prompt import Prompt
+from tritok.serving.admission import Admission
 from tritok.serving.client import ModelInfo, TritonClient
 from tritok.serving.messages import infer_request, outputs_of
-from tritok.serving.service import PREPARE_SECONDS, call_preprocessing
+from tritok.serving.service import PREPARE_SECONDS
 from tritok.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -38,17 +38,16 @@ class Upstream:
         self._client = TritonClient(url)
         self._served_name = served_name
         self._catalog: Catalog | None = None
-        # By the name of the ensemble.
+        # By the name of the ensemble. One that has been unloaded stays, closed, so that its names do.
         self._deployments: dict[str, Deployment] = {}
-        # Models that are none of tritok's ensembles, each with the number of the connection that said so.
-        self._others: dict[str, int] = {}
+        # Models that are none of tritok's ensembles, each with the connection that said so.
+        self._others: dict[str, object] = {}
         self._read_at = 0.0
         self._reading: asyncio.Task[Catalog] | None = None
         self._said: dict[str, str] = {}
 
-    def close(self) -> None:
-        for deployment in self._deployments.values():
-            deployment.way.close()
+    async def close(self) -> None:
+        await self._close_transports(self._deployments)
         self._client.close()
 
     async def check_ready(self) -> None:
@@ -61,7 +60,7 @@ class Upstream:
         """It has at least one model."""
         known = self._catalog
         is_fresh = time.monotonic() - self._read_at < _CONFIG_SECONDS
-        if known and is_fresh and all(deployment.way.is_current() for deployment in known.deployments):
+        if known and is_fresh and all(map(self._is_current, known.deployments)):
             return known
         # It may load a checkpoint, so all who wait share one reading, and none that leaves cancels it.
         return await asyncio.shield(self.start_reading())
@@ -75,29 +74,17 @@ class Upstream:
 
     def count_refusal(self, cause: str, deployment: Deployment | None) -> None:
         """One that names no model counts for the first."""
-        deployment = deployment or next(iter(self._deployments.values()), None)
+        deployment = deployment or next((one for one in self._deployments.values() if self._is_current(one)), None)
         if deployment:
-            deployment.way.count_refusal(cause)
-
-    async def tokenize(self, row: Row, deployment: Deployment) -> Prompt:
-        rows = [deployment.declared(row)]
-        [prompt] = await call_preprocessing(self._client, rows, Settings(), deployment.names.preprocessing)
-        return prompt
-
-    async def window(self, deployment: Deployment) -> int | None:
-        """Only preprocessing knows it. None where a plugin or a default has the question refused."""
-        try:
-            return (await self.tokenize({"text_input": b"a"}, deployment)).window
-        except NotReadyError:
-            raise
-        except TritokError:
-            return None
+            deployment.transport.metrics.refused(cause)
 
     async def detokenize(self, ids: list[int], skip_special_tokens: bool, deployment: Deployment) -> str:
         if not ids:
             return ""
         inputs = {"TOKENS_BATCH": np.array([[ids]], np.int32), "SKIP_SPECIAL_TOKENS": np.array([[skip_special_tokens]])}
-        response = await self._client.infer(infer_request(deployment.names.postprocessing, inputs), PREPARE_SECONDS)
+        response = await self._client.infer(
+            infer_request(deployment.names.postprocessing, inputs), seconds=PREPARE_SECONDS
+        )
         return str(outputs_of(response)[contract.REPLY_NAMES["text_output"]].item(0).decode())
 
     async def _read_catalog(self) -> Catalog:
@@ -117,11 +104,12 @@ class Upstream:
                 elif name == contract.ENSEMBLE:
                     failure = EngineError("Triton's ensemble is not tritok's. Write the repository with `tritok init`.")
                 else:
-                    self._others[name] = self._client.connection_number
+                    self._others[name] = self._client.connection
             except NotReadyError as error:
                 if role_of(name) or name in self._deployments:
                     unready.append(self._deployments[name].names if name in self._deployments else names)
                     failure = error
+        await self._close_transports(self._deployments.keys() - {one.names.ensemble for one in ready})
         if not ready:
             raise failure
         known: dict[ModelSet, Deployment | None] = {deployment.names: deployment for deployment in ready}
@@ -131,25 +119,38 @@ class Upstream:
         return self._catalog
 
     def _may_be_an_ensemble(self, name: str) -> bool:
-        return role_of(name) in ("", contract.ENSEMBLE) and self._others.get(name) != self._client.connection_number
+        is_other = name in self._others and self._others[name] is self._client.connection
+        return role_of(name) in ("", contract.ENSEMBLE) and not is_other
+
+    def _is_current(self, deployment: Deployment) -> bool:
+        """On a new connection, the server may be another."""
+        is_connected = deployment.connection is not None and deployment.connection is self._client.connection
+        return is_connected and deployment.transport.is_current()
+
+    async def _close_transports(self, ensembles: Collection[str]) -> None:
+        for name, deployment in list(self._deployments.items()):
+            if name in ensembles and not deployment.transport.is_closed:
+                await deployment.transport.close()
 
     async def _read_deployment(self, names: ModelSet, ensemble: ModelInfo) -> Deployment:
         if len(ensemble.steps) == 3:
             first, engine, last = ensemble.steps
             names = replace(names, preprocessing=first, engine=engine, postprocessing=last)
         stored = (await self._client.describe(names.preprocessing)).parameters
+        limits, connection = Settings.from_parameters(ensemble.parameters or stored), self._client.connection
         known = self._deployments.get(names.ensemble)
-        if known and known.way.is_current() and known.ensemble == ensemble and known.names == names:
-            way = known.way
-        else:
-            way, obstacle = await choose_way(self._client, names, ensemble)
-            self._say_once(names, obstacle)
-            if known:
-                known.way.close()
         adapters = adapter_names(parse_strings(stored.get("lora", "")) or ())
+        if known and self._is_current(known) and known.ensemble == ensemble and known.names == names:
+            transport, unsent = known.transport, known.unsent
+        else:
+            await self._close_transports([names.ensemble])
+            transport, obstacle = await choose_transport(self._client, names, ensemble)
+            unsent = Admission(limits.max_requests)
+            self._say_once(names, obstacle)
         source = stored.get("tokenizer_dir", "")
-        limits = Settings.from_parameters(ensemble.parameters or stored)
-        self._deployments[names.ensemble] = Deployment(names, source, adapters, ensemble, way, limits)
+        self._deployments[names.ensemble] = Deployment(
+            names, source, adapters, ensemble, transport, limits, unsent, connection
+        )
         return self._deployments[names.ensemble]
 
     def _say_once(self, names: ModelSet, obstacle: str) -> None:

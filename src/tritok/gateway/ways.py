@@ -1,155 +1,191 @@
-"""The gateway's two ways to a reply: it hosts `serving` itself, or it goes through Triton's `ensemble`."""
+"""The gateway's two transports: it runs `serving` itself, or it goes through Triton's `ensemble`."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import json
-import logging
-from collections import Counter
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
+
+import numpy as np
 
 from tritok import contract
-from tritok.errors import EngineError, TritokError, one_line
+from tritok.errors import EngineError, NotReadyError, TritokError, one_line
 from tritok.fields import Row
 from tritok.memory import settle_after_loading
+from tritok.messages import EventDetails, Generate, Identity, Notices, ReportMetrics
 from tritok.model_sets import ModelSet
 from tritok.postprocessing.call_stream import parts_of
 from tritok.postprocessing.reader import Delta
 from tritok.processor import Processor
+from tritok.prompt import Prompt
 from tritok.serving import origin
 from tritok.serving.admission import Admission
-from tritok.serving.client import ModelInfo, TritonClient
+from tritok.serving.client import CONTROL_SECONDS, ModelInfo, TritonClient
 from tritok.serving.events import Emit, Event
 from tritok.serving.messages import infer_request, outputs_of
-from tritok.serving.metrics import FLUSH_SECONDS
-from tritok.serving.service import Service, repeat, tell_preprocessing
+from tritok.serving.metrics import FLUSH_SECONDS, Metrics
+from tritok.serving.offload.pool import POOL
+from tritok.serving.service import Service, call_preprocessing, repeat
 from tritok.serving.sharing import SharedFolder, fingerprint, identify
 from tritok.serving.slot import Slot
 from tritok.serving.tensors import Array, arrays_of
 from tritok.settings import Settings
 
-log = logging.getLogger(__name__)
-
 _OF_A_SEQUENCE = frozenset((*contract.REPLY_NAMES, contract.LOGPROBS.name))
+_REPORT_SECONDS = 0.2
 
 
-class Way(Protocol):
+class Transport(ABC):
+    """How the gateway reaches one set of models. It sends what it counts to Triton, which publishes it."""
+
+    def __init__(self, client: TritonClient, names: ModelSet, metrics: Metrics) -> None:
+        self.metrics = metrics
+        self.is_closed = False
+        self._client, self._names = client, names
+        self._periodic_tasks = [asyncio.create_task(self._keep_reporting())]
+
+    @abstractmethod
     async def generate(self, row: Row, emit: Emit) -> None:
         """Answers one prompt. Cancelling this stops the engine, where Triton allows that."""
 
-    def count_refusal(self, cause: str) -> None:
-        """For a request that the gateway itself has refused."""
+    @abstractmethod
+    async def prepare(self, row: Row) -> Prompt: ...
 
     def is_current(self) -> bool:
-        """False once the way must be chosen again."""
+        """False once the transport must be chosen again."""
+        return not self.is_closed
 
-    def close(self) -> None: ...
+    async def close(self) -> None:
+        """Requests that are running go on to their end."""
+        self.is_closed = True
+        for task in self._periodic_tasks:
+            task.cancel()
+        await self._report_metrics()
+
+    async def _keep_reporting(self) -> None:
+        while True:
+            await asyncio.sleep(_REPORT_SECONDS)
+            await self._report_metrics()
+
+    async def _report_metrics(self) -> None:
+        """They go to `postprocessing`, which both forms of repository have, and which has little else to do."""
+        amounts = self.metrics.take()
+        if not amounts:
+            return
+        question = ReportMetrics([(*series, amount) for series, amount in amounts.items()])
+        request = infer_request(self._names.postprocessing, {"TOKENS_BATCH": np.zeros((1, 1, 1), np.int32)})
+        try:
+            await self._client.infer(request, question, CONTROL_SECONDS)
+        except NotReadyError:
+            self.metrics.add(amounts)
+        except TritokError:
+            # It may have arrived, and must not count twice.
+            pass
 
 
-class _ObstacleError(Exception):
-    """Why the gateway cannot answer exactly as `ensemble` would."""
+class _CannotJoinError(Exception):
+    """Says why the gateway cannot answer exactly as `ensemble` would."""
 
 
-async def choose_way(client: TritonClient, names: ModelSet, ensemble: ModelInfo) -> tuple[Way, str]:
-    """The way, and why it is not the direct one. Raises `NotReadyError`."""
+async def choose_transport(client: TritonClient, names: ModelSet, ensemble: ModelInfo) -> tuple[Transport, str]:
+    """Returns the transport, and why it is not the direct one. Raises `NotReadyError`."""
     try:
         return await _join_ensemble(client, names, ensemble), ""
-    except _ObstacleError as obstacle:
-        return ThroughEnsemble(client, names, ensemble), str(obstacle)
+    except _CannotJoinError as reason:
+        return ThroughEnsemble(client, names, ensemble), str(reason)
 
 
 async def _join_ensemble(client: TritonClient, names: ModelSet, ensemble: ModelInfo) -> Direct:
     if not ensemble.decoupled:
-        raise _ObstacleError("the repository was written with --no-streaming")
+        raise _CannotJoinError("the repository was written with --no-streaming")
     identity = await identify(client, names.ensemble, decoupled=True)
     if identity is None:
-        raise _ObstacleError("ensemble has been edited, or is of another release of tritok")
+        raise _CannotJoinError("ensemble has been edited, or is of another release of tritok")
     if not identity.folder:
-        raise _ObstacleError("ensemble has no temporary folder to share")
+        raise _CannotJoinError("ensemble has no temporary folder to share")
     try:
         shared = SharedFolder(Path(identity.folder))
     except (OSError, TypeError, ValueError):
-        raise _ObstacleError("Triton runs on another machine, in another container or as another user") from None
-    try:
-        return Direct(client, names, shared, await asyncio.to_thread(_load_processor, shared))
-    except (OSError, TritokError) as error:
-        shared.close()
-        raise _ObstacleError(f"it cannot load what they loaded: {one_line(str(error), 300).rstrip('.')}") from None
-    except _ObstacleError:
-        shared.close()
-        raise
+        raise _CannotJoinError("Triton runs on another machine, in another container or as another user") from None
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(shared.close)
+        processor = await asyncio.to_thread(_load_processor, shared)
+        on_failure.pop_all()
+    return Direct(client, names, identity, shared, processor)
 
 
 def _load_processor(shared: SharedFolder) -> Processor:
-    facts = shared.facts
-    if facts.edited:
-        raise _ObstacleError(f"the repository has edits in {' and '.join(facts.edited)}")
-    processor = Processor(Settings.from_parameters(facts.parameters), Path(facts.repository))
-    if fingerprint(processor) != facts.fingerprint:
-        raise _ObstacleError("the checkpoint, a plugin or tritok here is not the one that they loaded")
-    processor.preprocessor.engine.follow_server(facts.fault_file)
+    state = shared.state
+    if state.edited:
+        raise _CannotJoinError(f"the repository has edits in {' and '.join(state.edited)}")
+    try:
+        processor = Processor(Settings.from_parameters(state.parameters), Path(state.repository))
+    except (OSError, TritokError) as error:
+        raise _CannotJoinError(f"it cannot load what they loaded: {one_line(str(error), 300).rstrip('.')}") from None
+    if fingerprint(processor.preprocessor, processor.plugins) != state.fingerprint:
+        raise _CannotJoinError("the checkpoint, a plugin or tritok here is not the one that they loaded")
     settle_after_loading()
     return processor
 
 
-class Direct:
+class Direct(Transport):
     """Runs the same `Service` as `ensemble`, so each token crosses Triton only once."""
 
-    def __init__(self, client: TritonClient, names: ModelSet, shared: SharedFolder, processor: Processor) -> None:
-        settings = processor.preprocessor.settings
-        self._shared = shared
+    def __init__(
+        self, client: TritonClient, names: ModelSet, identity: Identity, shared: SharedFolder, processor: Processor
+    ) -> None:
+        settings, state = processor.preprocessor.settings, shared.state
+        self._identity, self._shared = identity, shared
+        self._is_same_server = True
+        # Token ids mean something only to the engine that they were made for, so they get a connection of their own.
+        self._own_client = TritonClient(client.address, check_server=self._check_server)
         self._service = Service(
             settings,
-            Slot(client, shared.facts.runs_our_engine, settings.lora, names),
+            Slot(self._own_client, state.runs_our_engine, settings.lora, names, state.triton_pid),
             Admission(settings.max_requests, shared.in_flight),
             processor.postprocessor,
             processor.preprocessor,
+            Notices(state.notices_folder),
         )
-        self._chores = asyncio.create_task(repeat(FLUSH_SECONDS, self._do_chores))
+        super().__init__(client, names, self._service.metrics)
+        self._periodic_tasks.append(asyncio.create_task(repeat(FLUSH_SECONDS, self._service.fail_on_fault)))
 
     async def generate(self, row: Row, emit: Emit) -> None:
         for event in await self._service.serve([row], emit, announce=True):
             emit(event)
 
-    def count_refusal(self, cause: str) -> None:
-        self._service.metrics.count_refusals(cause, 1)
+    async def prepare(self, row: Row) -> Prompt:
+        [prompt] = await self._service.prepare([row])
+        return prompt
 
     def is_current(self) -> bool:
-        return self._shared.maker_lives()
+        return not self.is_closed and self._is_same_server and self._shared.maker_lives()
 
-    def close(self) -> None:
-        self._chores.cancel()
-        self._pass_on_metrics()
+    async def close(self) -> None:
         self._service.admission.close()
         self._shared.close()
+        self._own_client.close_when_idle()
+        # This frees the vocabulary, of which the workers have a copy too.
+        self._service.forget_checkpoint()
+        POOL.stop()
+        await super().close()
 
-    def _do_chores(self) -> None:
-        self._service.do_chores(self._shared.facts.fault_file)
-        self._pass_on_metrics()
-
-    def _pass_on_metrics(self) -> None:
-        amounts = self._service.metrics.take()
-        if not amounts:
-            return
-        try:
-            self._shared.leave_metrics(amounts)
-        except OSError:
-            # The disk may have room again later.
-            self._service.metrics.add(amounts)
+    async def _check_server(self, client: TritonClient) -> None:
+        if await identify(client, self._names.ensemble, decoupled=True) != self._identity:
+            self._is_same_server = False
+            raise NotReadyError(f"Another server than before answers at {client.address}.")
 
 
-class ThroughEnsemble:
-    """Needs nothing on this machine."""
+class ThroughEnsemble(Transport):
+    """Sends text, and so needs nothing on this machine."""
 
     def __init__(self, client: TritonClient, names: ModelSet, ensemble: ModelInfo) -> None:
-        self._client = client
+        super().__init__(client, names, Metrics())
         self._decoupled = ensemble.decoupled
-        self._names = names
-        self._connection_number = client.connection_number
-        self._refusals: Counter[str] = Counter()
-        self._reporting: asyncio.Task[None] | None = None
 
     async def generate(self, row: Row, emit: Emit) -> None:
         if not self._decoupled:
@@ -158,10 +194,11 @@ class ThroughEnsemble:
             for event in _events_in(outputs_of(response)):
                 emit(event)
             return
+
         finished: dict[int, bool] = {}
         stream = await self._client.open_stream()
         try:
-            stream.send(self._request(row))
+            stream.send(self._request(row), Generate(wants_details=True))
             while stream.busy:
                 for event in _events_in(outputs_of(await stream.receive())):
                     finished[event.sequence] = bool(event.delta.finish_reason)
@@ -171,34 +208,18 @@ class ThroughEnsemble:
         if not finished or not all(finished.values()):
             raise EngineError("Triton ended the reply before it was finished.")
 
-    def count_refusal(self, cause: str) -> None:
-        self._refusals[cause] += 1
-        if self._reporting is None or self._reporting.done():
-            self._reporting = asyncio.create_task(self._report_refusals())
-
-    def is_current(self) -> bool:
-        return self._connection_number == self._client.connection_number
-
-    def close(self) -> None:
-        """It holds nothing."""
+    async def prepare(self, row: Row) -> Prompt:
+        [prompt] = await call_preprocessing(self._client, [row], Settings(), self._names.preprocessing)
+        return prompt
 
     def _request(self, row: Row) -> Any:
         request = infer_request(self._names.ensemble, arrays_of([row]))
         request.id = origin.current.get().request_id
-        if self._decoupled:
-            request.parameters[contract.DETAILS].bool_param = True
         return request
-
-    async def _report_refusals(self) -> None:
-        """A true ensemble has no code that could count them, so `preprocessing` does, for both forms."""
-        while self._refusals:
-            counts, self._refusals = self._refusals, Counter()
-            await tell_preprocessing(self._client, self._names.preprocessing, contract.REFUSALS, json.dumps(counts))
-            await asyncio.sleep(FLUSH_SECONDS)
 
 
 def _events_in(outputs: Mapping[str, Array]) -> Iterator[Event]:
-    """A whole reply has a value for each sequence. An event of a stream has one, and says whose it is."""
+    """Reads a response. A whole reply has a value for each sequence; an event of a stream has one, and says whose."""
     columns = {name: array.ravel().tolist() for name, array in outputs.items()}
     [first] = columns.get("sequence_index", [0])
     for number in range(len(columns.get("text_output", ()))):
@@ -216,7 +237,7 @@ def _event_of(values: Mapping[str, Any], sequence: int) -> Event:
     event = Event(delta, sequence=sequence)
     calls = json.loads(values.get("tool_calls") or "[]")
     if isinstance(calls, dict):
-        event.take_details(calls)
+        event.take_details(EventDetails(**calls))
     else:
         delta.tool_calls, delta.call_parts = calls, parts_of(calls)
         event.input_tokens, event.output_tokens = values.get("num_input_tokens", 0), values.get("num_output_tokens", 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from typing import Any
 
@@ -9,28 +10,52 @@ from tritok import abilities
 from tritok.abilities import Abilities, Stage
 from tritok.errors import RequestError, TritokError, one_line, show
 from tritok.guard.releases import NEWEST_IMAGE
-from tritok.guard.runtime import find_runtime
-from tritok.guard.verdict import VERSION_VARIABLE
+from tritok.guard.runtime import VERSION_VARIABLE, find_runtime
 from tritok.parsing import add_pythonpath, parse_yaml
 from tritok.settings import Settings
 
 
-def read_llm_args(text: str) -> dict[str, Any]:
+def parse_llm_args(text: str, where: str = "--llm-args") -> dict[str, Any]:
+    """Reads arguments for `tensorrt_llm.LLM` from YAML or JSON. Raises `TritokError`."""
     try:
         given = parse_yaml(text)
     except ValueError as error:
-        raise TritokError(f"--llm-args is not valid YAML: {one_line(str(error), 300)}. Correct it.") from None
+        raise TritokError(f"{where} is not valid YAML: {one_line(str(error), 300)}. Correct it.") from None
     if given is None:
-        given = {}
+        return {}
     if not isinstance(given, dict) or not all(isinstance(name, str) for name in given):
-        raise TritokError(f"--llm-args holds {show(given)}. Write names and values, such as `max_batch_size: 64`.")
+        raise TritokError(f"{where} holds {show(given)}. Write names and values, such as `max_batch_size: 64`.")
+    return given
+
+
+def as_number(value: object) -> float:
+    """NaN for what is no number. LLM takes one in quotes too."""
+    try:
+        return float(str(value))
+    except ValueError:
+        return math.nan
+
+
+def as_count(value: object) -> int:
+    """0 for what is no positive whole number."""
+    number = as_number(value)
+    if number >= 1 and number.is_integer():
+        return int(number)
+    return 0
+
+
+def read_llm_args(text: str) -> dict[str, Any]:
+    """Reads --llm-args, and checks those that tritok itself acts on. The guard checks the rest."""
+    given = parse_llm_args(text)
     if "triton_config" in given:
         raise TritokError(
             "triton_config in --llm-args is no argument of LLM. Remove it: tritok writes Triton's config."
         )
     for name in ("max_seq_len", "max_num_tokens", "max_beam_width"):
-        if given.get(name) is not None and (type(given[name]) is not int or given[name] < 1):
-            raise TritokError(f"{name} in --llm-args is {show(given[name])}; use a positive whole number.")
+        if given.get(name) is not None:
+            if not as_count(given[name]):
+                raise TritokError(f"{name} in --llm-args is {show(given[name])}; use a positive whole number.")
+            given[name] = as_count(given[name])
     for name in ("speculative_config", "lora_config"):
         if not isinstance(given.get(name) or {}, dict):
             raise TritokError(f"{name} in --llm-args is {show(given[name])}. Write names and values under it.")

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import difflib
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tritok.errors import one_line, show
+from tritok.errors import TritokError, closest, show
 from tritok.guard.findings import Finding, warning
+from tritok.guard.llm_args import as_count, as_number, parse_llm_args
 from tritok.guard.repository import ModelFolder
-from tritok.parsing import decode_text, parse_yaml
+from tritok.parsing import decode_text
 
 # Those of every release from 1.0 on, since a name that any of them has is no slip.
 _ARGUMENTS = """
@@ -79,27 +79,23 @@ def sources(model: ModelFolder) -> Iterator[tuple[str, str]]:
 def parse(where: str, text: str) -> dict[Any, Any] | Finding:
     needed = "names and values, as YAML or JSON."
     try:
-        arguments = parse_yaml(text)
+        return parse_llm_args(text, where)
     except ImportError:
         found = f"{where} was not checked, since this Python has no PyYAML."
         return warning("llm-arguments-unread", found, needed, "Run the check where tritok is installed.")
-    except ValueError as error:
-        found = f"{where} is not valid YAML: {one_line(str(error), 300)}."
-        return Finding("llm-argument-invalid", found, needed, "Correct it.")
-    if not isinstance(arguments or {}, dict):
-        return Finding("llm-argument-invalid", f"{where} holds {show(arguments)}.", needed, "Correct it.")
-    return dict(arguments or {})
+    except TritokError as error:
+        return Finding("llm-argument-invalid", str(error), needed, "Correct it.")
 
 
 def check_arguments(where: str, arguments: Mapping[Any, Any]) -> Iterator[Finding]:
     yield from _check_names(where, arguments, [*_ARGUMENTS.split(), "triton_config"])
     for name in (*_RANK_FACTORS, "max_batch_size", "max_seq_len", "max_num_tokens", "max_beam_width"):
-        if arguments.get(name) is not None and not _count(arguments[name]):
+        if arguments.get(name) is not None and not as_count(arguments[name]):
             yield _out_of_range(where, name, arguments[name], "a whole number above 0.")
     cache = arguments.get("kv_cache_config")
     if isinstance(cache, dict):
         yield from _check_names(f"kv_cache_config of {where}", cache, _CACHE_ARGUMENTS.split())
-        if cache.get(_FRACTION) is not None and not 0 <= _number(cache[_FRACTION]) <= 1:
+        if cache.get(_FRACTION) is not None and not 0 <= as_number(cache[_FRACTION]) <= 1:
             yield _out_of_range(where, _FRACTION, cache[_FRACTION], "a number between 0 and 1, such as 0.8.")
 
 
@@ -107,7 +103,7 @@ def count_ranks(arguments: Mapping[Any, Any]) -> int:
     """Those that need a GPU on this machine. Ray may place them on others."""
     if arguments.get("orchestrator_type") == "ray":
         return 1
-    return math.prod(_count(arguments.get(name)) or 1 for name in _RANK_FACTORS)
+    return math.prod(as_count(arguments.get(name)) or 1 for name in _RANK_FACTORS)
 
 
 def _check_names(where: str, given: Mapping[Any, Any], known: list[str]) -> Iterator[Finding]:
@@ -115,10 +111,7 @@ def _check_names(where: str, given: Mapping[Any, Any], known: list[str]) -> Iter
     for name in map(str, given):
         if name in known:
             continue
-        plain = name.lower().replace("-", "_")
-        nearest = difflib.get_close_matches(plain, known, 1, _LEAST_LIKENESS)
-        meant = next(iter(nearest), _OTHER_NAMES.get(plain))
-        if meant:
+        if meant := closest(name, known, _LEAST_LIKENESS) or _OTHER_NAMES.get(name.lower().replace("-", "_")):
             found = f"{where} has {show(name)}, which is no argument of LLM."
             yield Finding("llm-argument-unknown", found, needed, f"Write {meant}.")
         else:
@@ -128,19 +121,3 @@ def _check_names(where: str, given: Mapping[Any, Any], known: list[str]) -> Iter
 
 def _out_of_range(where: str, name: str, value: object, needed: str) -> Finding:
     return Finding("parameter-out-of-range", f"{name} in {where} is {show(value)}.", needed, "Correct the value.")
-
-
-def _number(value: object) -> float:
-    """LLM takes a number in quotes too."""
-    try:
-        return float(str(value))
-    except ValueError:
-        return math.nan
-
-
-def _count(value: object) -> int:
-    """0 for what is no positive whole number."""
-    number = _number(value)
-    if number >= 1 and number.is_integer():
-        return int(number)
-    return 0

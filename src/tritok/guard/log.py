@@ -17,8 +17,8 @@ from tritok.parsing import decode_text
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 # An error is often quoted once or twice over, as JSON or by Triton's logger.
-_ESCAPED_CHARACTER = re.compile(r"\\+u00([2-7][0-9a-fA-F])")
-_ESCAPED_QUOTE = re.compile(r"""\\+(?=['"/])""")
+_ESCAPED_CHARACTER = re.compile(r"(?<!\\)\\+u00([2-7][0-9a-fA-F])")
+_ESCAPED_QUOTE = re.compile(r"""(?<!\\)\\+(?=['"/])""")
 # Triton's table of models wraps a long status over several rows, in the middle of a word if need be.
 _CONTINUED_ROW = re.compile(r"^\|(?:\s+\|)+")
 _ERROR = re.compile(r"""\bE\d{4} \d\d:|\[ERROR\]|\[E\] |\w(?:Error|Exception): |"error" ?:|^error: |UNAVAILABLE: """)

@@ -5,14 +5,13 @@ The backend passes over a key that it does not know, and takes its default for a
 
 from __future__ import annotations
 
-import difflib
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from tritok.abilities import OLDEST, first_on_engines
 from tritok.backends import Release
-from tritok.errors import TritokError, show
+from tritok.errors import TritokError, closest, show
 from tritok.guard.findings import Finding, warning
 from tritok.guard.pbtxt import VARIABLE
 from tritok.parsing import parse_boolean
@@ -88,8 +87,8 @@ def read_engine_parameters(entries: Iterable[str]) -> dict[str, str]:
             raise TritokError(f"--engine-param cannot set {key}, which tritok writes from MODEL and --engine.")
         if key in _KNOWN:
             value = _checked(key, value)
-        elif nearest := difflib.get_close_matches(key.lower().replace("-", "_"), [*_KNOWN, *_OURS], 1, 0.7):
-            raise TritokError(f"--engine-param has the unknown key {show(key)}. Did you mean {nearest[0]}?")
+        elif nearest := closest(key, [*_KNOWN, *_OURS], 0.7):
+            raise TritokError(f"--engine-param has the unknown key {show(key)}. Did you mean {nearest}?")
         parameters[key] = value
     return parameters
 
@@ -109,10 +108,10 @@ def check_values(where: str, stored: Mapping[str, str]) -> Iterator[Finding]:
         if not value or VARIABLE.search(value):
             continue
         if key not in _KNOWN:
-            nearest = difflib.get_close_matches(key.lower(), [*_KNOWN, *_OURS], 1, 0.85)
-            if nearest and nearest[0] not in stored:
+            nearest = closest(key, [*_KNOWN, *_OURS], 0.85)
+            if nearest and nearest not in stored:
                 found = f"{where} has the parameter {show(key)}, which the backend ignores."
-                yield warning("parameter-ignored", found, "a name that it reads.", f"Did you mean {nearest[0]}?")
+                yield warning("parameter-ignored", found, "a name that it reads.", f"Did you mean {nearest}?")
             continue
         kind, _ = _KNOWN[key]
         found, needed = f"{key} in {where} is {show(value)}", f"{kind.words}."

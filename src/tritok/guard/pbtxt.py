@@ -18,7 +18,7 @@ _TOKEN = re.compile(
 )
 _SOUND_ESCAPES = re.compile(r"""(?:[^\\]|\\(?:[abfnrtv\\?'"0-7]|[xX][0-9a-fA-F]|[uU][0-9a-fA-F]{4}))*""")
 _INTEGER = re.compile(r"-?(?:(?P<hex>0[xX][0-9a-fA-F]{1,20})|(?P<octal>0[0-7]{0,30})|[1-9][0-9]{0,30})")
-TRUE, FALSE = ("true", "True", "t", "1"), ("false", "False", "f", "0")
+_TRUE = ("true", "True", "t", "1")
 _CLOSERS = {"{": "}", "<": ">"}
 _DEEPEST = 32
 
@@ -42,8 +42,6 @@ class Value:
 @dataclass
 class Block:
     fields: list[tuple[str, Value | Block]] = field(default_factory=list)
-    # The names of the fields that were written as `name [...]`.
-    lists: list[Value] = field(default_factory=list)
     line: int = 1
 
     def has(self, name: str) -> bool:
@@ -62,7 +60,7 @@ class Block:
         return next(reversed(self.integers(name)), 0)
 
     def is_true(self, name: str) -> bool:
-        return self.text(name) in TRUE
+        return self.text(name) in _TRUE
 
     def mapping(self, name: str) -> dict[str, str]:
         """A map of strings, such as `input_map`."""
@@ -152,7 +150,6 @@ class _Parser:
                 continue
             has_colon = self._takes(":")
             if self._takes("["):
-                message.lists.append(name)
                 items = self._list(depth)
             else:
                 items = [self._item(depth)]

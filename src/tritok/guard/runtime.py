@@ -15,6 +15,8 @@ from tritok.guard.releases import Image, Version, image_tagged, image_with, pars
 
 _TRITON = Path("/opt/tritonserver")
 _TENSORRT_LIBRARIES = Path("/usr/local/tensorrt/lib")
+# How `serve` passes --runtime-version on to the models. It works for a Triton started by hand too.
+VERSION_VARIABLE = "TRITOK_RUNTIME_VERSION"
 
 
 @dataclass(frozen=True)

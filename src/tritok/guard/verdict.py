@@ -39,8 +39,8 @@ from tritok.parsing import as_path, parse_boolean
 
 log = logging.getLogger(__name__)
 
-# How `serve` passes its options on to the models. They work for a Triton started by hand too.
-SKIP_VARIABLE, VERSION_VARIABLE = "TRITOK_SKIP_VERSION_CHECK", "TRITOK_RUNTIME_VERSION"
+# How `serve` passes --skip-version-check on to the models. It works for a Triton started by hand too.
+SKIP_VARIABLE = "TRITOK_SKIP_VERSION_CHECK"
 OVERRIDDEN = "WARNING: the guard failed, and --skip-version-check overrides it. Expect crashes or wrong replies."
 
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import SplitResult, quote
 
-from tritok import contract
-from tritok.errors import RequestError, from_wire, one_line
+from tritok.errors import RequestError, one_line
 from tritok.live.connection import NoAnswerError, Response, TooSlowError, call, parse_json
 from tritok.live.models import Model, Tensor
+from tritok.messages import PARAMETER, Generate, as_parameters, from_wire
 from tritok.triton import quirks
 
 _BLANKS: dict[str, object] = {"BYTES": "", "BOOL": False}
@@ -79,13 +79,13 @@ class Triton:
         ]
         body: dict[str, Any] = {"inputs": inputs, "outputs": [{"name": name} for name in outputs]}
         if model.is_ours:
-            body["parameters"] = {contract.WIRE_ERRORS: True}
+            body["parameters"] = as_parameters(Generate())
         return self._ask(model, "infer", body, values, self.seconds)
 
     def generate(self, model: Model, fields: Mapping[str, Any], decoupled: bool, patience: float = 1) -> Answer:
         blanks = {name: _BLANKS.get(tensor.type, 0) for name, tensor in model.inputs.items() if tensor.required}
         body = blanks | dict(fields)
-        shown = {name: value for name, value in body.items() if name != contract.WIRE_ERRORS}
+        shown = {name: value for name, value in body.items() if name != PARAMETER}
         route = "generate"
         if decoupled:
             route = "generate_stream"

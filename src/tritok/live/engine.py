@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 from dataclasses import replace
 
-from tritok import contract
 from tritok.errors import TritokError
-from tritok.guard import llm_options
 from tritok.guard.engine import Engine, read_engine
+from tritok.guard.llm_args import fixed_beam_width
 from tritok.guard.releases import image_with
 from tritok.live.client import Triton
 from tritok.live.models import Model, Pipeline
 from tritok.live.report import Report, failure
+from tritok.messages import Generate, as_parameters
 from tritok.parsing import as_path
 
 
@@ -27,9 +27,9 @@ def engine_files(pipeline: Pipeline) -> Engine | None:
 def beam_fields(pipeline: Pipeline) -> dict[str, int]:
     """The LLM API takes only requests of the beam width that it was started with."""
     text = next((model.parameters["llm_args"] for model in pipeline.models if "llm_args" in model.parameters), "{}")
-    arguments = llm_options.parse("llm_args", text)
-    if isinstance(arguments, dict) and isinstance(width := arguments.get("max_beam_width"), int) and width > 1:
-        return {"beam_width": width}
+    with contextlib.suppress(ImportError, TritokError):
+        if (width := fixed_beam_width(text)) > 1:
+            return {"beam_width": width}
     return {}
 
 
@@ -38,7 +38,7 @@ def check_engine(triton: Triton, report: Report, pipeline: Pipeline, engine: Mod
     fields: dict[str, object] = {"input_ids": [1], "input_lengths": 1, "request_output_len": 1, **beam_fields(pipeline)}
     fields = {name: value for name, value in fields.items() if name in engine.inputs}
     if engine.is_ours:
-        fields[contract.WIRE_ERRORS] = True
+        fields |= as_parameters(Generate())
     answer = triton.generate(engine, fields, engine.is_decoupled)
     if answer.refused:
         report.skip(engine.name, "an answer", f"it turned the request down: {answer.error}")

@@ -6,7 +6,6 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from tritok import contract
 from tritok.guard.diagnose import WHOLE
 from tritok.guard.findings import Finding
 from tritok.guard.releases import DISPUTED_NAMES, Version
@@ -16,6 +15,7 @@ from tritok.live.engine import beam_fields
 from tritok.live.models import Model, Pipeline
 from tritok.live.reference import Reference
 from tritok.live.report import Report
+from tritok.messages import Generate, as_parameters
 
 # A model that goes on from here writes words, and a character of several tokens.
 _PROMPT = "Count: one 🦩 two 🦩 three 🦩 four"
@@ -102,7 +102,7 @@ class ReplyCheck:
             plain |= {"stream": False, "min_tokens": 0}
         body = {self._spelling(name): value for name, value in (plain | fields).items() if self._spelling(name)}
         if self._pipeline.settings or self._front.is_ours:
-            body[contract.WIRE_ERRORS] = True
+            body |= as_parameters(Generate())
         return self._triton.generate(self._front, body, self._pipeline.streams, patience)
 
     def _reply(self, **fields: Any) -> _Reply:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,10 +20,8 @@ from tritok.parsing import parse_boolean
 from tritok.preprocessing.engine_limits import find_slot
 from tritok.preprocessing.request import Request
 from tritok.preprocessing.scoring import Scorer, plan_scores
-from tritok.preprocessing.xgrammar_check.client import GuideChecker
 from tritok.prompt import Prompt
 from tritok.settings import Settings
-from tritok.triton import quirks
 
 
 class EngineRules:
@@ -39,34 +36,24 @@ class EngineRules:
         if settings.backend_row.uses_llm_api and not self._is_native:
             self._llm = llm_abilities(settings)
         self._beam_width = fixed_beam_width(settings.llm_args)
-        self._guides: GuideChecker | None = None
-        if self._is_native or self._llm:
-            self._guides = GuideChecker(settings)
+        self._is_tensorrt_llm = self._is_native or self._llm is not None
         # Unless it is told, the C++ backend gives log-probabilities among the top_k likeliest tokens.
         self._normalises_log_probs = False
         if self._is_native and slot:
             self._normalises_log_probs = parse_boolean(slot.config.parameter("normalize_log_probs")) is None
         self._scorer = self._find_scorer(settings, slot)
-        self._window_file = ""
-        self.follow_server(os.environ.get(quirks.FAULT_VARIABLE, ""))
-
         # Each option that this engine cannot act on, and what would change that.
         self.missing_options = self._find_missing_options(slot)
         # Whether a guide may be one of xgrammar's structural tags. Every engine that has guides takes EBNF.
         self.takes_structural_tags = bool(self._llm and self._llm.has("structural_tags"))
 
-    def follow_server(self, fault_file: str) -> None:
-        """Beside that file, `serve` says if TensorRT-LLM has lowered its window."""
-        if fault_file and (self._is_native or self._llm):
-            self._window_file = str(Path(fault_file).with_name(quirks.WINDOW_FILE))
-
-    def apply(self, request: Request, prompt: Prompt) -> None:
-        """Raises `RequestError`."""
+    def apply(self, request: Request, prompt: Prompt, engine_window: int) -> None:
+        """Fits a prompt to the engine, or raises `RequestError`."""
         adapter = prompt.options.get("lora_name")
         if adapter and adapter not in self._adapters:
             raise unknown_adapter(adapter, self._adapters)
-        if self._window_file and os.path.exists(self._window_file):
-            _fit_window(request, prompt, int(Path(self._window_file).read_text()))
+        if engine_window and self._is_tensorrt_llm:
+            _fit_window(request, prompt, engine_window)
         plan_scores(request, prompt, self._scorer)
         if self._llm:
             self._check_for_llm(self._llm, request, prompt)
@@ -75,17 +62,8 @@ class EngineRules:
                 _log_probs_field(request),
                 "set normalize_log_probs to false in tensorrt_llm/config.pbtxt, as `tritok init` does today",
             )
-        if self._guides and "guided_decoding_guide_type" in prompt.options:
+        if self._is_tensorrt_llm and "guided_decoding_guide_type" in prompt.options:
             self._check_guide(request, prompt)
-
-    def compile_guide(self, prompt: Prompt) -> None:
-        """Call it after `apply`. Raises `RequestError`."""
-        field = prompt.guide_field
-        if not self._guides or not field:
-            return
-        kind, text = prompt.options["guided_decoding_guide_type"], prompt.options.get("guided_decoding_guide", "")
-        if problem := self._guides.problem_with(kind, text):
-            raise RequestError(f"{field} cannot be used on TensorRT-LLM: {problem}", "unsupported", fields=[field])
 
     def _find_missing_options(self, slot: ModelFolder | None) -> dict[str, str]:
         missing = {}

@@ -12,6 +12,7 @@ from typing import Any
 
 import jsonschema_rs
 
+from tritok.checkpoint.work_budget import before_slow_work
 from tritok.checks import parse_json, refuse
 from tritok.errors import RequestError, blaming, show
 from tritok.formats.schema_types import subschemas
@@ -77,6 +78,7 @@ def requested_guide(request: Request, settings: Settings) -> Guide:
 
 def check_schema(name: str, schema: Any) -> None:
     """Refuses a schema that is not valid, has a broken pattern, or refers to anything but its own parts."""
+    before_slow_work()
     if not isinstance(schema, dict):
         refuse(name, schema, "a JSON schema object")
     schema = with_known_draft(schema)
@@ -177,6 +179,7 @@ def _not_a_part(name: str, reference: str) -> RequestError:
 
 
 def check_regex(name: str, pattern: str) -> None:
+    before_slow_work()
     try:
         re.compile(_NAMED_GROUP.sub("(", _CLASS.sub(r"\\w", pattern)))
     except (re.error, OverflowError, RecursionError) as error:

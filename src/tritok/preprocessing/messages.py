@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tritok.checkpoint.template.chat_template import Message
+from tritok.checkpoint.work_budget import before_work
 from tritok.checks import over_limit, refuse
 from tritok.errors import RequestError, blaming, show
 from tritok.preprocessing.media.parts import KINDS, read_part
@@ -57,6 +58,7 @@ def read_conversation(request: Request, settings: Settings, accepted: AcceptedMe
     for name, items in (("messages", request.messages), ("tools", request.tools or [])):
         if len(items) > settings.max_messages:
             raise over_limit(f"The number of {name}", len(items), settings.max_messages, "--max-messages", name)
+    before_work(30 * (len(request.messages) + len(request.tools or ())))
     messages = [_message(f"messages[{n}]", item, accepted) for n, item in enumerate(request.messages)]
     tools = [_tool(f"tools[{n}]", item) for n, item in enumerate(request.tools or [])]
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
+from tritok.checkpoint.locate import digest_of
 from tritok.checkpoint.modality import why_no_media
 from tritok.checkpoint.model import Checkpoint
 from tritok.checkpoint.reply_format import find_format
@@ -36,9 +38,19 @@ from tritok.settings import Settings
 
 
 class Preprocessor:
-    def __init__(self, settings: Settings, plugins: Sequence[Plugin] = (), repository: Path | None = None) -> None:
-        """`repository` is the one that it is served from, where the engine's config says what the engine takes."""
-        self.checkpoint = Checkpoint.load(settings)
+    def __init__(
+        self,
+        settings: Settings,
+        plugins: Sequence[Plugin] = (),
+        repository: Path | None = None,
+        folder: Path | None = None,
+    ) -> None:
+        """`repository` is the one that it is served from, where the engine's config says what the engine takes.
+
+        `folder` has the checkpoint, where that has been found before.
+        """
+        self.repository = repository
+        self.checkpoint = Checkpoint.load(replace(settings, model=str(folder or settings.model)))
         self.tokenizer = self.checkpoint.tokenizer
         self.tokenizer.accelerate()
         self.capacity = Capacity.resolve(self.checkpoint, settings, engine_capacity(settings, repository))
@@ -61,18 +73,21 @@ class Preprocessor:
         except RequestError as error:
             raise TritokError(f"--request-defaults cannot be used: {error}") from None
 
-    def prepare(self, rows: Sequence[Row]) -> list[Prompt]:
-        """One prompt for each row of a request's fields. Raises `RequestError`."""
-        return self.checked(self.make_prompts(self.validator.validate(rows)))
+    @cached_property
+    def fingerprint(self) -> str:
+        """A text that is the same in two processes if they would prepare every request alike, plugins aside."""
+        engine = (self.settings.backend_row.name, self.capacity, self.engine.missing_options)
+        return ascii((self.settings, engine, digest_of(self.checkpoint.folder.path)))
 
-    def checked(self, prompts: list[Prompt]) -> list[Prompt]:
-        """The last step, which may ask a helper process about a guide."""
-        for prompt in prompts:
-            self.engine.compile_guide(prompt)
-        return prompts
+    def prepare(self, rows: Sequence[Row], engine_window: int = 0) -> list[Prompt]:
+        """Makes one prompt for each row of a request's fields. Raises `RequestError`.
 
-    def make_prompts(self, requests: Sequence[Request]) -> list[Prompt]:
-        """Without media, this only computes, so a fork can do it."""
+        `engine_window` is the window that the engine has lowered itself to, if it has.
+        """
+        return self.make_prompts(self.validator.validate(rows), engine_window)
+
+    def make_prompts(self, requests: Sequence[Request], engine_window: int = 0) -> list[Prompt]:
+        """The steps of `prepare` that follow validation, and so run no plugin."""
         conversations = self.normalise(requests)
         prompts = []
         for request, conversation in zip(requests, conversations, strict=True):
@@ -86,7 +101,7 @@ class Preprocessor:
             prompt = self._plan(request, conversation, encoded, plan.guide)
             self.replies.add_format(prompt.reply, request, conversation, end, plan)
             self._stops.add_stops(request, prompt)
-            self.engine.apply(request, prompt)
+            self.engine.apply(request, prompt, engine_window)
             prompts.append(prompt)
         return prompts
 

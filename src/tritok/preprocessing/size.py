@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from tritok.checkpoint.work_budget import before_work
 from tritok.checks import as_json_text, over_limit
 from tritok.errors import blaming
 from tritok.fields import BY_SPELLING, PROMPT_FIELDS, Row
@@ -57,7 +58,11 @@ def check_row_count(rows: Sequence[Row], settings: Settings) -> None:
 def check_size(rows: Sequence[Row], settings: Settings, accepted: AcceptedMedia) -> None:
     """Media does not count as text, since it has a limit of its own."""
     check_row_count(rows, settings)
-    if size_of(rows) > settings.max_prompt_bytes:
+    size = size_of(rows)
+    # A huge text is refused at once. Messages may be large for their media.
+    if size <= settings.max_prompt_bytes or "messages" in rows[0]:
+        before_work(size / 8 + 300 * len(rows))
+    if size > settings.max_prompt_bytes:
         with blaming("messages"):
             _check_without_media(rows, settings, accepted)
 

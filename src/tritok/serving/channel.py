@@ -16,10 +16,9 @@ from urllib.parse import unquote
 import hpack
 
 from tritok.serving import http2
-from tritok.serving.bell import Bell
 
 # gRPC's statuses.
-OK, UNKNOWN, INVALID_ARGUMENT, NOT_FOUND, UNAVAILABLE = 0, 2, 3, 5, 14
+UNKNOWN, INVALID_ARGUMENT, NOT_FOUND, UNAVAILABLE = 2, 3, 5, 14
 
 _OUR_WINDOW = 1 << 26
 _LAST_STREAM_ID = 1 << 30
@@ -31,6 +30,10 @@ _MOST_BYTES_AT_ONCE = 1 << 20
 # calls open, a small read that closely follows another is followed by a pause, in which the rest gather.
 _MANY_CALLS, _SMALL_READ_BYTES = 8, 1 << 14
 _GATHER_SECONDS = 0.004
+# With calls open, a connection that has been silent for the first number of seconds is asked for a sign of life, and
+# after the second it counts as lost. HTTP/2's own PING would not do: gRPC hangs up on a client that often sends one.
+PROBE_SECONDS, SILENT_SECONDS = 2, 8
+_PROBE = "/inference.GRPCInferenceService/ServerLive"
 
 
 class CallError(Exception):
@@ -55,8 +58,8 @@ class Call:
         # Flow control: the bytes that may still be sent, and those received since the server was last given room.
         self.window = window
         self.received = 0
-        # It rings for each message, and at the end.
-        self.bell = Bell()
+        # It is set for each message, and at the end.
+        self.changed = asyncio.Event()
         self._channel = channel
         self._ignores_messages = False
         self._partial = bytearray()
@@ -74,7 +77,8 @@ class Call:
         while not self.messages:
             if self.error:
                 raise self.error
-            await self.bell.next_ring()
+            self.changed.clear()
+            await self.changed.wait()
         return self.messages.popleft()
 
     def hang_up(self) -> None:
@@ -94,7 +98,7 @@ class Call:
         if not self._partial and size >= 0 and size == int.from_bytes(data[1:_PREFIX_BYTES], "big"):
             # Nearly always, a frame is one whole message.
             self.messages.append(data[_PREFIX_BYTES:])
-            self.bell.ring()
+            self.changed.set()
             return
         self._partial += data
         while len(self._partial) >= _PREFIX_BYTES:
@@ -103,13 +107,13 @@ class Call:
                 break
             self.messages.append(bytes(self._partial[_PREFIX_BYTES:end]))
             del self._partial[:end]
-            self.bell.ring()
+            self.changed.set()
 
     def end(self, error: Exception) -> None:
         if self.error is None:
             self.error = error
         self._ignores_messages = True
-        self.bell.ring()
+        self.changed.set()
 
 
 class Channel(asyncio.Protocol):
@@ -135,6 +139,8 @@ class Channel(asyncio.Protocol):
         self._read_at = 0.0
         # Calls that have more to send.
         self._waiting: set[Call] = set()
+        self._silent_seconds = 0
+        self._is_going_away = False
 
     @classmethod
     async def connect(cls, address: str) -> Channel:
@@ -203,11 +209,31 @@ class Channel(asyncio.Protocol):
         self.usable = False
         self._transport.close()
 
+    def close_when_idle(self) -> None:
+        self.usable = False
+        self._close_if_drained()
+
+    def _watch_for_silence(self) -> None:
+        """Runs each second. It counts its own runs, so a pause of this process is not taken for the server's."""
+        if self._transport.is_closing():
+            return
+        self._loop.call_later(1, self._watch_for_silence)
+        self._silent_seconds = self._silent_seconds + 1 if self.calls else 0
+        if self._is_going_away:
+            # A server that shuts down takes no new call, and ends the connection by itself.
+            return
+        if self._silent_seconds == PROBE_SECONDS:
+            self.open(_PROBE).send(b"", last=True)
+        elif self._silent_seconds >= SILENT_SECONDS:
+            self.connection_lost(TimeoutError(f"it was silent for {SILENT_SECONDS} s"))
+            self._transport.abort()
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         settings = http2.settings_frame({http2.ENABLE_PUSH: 0, http2.FIRST_WINDOW: _OUR_WINDOW})
         self._unwritten += [http2.PREFACE, settings, http2.number_frame(http2.WINDOW_UPDATE, 0, _OUR_WINDOW)]
         self._flush()
+        self._watch_for_silence()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.usable = False
@@ -223,6 +249,7 @@ class Channel(asyncio.Protocol):
         self._transmit_waiting()
 
     def data_received(self, data: bytes) -> None:
+        self._silent_seconds = 0
         try:
             frames, self._unread = http2.split_frames(self._unread + data)
             for frame in frames:
@@ -305,7 +332,7 @@ class Channel(asyncio.Protocol):
 
     def _drain(self, last_served: int) -> None:
         """A server that shuts down still finishes the calls that it has."""
-        self.usable = False
+        self.usable, self._is_going_away = False, True
         for stream_id in list(self.calls):
             if stream_id > last_served:
                 self._finish(stream_id, CallError(UNAVAILABLE, "Triton is shutting down."))

@@ -9,20 +9,24 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
 from tritonclient.grpc import model_config_pb2, service_pb2
 
-from tritok import contract
-from tritok.errors import FAILURE_PREFIX, EngineError, NotReadyError, RequestError, TritokError, from_wire, one_line
+from tritok import messages
+from tritok.errors import FAILURE_PREFIX, EngineError, NotReadyError, RequestError, TritokError, one_line
+from tritok.messages import Generate, Question, from_wire
 from tritok.serving import origin
 from tritok.serving.channel import INVALID_ARGUMENT, NOT_FOUND, UNAVAILABLE, UNKNOWN, Call, CallError, Channel
 from tritok.triton import quirks
 
 _SERVICE = "/inference.GRPCInferenceService/"
-# For connecting, and for questions that Triton answers by itself.
-CONTROL_SECONDS = 5.0
+_CONNECT_SECONDS = 5.0
+# For questions that take no work. A silent connection is found out before that, and so is not used again.
+CONTROL_SECONDS = 10.0
+_ORDINARY = Generate()
 # A Triton that shuts down waits for open streams, so none is kept idle for longer.
 _IDLE_SECONDS = 2.0
 
@@ -69,20 +73,17 @@ class Stream:
         # A request has been sent, and its last response has not come.
         self.busy = False
         self.idle_since = 0.0
-        # The latest response, as it arrived.
-        self.latest = b""
         # Triton reads the trace from a stream's headers, so a stream with one can carry no other request.
         self.is_traced = bool(origin.current.get().traceparent)
 
-    def send(self, request: Any) -> None:
+    def send(self, request: Any, question: Question = _ORDINARY) -> None:
         self.busy = True
         request.parameters["triton_enable_empty_final_response"].bool_param = True
-        request.parameters[contract.WIRE_ERRORS].bool_param = True
+        request.parameters[messages.PARAMETER].string_param = messages.encode(question)
         self.call.send(request.SerializeToString())
 
     async def receive(self) -> Any:
-        self.latest = await _receive(self.call)
-        message = service_pb2.ModelStreamInferResponse.FromString(self.latest)
+        message = service_pb2.ModelStreamInferResponse.FromString(await _receive(self.call))
         if message.error_message:
             raise _error_of(message.error_message)
         self.busy = not message.infer_response.parameters["triton_final_response"].bool_param
@@ -92,11 +93,15 @@ class Stream:
 class TritonClient:
     """Use it on one event loop. It connects when it is first needed, and again after the connection is lost."""
 
-    def __init__(self, address: str, advice: str = "") -> None:
-        """`advice` ends the error for a server that cannot be reached."""
+    def __init__(
+        self, address: str, advice: str = "", check_server: Callable[[TritonClient], Awaitable[None]] | None = None
+    ) -> None:
+        """`advice` ends the error for a server that cannot be reached.
+
+        `check_server` gets a client for each new connection before anything else does, and raises to reject it.
+        """
         self.address = address
-        # Goes up whenever the server may be another than before.
-        self.connection_number = 0
+        self._check_server = check_server
         self._advice = advice
         self._channels: list[Channel] = []
         self._connecting = asyncio.Lock()
@@ -106,14 +111,30 @@ class TritonClient:
         self._idle_timer: asyncio.TimerHandle | None = None
         self._cancelling: set[asyncio.Task[None]] = set()
 
-    async def infer(self, request: Any, seconds: float | None = None) -> Any:
-        """For a model that is not decoupled. A call that outlasts `seconds`, or its caller, is left to finish."""
-        request.parameters[contract.WIRE_ERRORS].bool_param = True
+    @property
+    def connection(self) -> object:
+        """Stands for the connection in use, and is None without one. While it is the same, so is the server."""
+        return next((channel for channel in self._channels if channel.usable), None)
+
+    async def infer(self, request: Any, question: Question = _ORDINARY, seconds: float | None = None) -> Any:
+        """Calls a model that is not decoupled. A call that outlasts `seconds`, or its caller, is left to finish."""
+        request.parameters[messages.PARAMETER].string_param = messages.encode(question)
         try:
             reply = await asyncio.wait_for(self._unary("ModelInfer", request), seconds)
         except asyncio.TimeoutError:
             raise EngineError(f"The model {request.model_name} gave no answer in {seconds:g} s.") from None
         return service_pb2.ModelInferResponse.FromString(reply)
+
+    async def infer_decoupled(self, request: Any, question: Question, seconds: float) -> Any:
+        """Calls a decoupled model for its one response."""
+        stream = await self.borrow_stream()
+        try:
+            stream.send(request, question)
+            return await asyncio.wait_for(stream.receive(), seconds)
+        except asyncio.TimeoutError:
+            raise NotReadyError(f"The model {request.model_name} gave no answer in {seconds:g} s.") from None
+        finally:
+            self.return_stream(stream)
 
     async def describe(self, model: str) -> ModelInfo:
         reply = await self._ask("ModelConfig", service_pb2.ModelConfigRequest(name=model))
@@ -194,6 +215,10 @@ class TritonClient:
         for channel in self._channels:
             channel.close()
 
+    def close_when_idle(self) -> None:
+        for channel in self._channels:
+            channel.close_when_idle()
+
     def _close_idle_streams(self) -> None:
         while self._idle and time.monotonic() - self._idle[0].idle_since >= _IDLE_SECONDS:
             self._idle.pop(0).call.hang_up()
@@ -224,15 +249,22 @@ class TritonClient:
 
     async def _connect(self) -> Channel:
         self._channels = [channel for channel in self._channels if channel.usable or channel.calls]
-        if not any(channel.usable for channel in self._channels):
-            self.connection_number += 1
+        if not self.connection:
             self._version = None
         try:
-            channel = await asyncio.wait_for(Channel.connect(self.address), CONTROL_SECONDS)
+            channel = await asyncio.wait_for(Channel.connect(self.address), _CONNECT_SECONDS)
         except asyncio.TimeoutError:
-            raise self._unreachable(f"no answer in {CONTROL_SECONDS:g} s") from None
+            raise self._unreachable(f"no answer in {_CONNECT_SECONDS:g} s") from None
         except OSError as error:
             raise self._unreachable(str(error)) from None
+        if self._check_server:
+            trial = TritonClient(self.address, self._advice)
+            trial._channels.append(channel)
+            try:
+                await self._check_server(trial)
+            except BaseException:
+                trial.close()
+                raise
         self._channels.append(channel)
         return channel
 

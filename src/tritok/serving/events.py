@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
+from tritok.messages import EventDetails
 from tritok.postprocessing.call_stream import CallPart
 from tritok.postprocessing.reader import Delta, joined
 from tritok.serving.tensors import Array
@@ -42,16 +42,16 @@ class Event:
         return not self.fills_a_tensor and not self.delta.call_parts
 
     def details(self) -> str:
-        """What `ensemble` has no tensor for, and the calls. See `contract.DETAILS`."""
+        """The JSON of its `EventDetails`."""
         delta = self.delta
         counts = (self.input_tokens, self.output_tokens, self.cached_tokens)
-        values = {"calls": delta.tool_calls, "parts": delta.call_parts, "stop": delta.stop_string, "counts": counts}
-        return json.dumps(values)
+        return json.dumps(vars(EventDetails(delta.tool_calls, delta.call_parts, delta.stop_string, *counts)))
 
-    def take_details(self, details: dict[str, Any]) -> None:
-        self.delta.tool_calls, self.delta.stop_string = details["calls"], details["stop"]
-        self.delta.call_parts = [CallPart(*part) for part in details["parts"]]
-        self.input_tokens, self.output_tokens, self.cached_tokens = details["counts"]
+    def take_details(self, details: EventDetails) -> None:
+        self.delta.tool_calls, self.delta.stop_string = list(details.tool_calls), details.stop_string
+        self.delta.call_parts = [CallPart(*part) for part in details.call_parts]
+        self.input_tokens, self.output_tokens = details.input_tokens, details.output_tokens
+        self.cached_tokens = details.cached_tokens
 
 
 Emit = Callable[[Event], None]

@@ -16,9 +16,9 @@ import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tritok import contract
 from tritok.checks import INT32_MAX
 from tritok.errors import TritokError
+from tritok.messages import OpenFeed, UseFeed
 from tritok.serving.client import TritonClient
 from tritok.serving.messages import raw_outputs
 
@@ -31,8 +31,7 @@ class Preview:
 
     def __init__(self, feed: str, number: int) -> None:
         self.number = number
-        # The value of `contract.USE_FEED`.
-        self.label = f"{feed}:{number}"
+        self.question = UseFeed(feed, number)
         self.on_token: Callable[[], None] = lambda: None
         self._from_feed: list[int] = []
         self._in_responses = 0
@@ -98,13 +97,12 @@ class Feed:
         name = secrets.token_hex(8)
         request = self._make_request()
         request.id = name
-        request.parameters[contract.OPEN_FEED].string_param = name
         try:
             # Where the engine cannot be reached, each request finds that out for itself.
             with contextlib.suppress(TritokError):
                 stream = await self._client.borrow_stream()
                 try:
-                    stream.send(request)
+                    stream.send(request, OpenFeed(name))
                     await stream.receive()
                     self._is_offered = stream.busy
                     while stream.busy:

@@ -11,7 +11,7 @@ import bisect
 import contextlib
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from tritok.errors import RequestError
@@ -27,12 +27,10 @@ DESCRIPTIONS = {
     "engine_steps_total": "Signs of progress from the engine",
     "engine_requests": "Requests in the engine, by state",
     "engine_kv_cache_use": "Share of the KV cache in use, from 0 to 1",
-    "slow_requests": "Requests that preprocessing has put aside as slow, and has not answered",
+    "slow_requests": "Requests that are being prepared off the event loop, because that is slow",
     "preprocessing_seconds": "Time to turn a request into ids",
     "time_to_first_token_seconds": "Time from a request's arrival to its first text",
 }
-# Those for which the gateway itself may refuse a request.
-GATEWAY_CAUSES = ("invalid", "limit", "too_long", "template", "unsupported", "unauthorized", "not_found")
 GAUGES = ("engine_requests", "engine_kv_cache_use")
 # Gauges that several processes add to and take from.
 SHARED_GAUGES = ("slow_requests",)
@@ -41,6 +39,14 @@ FLUSH_SECONDS = 0.1
 _HISTOGRAMS = ("preprocessing_seconds", "time_to_first_token_seconds")
 _BOUNDS = (0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _BUCKET_LABELS = (*map(str, _BOUNDS), "+Inf")
+_CAUSES = ("invalid", "limit", "too_long", "template", "unsupported", "busy", "unauthorized", "not_found")
+_LABELS = {
+    ("", ""),
+    *(("le", label) for label in _BUCKET_LABELS),
+    *(("cause", cause) for cause in _CAUSES),
+    *(("reason", reason) for reason in ("stop", "length", "tool_calls", "cancelled", "error")),
+    *(("event", event) for event in ("opened", "closed")),
+}
 
 
 class Series(NamedTuple):
@@ -52,8 +58,7 @@ class Series(NamedTuple):
 
 
 _INPUT_TOKENS, _OUTPUT_TOKENS = Series("input_tokens_total"), Series("output_tokens_total")
-_SUMS = {name: Series(name, "_sum") for name in _HISTOGRAMS}
-_COUNTS = {name: Series(name, "_count") for name in _HISTOGRAMS}
+_BUCKETS = {name: [Series(name, "_bucket", "le", label) for label in _BUCKET_LABELS] for name in _HISTOGRAMS}
 _ENGINE_CALLS = {event: Series("engine_calls_total", "", "event", event) for event in ("opened", "closed")}
 
 
@@ -63,18 +68,14 @@ class Metrics:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._amounts: dict[Series, float] = defaultdict(float)
-        # For each histogram, how many observations had each bucket as the lowest that holds them.
-        self._observed: dict[str, list[int]] = defaultdict(_no_counts)
-        # Called after each addition, on the thread that made it.
-        self.on_add: Callable[[], None] | None = None
 
     def prepared(self, prompts: Iterable[Prompt], seconds: float) -> None:
-        amounts = self._observe("preprocessing_seconds", seconds)
+        amounts = _observation("preprocessing_seconds", seconds)
         amounts[_INPUT_TOKENS] = sum(prompt.reply.num_input_tokens for prompt in prompts)
         self.add(amounts)
 
     def first_text(self, seconds: float) -> None:
-        self.add(self._observe("time_to_first_token_seconds", seconds))
+        self.add(_observation("time_to_first_token_seconds", seconds))
 
     def finished(self, reply: Delta) -> None:
         amounts: dict[Series, float] = {_OUTPUT_TOKENS: reply.num_output_tokens}
@@ -85,14 +86,16 @@ class Metrics:
     def engine_call(self, event: str) -> None:
         self.add({_ENGINE_CALLS[event]: 1})
 
-    def count_slow_requests(self, change: int) -> None:
-        self.add({Series("slow_requests"): change})
+    @contextlib.contextmanager
+    def counting_as_slow(self) -> Iterator[None]:
+        self.add({Series("slow_requests"): 1})
+        try:
+            yield
+        finally:
+            self.add({Series("slow_requests"): -1})
 
-    def refused(self, error: RequestError) -> None:
-        self.count_refusals(error.cause, 1)
-
-    def count_refusals(self, cause: str, count: int) -> None:
-        self.add({Series("refusals_total", label="cause", label_value=cause): count})
+    def refused(self, cause: str) -> None:
+        self.add({Series("refusals_total", label="cause", label_value=cause): 1})
 
     @contextlib.contextmanager
     def counting_errors(self) -> Iterator[None]:
@@ -103,7 +106,7 @@ class Metrics:
             self.add({_finished("cancelled"): 1})
             raise
         except RequestError as error:
-            self.refused(error)
+            self.refused(error.cause)
             raise
         except Exception:
             self.add({_finished("error"): 1})
@@ -113,37 +116,26 @@ class Metrics:
         with self._lock:
             for series, amount in amounts.items():
                 self._amounts[series] += amount
-        if self.on_add:
-            self.on_add()
 
     def take(self) -> dict[Series, float]:
         """What has been added since it was last taken."""
         with self._lock:
-            observed, self._observed = self._observed, defaultdict(_no_counts)
-        amounts = defaultdict(float, self.take_without_buckets())
-        for name, counts in observed.items():
-            total = 0
-            for index, label in enumerate(_BUCKET_LABELS):
-                total += counts[index]
-                amounts[Series(name, "_bucket", "le", label)] += total
-        return amounts
-
-    def take_without_buckets(self) -> dict[Series, float]:
-        """One observation may change a dozen buckets. They stay for `take`."""
-        with self._lock:
             amounts, self._amounts = self._amounts, defaultdict(float)
         return amounts
 
-    def _observe(self, name: str, seconds: float) -> dict[Series, float]:
-        """Counts it in its bucket, and gives what is still to add."""
-        with self._lock:
-            self._observed[name][bisect.bisect_left(_BOUNDS, seconds)] += 1
-        return {_SUMS[name]: seconds, _COUNTS[name]: 1}
+
+def is_known(series: Series) -> bool:
+    """Whether a gateway may report this series. Anyone who reaches Triton can send a report, so they are bounded."""
+    if series.name not in DESCRIPTIONS or series.name in GAUGES:
+        return False
+    return series.suffix in ("", "_sum", "_count", "_bucket") and series[2:] in _LABELS
+
+
+def _observation(name: str, seconds: float) -> dict[Series, float]:
+    amounts: dict[Series, float] = dict.fromkeys(_BUCKETS[name], 0)
+    amounts |= dict.fromkeys(_BUCKETS[name][bisect.bisect_left(_BOUNDS, seconds) :], 1)
+    return amounts | {Series(name, "_sum"): seconds, Series(name, "_count"): 1}
 
 
 def _finished(reason: str) -> Series:
     return Series("finished_total", label="reason", label_value=reason)
-
-
-def _no_counts() -> list[int]:
-    return [0] * len(_BUCKET_LABELS)

@@ -1,33 +1,35 @@
-"""One request's whole trip: admit, prepare, generate, read. `ensemble` and the gateway are both hosts of this."""
+"""The steps of one request: admit, prepare, generate, read. `ensemble` and the gateway both run them."""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import copy
 import logging
 import secrets
+import socket
 import time
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from tritok import contract
-from tritok.checkpoint.tokenizer.fast import QUIET_SECONDS
-from tritok.errors import EngineError, TritokError
+from tritok.errors import EngineError
 from tritok.fields import Row
 from tritok.memory import trim_heap
+from tritok.messages import Notices, Prepare
 from tritok.postprocessing.reader import Delta, Postprocessor
 from tritok.preprocessing.pipeline import Preprocessor
 from tritok.preprocessing.size import check_row_count
 from tritok.prompt import Prompt
-from tritok.serving import cost, origin, tensors
+from tritok.serving import origin, tensors
 from tritok.serving.admission import Admission
-from tritok.serving.client import CONTROL_SECONDS, TritonClient
+from tritok.serving.client import TritonClient
 from tritok.serving.events import Emit, Event, merge
 from tritok.serving.messages import infer_request, raw_outputs
 from tritok.serving.metrics import Metrics
+from tritok.serving.offload.pool import POOL
+from tritok.serving.offload.preparer import Preparer
 from tritok.serving.slot import Generation, Slot
 from tritok.serving.tensors import Array
 from tritok.settings import Settings
@@ -36,6 +38,8 @@ log = logging.getLogger(__name__)
 
 # Beyond the time for fetching media. It ends only a call whose answer was lost, so a long queue must fit in it.
 PREPARE_SECONDS = 300.0
+# A socket of such a name has no file, and ends with its process.
+_TICKET_PREFIX = "\0tritok-ticket-"
 
 
 class Service:
@@ -48,20 +52,19 @@ class Service:
         admission: Admission,
         postprocessor: Postprocessor,
         preprocessor: Preprocessor | None,
+        notices: Notices,
     ) -> None:
-        """Without a `preprocessor`, even short requests go to the model `preprocessing`."""
+        """Without a `preprocessor`, every request goes to the model `preprocessing`."""
         self.metrics = Metrics()
         self.admission = admission
-        self._settings = settings
-        self._slot = slot
+        self.slot = slot
+        self._settings, self._notices = settings, notices
         self._postprocessor = postprocessor
-        self._preprocessor = preprocessor
-        self._busy_at = time.monotonic()
-        self._fast_encoder = None
-        if preprocessor and preprocessor.tokenizer.fast_encoder:
-            self._fast_encoder = preprocessor.tokenizer.fast_encoder
-            self._fast_encoder.restarts_by_itself = False
-            # The few requests that need it go to the model `preprocessing`.
+        self._preparer = None
+        # Plugins that edit requests run in `preprocessing`: there they see every request, and hold up no stream.
+        if preprocessor and not preprocessor.validator.editors:
+            self._preparer = Preparer(preprocessor, notices)
+            # The few requests that need it go to a worker.
             preprocessor.tokenizer.drop_reference()
             trim_heap()
 
@@ -74,16 +77,17 @@ class Service:
         event is returned for each sequence, in order. However this ends, cancellation included, the engine is stopped.
         With `announce`, a stream starts with an empty event for each prompt, once all are accepted.
         """
-        arrived = self._busy_at = time.monotonic()
+        arrived = time.monotonic()
         with self.metrics.counting_errors():
             check_row_count(rows, self._settings)
             with self.admission.holding(len(rows)):
-                prompts = await self._prepare(rows)
+                prompts = await self.prepare(rows)
+                self.metrics.prepared(prompts, time.monotonic() - arrived)
                 # Each prompt is its own request to the engine, so it gets the reply that it would get alone.
                 generations = []
                 for row, prompt in enumerate(prompts):
                     own = {name: array[row : row + 1] for name, array in (passed or {}).items()}
-                    generations.append(await self._slot.generation(prompt, own))
+                    generations.append(await self.slot.generation(prompt, own))
                 if announce and prompts[0].stream:
                     for row, prompt in enumerate(prompts):
                         emit(Event(Delta(), row, 0, prompt.sequences, input_tokens=prompt.reply.num_input_tokens))
@@ -97,25 +101,23 @@ class Service:
         twin.metrics = Metrics()
         return twin
 
-    def do_chores(self, fault_file: str = "") -> None:
-        """The host calls this several times a second. For `fault_file`, see `quirks.LETS_REQUESTS_HANG`."""
-        if self.admission.own:
-            self._busy_at = time.monotonic()
-            if fault_file and Path(fault_file).exists():
-                self._slot.client.fail_all(Path(fault_file).read_text())
-        elif self._fast_encoder and time.monotonic() - self._busy_at >= QUIET_SECONDS:
-            self._fast_encoder.restart_if_full()
+    def forget_checkpoint(self) -> None:
+        """Frees the tokenizer. A request that still comes goes to the model `preprocessing`."""
+        self._preparer = None
 
-    async def _prepare(self, rows: Sequence[Row]) -> list[Prompt]:
-        """Short work is done here. Any other would hold up the streams, so it goes to another process."""
-        started = time.monotonic()
-        prompts = None
-        if self._preprocessor and cost.fits_between_tokens(rows, self._preprocessor):
-            prompts = cost.prepare_if_quick(rows, self._preprocessor)
-        if prompts is None:
-            prompts = await call_preprocessing(self._slot.client, rows, self._settings, self._slot.names.preprocessing)
-        self.metrics.prepared(prompts, time.monotonic() - started)
-        return prompts
+    def fail_on_fault(self) -> None:
+        """Fails every running request once `serve` has posted a fault. Call it several times a second."""
+        if self.admission.own and (fault := self._notices.fault()):
+            self.slot.client.fail_all(fault)
+
+    async def prepare(self, rows: Sequence[Row]) -> list[Prompt]:
+        """Makes a request's prompts: here while that is quick, and otherwise in a worker."""
+        if self._preparer is None:
+            return await call_preprocessing(self.slot.client, rows, self._settings, self.slot.names.preprocessing)
+        if prompts := self._preparer.prepare_if_quick(rows):
+            return prompts
+        with self.metrics.counting_as_slow():
+            return await POOL.in_thread(partial(self._preparer.prepare, rows))
 
     async def _read(self, row: int, generation: Generation, deliver: Emit) -> None:
         """Feeds the engine's ids to a reader for each sequence, until all have ended."""
@@ -178,29 +180,26 @@ class _Delivery:
 
 
 async def call_preprocessing(client: TritonClient, rows: Sequence[Row], settings: Settings, model: str) -> list[Prompt]:
-    """Has the model `preprocessing` prepare a request. If this is cancelled, it ends when that work has."""
+    """Has the model `preprocessing` prepare a request. Cancelling this ends that work."""
     inputs = {contract.FIELD_NAMES[name]: array for name, array in tensors.arrays_of(rows).items()}
     request = infer_request(model, inputs or _no_fields(), [contract.PACKED_PROMPTS.name])
     request.id = origin.current.get().request_id
-    ticket = request.parameters[contract.TICKET].string_param = secrets.token_hex(8)
     seconds = PREPARE_SECONDS + settings.max_media_items * settings.max_fetch_seconds
-    call = asyncio.create_task(client.infer(request, seconds))
-    try:
-        response = await asyncio.shield(call)
-    except asyncio.CancelledError:
-        await asyncio.gather(call, tell_preprocessing(client, model, contract.DROP, ticket), return_exceptions=True)
-        raise
+    ticket = secrets.token_hex(8)
+    # Triton cannot cancel this call safely, and a second call might reach another instance of the model.
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as still_wanted:
+        still_wanted.bind(_TICKET_PREFIX + ticket)
+        response = await client.infer(request, Prepare(ticket), seconds)
     packed = raw_outputs(response).get(contract.PACKED_PROMPTS.name)
     if packed is None:
         raise EngineError(f"The model {model} is not tritok's. Write the repository again with `tritok init`.")
     return tensors.unpack_prompts(packed)
 
 
-async def tell_preprocessing(client: TritonClient, model: str, parameter: str, value: str) -> None:
-    request = infer_request(model, _no_fields(), [contract.PACKED_PROMPTS.name])
-    request.parameters[parameter].string_param = value
-    with contextlib.suppress(TritokError):
-        await client.infer(request, CONTROL_SECONDS)
+def is_held(ticket: str) -> bool:
+    """Whether a caller of `call_preprocessing` on this machine still waits for this ticket's answer."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as trial:
+        return trial.connect_ex(_TICKET_PREFIX + ticket) == 0
 
 
 def _no_fields() -> dict[str, Array]:
@@ -222,13 +221,14 @@ async def _run_all(coroutines: Sequence[Coroutine[Any, Any, None]]) -> None:
 
 
 async def repeat(seconds: float, action: Callable[[], None]) -> None:
-    """A host's chores, for as long as its loop runs. One that fails is logged, and tried again the next time."""
-    has_failed = False
+    """Runs a periodic task for as long as its loop runs. A failure is logged unless it repeats the one before."""
+    last_failure = ""
     while True:
         await asyncio.sleep(seconds)
         try:
             action()
-        except Exception:
-            if not has_failed:
-                log.exception("A background task failed, and will be tried again.")
-            has_failed = True
+            last_failure = ""
+        except Exception as error:
+            if repr(error) != last_failure:
+                log.exception("A periodic task failed, and will be tried again.")
+            last_failure = repr(error)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,21 +14,22 @@ import numpy as np
 
 from tritok import contract
 from tritok.backends import TENSORRTLLM
-from tritok.errors import EngineError, RequestError, TritokError
+from tritok.errors import EngineError, NotReadyError, RequestError, TritokError
 from tritok.guard.diagnose import explain
+from tritok.messages import Generate
 from tritok.model_sets import USUAL, ModelSet
 from tritok.parsing import parse_boolean
 from tritok.postprocessing.scored_tokens import Score
 from tritok.prompt import Prompt
 from tritok.serving import origin, scores, tensors
-from tritok.serving.channel import Call
-from tritok.serving.client import ModelInfo, Stream, TritonClient
+from tritok.serving.client import CONTROL_SECONDS, ModelInfo, Stream, TritonClient
 from tritok.serving.feed import Feed, Preview
 from tritok.serving.lora import EngineAdapters, is_not_cached
 from tritok.serving.messages import add_scalar, as_type, infer_request, outputs_of, raw_outputs
-from tritok.serving.one_token import OneTokenResponse
 from tritok.serving.tensors import Array
+from tritok.triton.processes import ModelProcesses
 
+_MOST_PAUSE_SECONDS, _POLL_SECONDS = 30.0, 0.05
 _RELAYED_TYPES = {tensor.name: tensors.DTYPES[tensor.type] for tensor in contract.RELAYED_OUTPUTS}
 _RETURN_OPTIONS = frozenset(
     tensor.name for tensor in contract.PYTHON_ENGINE_INPUTS if tensor.name.startswith("return_")
@@ -59,13 +61,19 @@ class Step:
 
 class Slot:
     def __init__(
-        self, client: TritonClient, runs_our_engine: bool, lora: Sequence[str] = (), names: ModelSet = USUAL
+        self,
+        client: TritonClient,
+        runs_our_engine: bool,
+        lora: Sequence[str] = (),
+        names: ModelSet = USUAL,
+        triton_pid: int = 0,
     ) -> None:
         """`lora` is the setting of that name."""
         self.client = client
         self.names = names
         self.adapters = EngineAdapters(lora)
         self.runs_our_engine = runs_our_engine
+        self.processes = ModelProcesses(triton_pid, names.engine)
         self._engine: ModelInfo | None = None
         # Only tritok's own engines have one.
         self._feed: Feed | None = None
@@ -80,6 +88,24 @@ class Slot:
         if not has_feed and takes_stop and engine.backend != TENSORRTLLM.name:
             self._feed = Feed(self.client, partial(_stop_request, self.names.engine, engine))
         return Generation(self, engine, takes_stop, self._feed, prompt, passed)
+
+    async def check_health(self) -> None:
+        """Raises `EngineError` unless the engine's model answers. It waits behind none of the engine's requests."""
+        await self.client.check_ready(self.names.engine)
+        await self.wait_while_paused(seconds=2)
+        engine = await self.client.describe(self.names.engine)
+        if self.runs_our_engine and engine.decoupled:
+            request = _stop_request(self.names.engine, engine)
+            request.id = origin.current.get().call_id()
+            await self.client.infer_decoupled(request, Generate(), CONTROL_SECONDS)
+
+    async def wait_while_paused(self, seconds: float = _MOST_PAUSE_SECONDS) -> None:
+        """Call it before sending the engine anything. See `quirks.GIVES_UP_ON_A_PAUSE`."""
+        deadline = time.monotonic() + seconds
+        while self.processes.is_paused():
+            if time.monotonic() > deadline:
+                raise NotReadyError(f"The process of {self.names.engine} has been paused for {seconds:g} s.")
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def _takes_stop(self, engine: ModelInfo) -> bool:
         """Whether to end a request by sending `stop`, and not by cancelling it."""
@@ -148,10 +174,9 @@ class Generation:
             scalars["lora_task_id"] = slot.adapters.task_id(self._adapter)
         self._streaming = streaming
         # Whether its steps are nothing but the ids of one sequence.
-        self._is_plain = streaming and prompt.sequences == 1 and not self._relays and not prompt.reply.logprobs
-        self._one_token = OneTokenResponse()
+        is_plain = streaming and prompt.sequences == 1 and not self._relays and not prompt.reply.logprobs
         # A reply's last token never goes by the feed.
-        self._feed = feed if self._is_plain and prompt.reply.max_tokens > 1 else None
+        self._feed = feed if is_plain and prompt.reply.max_tokens > 1 else None
         self._preview: Preview | None = None
         # How many ids of each sequence have come.
         self._counts: dict[int, int] = defaultdict(int)
@@ -160,8 +185,14 @@ class Generation:
         self._request = self._build_request(scalars, passed)
 
     async def next_step(self) -> Step:
-        if self._stream and self._is_plain and (ids := await self._plain_ids(self._stream.call)):
+        """Waits for the engine's next ids.
+
+        The rule: each id is given out once and in order, whether it came by the feed or in the request's own response.
+        """
+        # 1. Ids from the feed, which has them first.
+        if ids := await self._ids_from_feed():
             return Step({0: ids}, last=False)
+        # 2. The request's own next response. The first call also sends the request.
         try:
             return await self._receive_with_adapter()
         except EngineError as error:
@@ -179,25 +210,27 @@ class Generation:
         if not self._takes_stop:
             self._client.close_stream(stream, is_ending and not self.prompt.may_end_before_engine)
             return
-        if stream.busy:
+        self._stop_and_return(stream)
+
+    def _stop_and_return(self, stream: Stream) -> None:
+        if stream.busy and not stream.call.error:
+            if self._slot.processes.is_paused():
+                asyncio.get_running_loop().call_later(_POLL_SECONDS, self._stop_and_return, stream)
+                return
             request = _stop_request(self._slot.names.engine, self._engine)
             request.id = self._request.id
             stream.send(request)
         self._client.return_stream(stream)
 
-    async def _plain_ids(self, call: Call) -> Sequence[int]:
-        """Waits for the next ids. It returns none where a response must be parsed first, or the call is over."""
-        while True:
-            ids = []
-            if self._preview:
-                ids = self._preview.take()
-            else:
-                while call.messages and (token := self._one_token.token_in(call.messages[0])) is not None:
-                    ids.append(token)
-                    call.messages.popleft()
-            if ids or call.messages or call.error:
-                return ids
-            await call.bell.next_ring()
+    async def _ids_from_feed(self) -> Sequence[int]:
+        """Waits for ids in the feed. It returns none without a feed, and once the call has a response or is over."""
+        if not self._preview or not self._stream:
+            return ()
+        call = self._stream.call
+        while not (ids := self._preview.take()) and not call.messages and not call.error:
+            call.changed.clear()
+            await call.changed.wait()
+        return ids
 
     async def _receive_with_adapter(self) -> Step:
         """An adapter's weights are large, so they are sent only when the engine says that it lacks them."""
@@ -216,18 +249,18 @@ class Generation:
         return await self._receive()
 
     async def _receive(self) -> Step:
+        if self._stream is None:
+            await self._slot.wait_while_paused()
         if not self._engine.decoupled:
             return await self._read(await self._client.infer(self._request), last=True)
         if self._stream is None:
             self._stream = await self._start()
-            if self._preview and (ids := await self._plain_ids(self._stream.call)):
+            if ids := await self._ids_from_feed():
                 return Step({0: ids}, last=False)
         stream = self._stream
         step = await self._read(await stream.receive(), last=not stream.busy)
         if self._preview and step.ids:
             step.ids[0] = self._preview.new_among(step.ids[0])
-        elif self._is_plain and len(step.ids.get(0, ())) == 1 and not step.last and not step.cut_short:
-            self._one_token.learn(stream.latest, step.ids[0][0])
         return step
 
     async def _start(self) -> Stream:
@@ -238,9 +271,10 @@ class Generation:
         else:
             stream = await self._client.open_stream()
         if self._preview:
-            self._request.parameters[contract.USE_FEED].string_param = self._preview.label
-            self._preview.on_token = stream.call.bell.ring
-        stream.send(self._request)
+            self._preview.on_token = stream.call.changed.set
+            stream.send(self._request, self._preview.question)
+        else:
+            stream.send(self._request)
         return stream
 
     def _build_request(self, scalars: Mapping[str, Any], passed: Mapping[str, Array]) -> Any:

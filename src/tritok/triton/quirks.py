@@ -49,12 +49,17 @@ LOSES_A_LAST_RESPONSE = Quirk(fixed_in=None)
 # Tensors reach a Python model through a file in /dev/shm, which Triton makes readable to every account.
 SHARES_ITS_MEMORY = Quirk(fixed_in=None)
 
-# When the process of a Python model dies, its requests hang. `serve` watches those processes, and writes the cause
-# into the file that this variable names. `ensemble` and the gateway then fail their requests with it.
+# When the process of a Python model dies, its requests hang. `serve` watches those processes, and posts the cause as a
+# notice. `ensemble` and the gateway then fail their requests with it.
 LETS_REQUESTS_HANG = Quirk(fixed_in=None)
-FAULT_VARIABLE = "TRITOK_FAULT_FILE"
-# Beside it, a file of this name holds the window that TensorRT-LLM has lowered itself to, which only its log tells.
-WINDOW_FILE = "window"
+
+# If a request reaches a Python model whose process is paused for a second, Triton frees the request's memory, and the
+# process crashes when it goes on. So nothing is sent to a paused engine.
+GIVES_UP_ON_A_PAUSE = Quirk(fixed_in=None)
+
+# While a model is loaded again, its old and new processes share each metric. Deleting the old one's frees both, and
+# the next update corrupts the server's heap. So a metric is never deleted.
+FREES_SHARED_METRICS = Quirk(fixed_in=None)
 
 # An error on a gRPC stream has no code, so Triton's own errors can be told only by how they start.
 _NOT_READY = (

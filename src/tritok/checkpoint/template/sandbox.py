@@ -16,6 +16,7 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from tritok.checkpoint.work_budget import before_work
 from tritok.errors import RequestError
 
 
@@ -29,6 +30,7 @@ class _Budget(threading.local):
     size = 0
 
     def check(self, value: Any = None) -> Any:
+        before_work(2 + len(value) / 20 if isinstance(value, range) else 2)
         if time.monotonic() > self.deadline:
             raise RequestError(
                 f"The chat template ran for over {self.seconds:g} s on these messages. "

@@ -104,7 +104,7 @@ class Tokenizer(ABC):
         """Moves to the fast encoder, where one gives the same ids."""
 
     def drop_reference(self) -> None:  # noqa: B027
-        """Frees the reference library's memory, where that is large. What needs it then raises `SlowTextError`."""
+        """Frees the reference library's memory, where that is large. What needs it then raises `SlowWorkError`."""
 
     @property
     def encoder(self) -> str:

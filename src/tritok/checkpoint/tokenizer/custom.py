@@ -12,8 +12,8 @@ from tritok.checkpoint.tokenizer.base import AddedToken, Tokenizer
 from tritok.checkpoint.tokenizer.control_mask import ControlMask
 from tritok.checkpoint.tokenizer.fast import Ids
 from tritok.checkpoint.tokenizer.hf import HfTokenizer
-from tritok.checkpoint.tokenizer.hurry import before_slow_encoding
 from tritok.checkpoint.tokenizer.token_bytes import OpaqueDecoder
+from tritok.checkpoint.work_budget import before_reference_encoding
 from tritok.errors import CheckpointError, RequestError, one_line
 
 
@@ -68,7 +68,7 @@ class CustomTokenizer(Tokenizer):
         return list(self._tokenizer.encode(text, add_special_tokens=False, **options)) if text else []
 
     def encode(self, text: str, mask: ControlMask | None = None) -> Ids:
-        before_slow_encoding(text)
+        before_reference_encoding(text)
         if not mask:
             return np.array(self._ids(text), dtype=np.int32)
         control = {token.id for token in self.added.values() if token.is_control} - {self._tokenizer.unk_token_id}

@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 import numpy.typing as npt
-import psutil
 
 from tritok.checkpoint.tokenizer.fast_libraries import Encode
+from tritok.checkpoint.work_budget import before_work
 from tritok.errors import one_line
-from tritok.memory import trim_heap
+from tritok.memory import resident_bytes, trim_heap
 from tritok.settings import MIB
 
 log = logging.getLogger(__name__)
@@ -26,12 +26,6 @@ Ids = npt.NDArray[np.int32]
 
 # gigatoken caches every word that it has seen, and has no limit of its own.
 CACHE_BYTES = 48 * MIB
-_CHARS_BETWEEN_CHECKS = MIB // 2
-# A text of up to this length adds little, so it may use a full cache until that has grown by half again.
-_SHORT_CHARS = 2000
-# A server starts afresh only after so long without a request, since one that came meanwhile would wait.
-QUIET_SECONDS = 10.0
-
 _PROBES = (
     "Hello, world! It's 07:45 and they'LL've paid $1234567.89 (or 3.14159).",
     " leading space",
@@ -83,11 +77,7 @@ class FastEncoder:
         self._reference = reference
         self._encode = build()
         self._lock = threading.Lock()
-        self._unchecked = self._resident = 0
-        self._is_full = self._is_overfull = False
-        # A fresh start holds the interpreter for half a second. A server turns this off. The reference then
-        # stands in while the cache is full, and the server calls `restart_if_full` when it has been idle for a while.
-        self.restarts_by_itself = True
+        self._cache_bytes = 0
 
     @classmethod
     def checked(
@@ -110,28 +100,16 @@ class FastEncoder:
         return None
 
     def __call__(self, text: str) -> Ids:
-        if self.restarts_by_itself:
-            self.restart_if_full()
-        if self._is_overfull or (self._is_full and len(text) > _SHORT_CHARS) or not _all_settled(text):
+        if not _all_settled(text):
             return self._reference(text)
+        before_work(30)
         with self._lock:
-            self._unchecked += len(text)
-            if self._unchecked > _CHARS_BETWEEN_CHECKS:
-                self._measure_cache()
-            return self._encode(text).view(np.int32)
-
-    def restart_if_full(self) -> None:
-        with self._lock:
-            if self._is_full:
-                self._encode = self._build()
+            if self._cache_bytes > CACHE_BYTES:
+                # This holds the interpreter for about half a second.
+                self._encode, self._cache_bytes = self._build(), 0
                 trim_heap()
-                self._resident = 0
-                self._is_full = self._is_overfull = False
-
-    def _measure_cache(self) -> None:
-        """The cache's size cannot be read, so the process's growth stands for it."""
-        self._unchecked = 0
-        resident = psutil.Process().memory_info().rss
-        self._resident = min(self._resident or resident, resident)
-        self._is_full = resident > self._resident + CACHE_BYTES
-        self._is_overfull = resident > self._resident + 1.5 * CACHE_BYTES
+            # The cache's size cannot be read, but it grows only during these calls, and nothing else does.
+            before = resident_bytes()
+            ids = self._encode(text)
+            self._cache_bytes += resident_bytes() - before
+        return ids.view(np.int32)

@@ -18,7 +18,6 @@ from tritok.checkpoint.tokenizer import fast_libraries
 from tritok.checkpoint.tokenizer.base import AddedToken, Tokenizer, declared_markup, declared_tokens
 from tritok.checkpoint.tokenizer.control_mask import ControlMask
 from tritok.checkpoint.tokenizer.fast import FastEncoder, Ids
-from tritok.checkpoint.tokenizer.hurry import SlowTextError, before_slow_encoding
 from tritok.checkpoint.tokenizer.token_bytes import (
     Detokenizer,
     OpaqueDecoder,
@@ -26,6 +25,7 @@ from tritok.checkpoint.tokenizer.token_bytes import (
     byte_level_bytes,
     sentencepiece_bytes,
 )
+from tritok.checkpoint.work_budget import SlowWorkError, before_reference_encoding
 from tritok.errors import CheckpointError
 
 _SENTENCEPIECE_STEPS = {"Replace", "ByteFallback", "Fuse", "Strip", "Metaspace"}
@@ -160,7 +160,7 @@ class HfTokenizer(Tokenizer):
     @property
     def _tokenizer(self) -> Any:
         if self._loaded is None:
-            raise SlowTextError
+            raise SlowWorkError
         return self._loaded
 
     def _reference(self, text: str) -> Ids:
@@ -274,6 +274,6 @@ class HfTokenizer(Tokenizer):
 
 def _encode(tokenizer: Any, text: str, offsets: bool = False) -> Any:
     """Only the batch calls let other threads run meanwhile."""
-    before_slow_encoding(text)
+    before_reference_encoding(text)
     batch = tokenizer.encode_batch if offsets else getattr(tokenizer, "encode_batch_fast", tokenizer.encode_batch)
     return batch([text], add_special_tokens=False)[0]

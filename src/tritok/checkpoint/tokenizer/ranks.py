@@ -15,10 +15,10 @@ from tritok.checkpoint.files import Folder, damaged
 from tritok.checkpoint.tokenizer import fast_libraries
 from tritok.checkpoint.tokenizer.base import AddedToken, SplittingTokenizer
 from tritok.checkpoint.tokenizer.fast import FastEncoder, Ids
-from tritok.checkpoint.tokenizer.hurry import before_slow_encoding
 from tritok.checkpoint.tokenizer.nfc import to_nfc
 from tritok.checkpoint.tokenizer.token_bytes import TokenBytes
 from tritok.checkpoint.vocabulary_files import read_tekken
+from tritok.checkpoint.work_budget import before_reference_encoding
 from tritok.errors import RequestError
 
 
@@ -56,7 +56,7 @@ class RankTokenizer(SplittingTokenizer):
         self.fast_encoder = FastEncoder.checked({fast_libraries.GIGATOKEN: build}, self._reference)
 
     def _reference(self, text: str) -> Ids:
-        before_slow_encoding(text)
+        before_reference_encoding(text)
         try:
             return np.array(self._encoding.encode_ordinary(text), dtype=np.int32)
         except (KeyboardInterrupt, SystemExit):

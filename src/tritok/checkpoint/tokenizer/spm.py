@@ -16,9 +16,9 @@ from tritok.checkpoint.files import Folder, damaged, read_bytes
 from tritok.checkpoint.tokenizer import fast_libraries
 from tritok.checkpoint.tokenizer.base import AddedToken, SplittingTokenizer, declared_markup
 from tritok.checkpoint.tokenizer.fast import FastEncoder, Ids
-from tritok.checkpoint.tokenizer.hurry import before_slow_encoding
 from tritok.checkpoint.tokenizer.token_bytes import TokenBytes, sentencepiece_bytes
 from tritok.checkpoint.vocabulary_files import is_whole_model, read_pieces, replace_in_pieces
+from tritok.checkpoint.work_budget import before_reference_encoding
 from tritok.errors import CheckpointError
 
 # Protobuf messages merge when joined. This is `normalizer_spec { add_dummy_prefix: false }`, and its opposite.
@@ -170,7 +170,7 @@ class SentencePieceTokenizer(SplittingTokenizer):
         return self._reference(text, first)
 
     def _reference(self, text: str, first: bool = True) -> Ids:
-        before_slow_encoding(text)
+        before_reference_encoding(text)
         ids = (self._first if first else self._later).encode(text)
         if not self._reachable.isdisjoint(ids):
             ids = [n for token in ids for n in (self._spell(token) if token in self._reachable else [token])]

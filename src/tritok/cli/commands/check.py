@@ -74,7 +74,7 @@ def run(options: argparse.Namespace) -> int:
 def apply_image(options: argparse.Namespace) -> None:
     """For `init` and `serve`, where --image is another way to say --runtime-version."""
     from tritok.guard.releases import parse_image
-    from tritok.guard.verdict import VERSION_VARIABLE
+    from tritok.guard.runtime import VERSION_VARIABLE
 
     if options.image and options.runtime_version:
         options.parser.error("give --image or --runtime-version, not both")
@@ -111,8 +111,8 @@ def _check_log_and_server(options: argparse.Namespace, report: CheckReport) -> N
 
 def _guard(options: argparse.Namespace) -> Guard:
     from tritok.guard.findings import Finding
-    from tritok.guard.runtime import Runtime, find_runtime
-    from tritok.guard.verdict import VERSION_VARIABLE, Guard
+    from tritok.guard.runtime import VERSION_VARIABLE, Runtime, find_runtime
+    from tritok.guard.verdict import Guard
 
     try:
         runtime = find_runtime(options.runtime_version or os.environ.get(VERSION_VARIABLE, ""), options.image or "")

@@ -39,11 +39,14 @@ def run(options: argparse.Namespace) -> None:
     from tritok.processor import Processor
 
     rows = rows_of_body(_body(options))
-    preprocessor = Processor(settings_of(options)).preprocessor
+    processor = Processor(settings_of(options))
+    preprocessor = processor.preprocessor
     if options.labels:
         _show_labels(preprocessor, rows, options.json)
         return
     prompts = preprocessor.prepare(rows)
+    for prompt in prompts:
+        processor.guide_checker.check(prompt)
     if options.json:
         print(json.dumps(_as_json(prompts)))
         return

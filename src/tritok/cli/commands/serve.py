@@ -33,6 +33,8 @@ from tritok.triton.server.endpoints import LOOPBACK, Address, Endpoints, check_p
 
 if TYPE_CHECKING:
     from tritok.guard.repository import ModelFolder
+    from tritok.model_sets import ModelSet
+    from tritok.triton.probe import Probe
     from tritok.triton.server.launcher import Server
 
 log = logging.getLogger(__name__)
@@ -105,7 +107,7 @@ def run(options: argparse.Namespace) -> None:
             server.start(command)
             if not server.wait_until_ready(endpoints.http, "/v2/health/ready"):
                 return
-            if _prove(server, endpoints, models, options) and _gateway(server, endpoints, gateway, options):
+            if _warm_up(server, endpoints, models, options) and _gateway(server, endpoints, gateway, options):
                 print(_welcome(endpoints, models, gateway), flush=True)
                 _supervise(server, endpoints, models, options)
 
@@ -141,14 +143,14 @@ def _guard(options: argparse.Namespace, repository: Path) -> dict[str, int]:
     """Refuses what cannot work, and has the models judge alike when they load. Returns each engine's ranks."""
     from tritok import contract
     from tritok.guard import verdict
-    from tritok.guard.runtime import find_runtime
+    from tritok.guard.runtime import VERSION_VARIABLE, find_runtime
     from tritok.model_sets import role_of, set_of
 
     runtime = find_runtime(options.runtime_version or "")
     if not runtime.installed and runtime.version and (here := find_runtime().version):
         log.warning("warning: Checking against TensorRT-LLM %s as told, but %s is installed.", runtime.version, here)
     if options.runtime_version:
-        os.environ[verdict.VERSION_VARIABLE] = options.runtime_version
+        os.environ[VERSION_VARIABLE] = options.runtime_version
     if options.skip_version_check:
         os.environ[verdict.SKIP_VARIABLE] = "1"
     chosen = {argument.removeprefix("--load-model=") for argument in options.triton_arg} - {*options.triton_arg}
@@ -162,44 +164,71 @@ def _guard(options: argparse.Namespace, repository: Path) -> dict[str, int]:
     return checks.ranks
 
 
-def _prove(server: Server, endpoints: Endpoints, models: dict[str, ModelFolder], options: argparse.Namespace) -> bool:
+def _warm_up(server: Server, endpoints: Endpoints, models: dict[str, ModelFolder], options: argparse.Namespace) -> bool:
     """Raises if a first generation fails, unless that is overridden. False if a signal came first."""
     from tritok.guard.siblings import served_sets
     from tritok.guard.verdict import skipped_by_environment
-    from tritok.triton.server import proof
-    from tritok.triton.server.ask import Port
+    from tritok.triton.probe import Probe
 
-    http = Port(endpoints.http)
+    http = Probe(endpoints.http.url, options.stall_seconds)
     is_waived = skipped_by_environment() or any(model.is_on("skip_version_check") for model in models.values())
     for warning in server.engine_log.warnings():
         log.warning("warning: %s", warning)
     for names in served_sets(models):
-        failure = server.while_watching(partial(proof.first_failure, http, models, names, options.stall_seconds))
+        failure = server.while_watching(partial(_first_failure, http, names))
         if failure is None:
             return False
-        if failure and proof.is_ours(models, names) and not is_waived:
+        if failure and models[names.ensemble].is_our_ensemble and not is_waived:
             raise TritokError(f"{failure}\n  To go on regardless, pass --skip-version-check.")
         if failure:
             log.warning("WARNING: %s Other requests are likely to fail too.", failure)
     return True
 
 
+def _first_failure(http: Probe, names: ModelSet) -> str:
+    """Generates with the base model and each adapter, since most faults of an engine show only in a request."""
+    from tritok.checkpoint.adapters import adapter_names
+    from tritok.live.connection import NoAnswerError, TooSlowError
+    from tritok.parsing import parse_strings
+    from tritok.triton.probe import UnhealthyError
+
+    if not http.answers(f"/v2/models/{names.ensemble}/ready"):
+        return ""
+    advice = "Run `tritok check` on it, and serve with --verbose for the engine's own log."
+    for adapter in ["", *adapter_names(parse_strings(http.parameters(names.preprocessing).get("lora", "")) or ())]:
+        what = "The first generation"
+        if names.label:
+            what += f" of {names.ensemble}"
+        if adapter:
+            what += f" with the adapter {adapter}"
+        try:
+            http.check_generation(names, adapter)
+        except TooSlowError:
+            return (
+                f"{what} did not end in {http.seconds:g} s. If the engine is only slow, raise --stall-seconds. {advice}"
+            )
+        except NoAnswerError:
+            return f"{what} failed: Triton gave no answer. {advice}"
+        except UnhealthyError as error:
+            return f"{what} failed: {error.reason}. {error.advice or advice}"
+    return ""
+
+
 def _supervise(
     server: Server, endpoints: Endpoints, models: dict[str, ModelFolder], options: argparse.Namespace
 ) -> None:
     from tritok.model_sets import set_of
-    from tritok.triton.server import proof
+    from tritok.triton.probe import Probe
     from tritok.triton.server.activity import Activity
-    from tritok.triton.server.ask import Port
     from tritok.triton.server.engine_watch import EngineWatch
 
-    http, metrics = Port(endpoints.http), Port(endpoints.metrics)
+    http, metrics = Probe(endpoints.http.url), Probe(endpoints.metrics.url)
     watches = []
     for model in models.values():
         # On a CPU, one step of another backend can take any time.
         if model.runs_tensorrt_llm:
             names = replace(set_of(model.name, models), engine=model.name)
-            watches.append(EngineWatch(http, metrics, names, proof.beam_width(models, names)))
+            watches.append(EngineWatch(http, metrics, names))
     server.supervise(watches, options.stall_seconds)
     has_foreign_models = not all(model.is_ours or model.is_native or model.steps() for model in models.values())
     server.shut_down(watches, Activity(metrics, has_foreign_models))

@@ -17,12 +17,15 @@ def check_loading(repository: Path, count_gpus: Callable[[], int | None]) -> Ite
     if not models and not unreadable:
         return
     yield from folders.check_strays(repository)
+    yield from schema.warn_if_unavailable()
     # A config that Triton cannot read says nothing reliable about the rest.
     readable = {}
     for name, model in models.items():
-        slips = [*folders.check_encoding(model), *schema.check_fields(model)]
-        yield from slips
-        if not slips and not _has_bare_variable(model):
+        if _has_bare_variable(model):
+            continue
+        errors = list(folders.check_encoding(model)) or list(schema.check_fields(model))
+        yield from errors
+        if not errors:
             readable[name] = model
     for model in readable.values():
         yield from folders.check_model(model)

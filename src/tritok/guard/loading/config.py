@@ -75,7 +75,7 @@ def _check_tensor(model: ModelFolder, side: str, tensor: Block) -> Iterator[Find
     name, dims = tensor.text("name"), tensor.integers("dims")
     lacking = {
         "name": not name,
-        "data_type": enum_name(tensor.value("data_type"), "Type") == "TYPE_INVALID",
+        "data_type": enum_name(tensor.value("data_type"), "DataType") in ("", "TYPE_INVALID"),
         "dims": not dims,
     }
     if missing := [field for field, is_lacking in lacking.items() if is_lacking]:
@@ -109,7 +109,7 @@ def _runs(dims: list[int]) -> list[int]:
 
 
 def _check_group(model: ModelFolder, group: Block, count_gpus: Callable[[], int | None]) -> Iterator[Finding]:
-    kind, named = enum_name(group.value("kind"), "GroupKind"), group.integers("gpus")
+    kind, named = enum_name(group.value("kind"), "ModelInstanceGroup.Kind"), group.integers("gpus")
     if named and kind in ("KIND_CPU", "KIND_MODEL"):
         yield invalid(model, group.line, f"names gpus in an instance_group of {kind}.", "none.", "Remove gpus.")
     if kind != "KIND_GPU":

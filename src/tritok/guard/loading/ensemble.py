@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from tritok.errors import closest
 from tritok.guard.findings import Finding
 from tritok.guard.loading.folders import versions
 from tritok.guard.loading.schema import enum_name
@@ -45,8 +45,8 @@ def _check_step(ensemble: ModelFolder, step: Block, models: Mapping[str, ModelFo
     name = step.text("model_name")
     if not name or not (ensemble.path.parent.parent / name).is_dir():
         fix = "Put the model back, or correct model_name."
-        if nearest := difflib.get_close_matches(name, models.keys() - _step_names(ensemble), 1, 0.8):
-            fix = f"Did you mean {nearest[0]}?"
+        if nearest := closest(name, models.keys() - _step_names(ensemble)):
+            fix = f"Did you mean {nearest}?"
         found = f"{ensemble.path}:{step.line} has a step for {name or 'no model'}, which is not in the repository."
         yield Finding("step-without-model", found, "a model for every step.", fix)
         return
@@ -92,7 +92,7 @@ def _declared(model: ModelFolder, tensor: Block, reshaped: bool = False) -> _Dec
     if model.config.integer("max_batch_size") > 0:
         full_dims = [-1, *dims]
     where = f"{tensor.text('name')} in {model.path}:{tensor.line}"
-    return _Declared(where, enum_name(tensor.value("data_type"), "Type"), dims, full_dims)
+    return _Declared(where, enum_name(tensor.value("data_type"), "DataType"), dims, full_dims)
 
 
 def check_agreement(ensemble: ModelFolder, models: Mapping[str, ModelFolder]) -> Iterator[Finding]:

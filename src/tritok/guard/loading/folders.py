@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import ast
 import codecs
-import difflib
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from tritok.errors import closest
 from tritok.guard.findings import Finding, warning
 from tritok.guard.repository import ModelFolder
 
@@ -102,8 +102,8 @@ def check_model(model: ModelFolder) -> Iterator[Finding]:
         yield Finding("no-version", found, "a folder such as `1`, in an ensemble too.", fix)
         return
     backend = backend_of(model)
-    if not model.is_native and (slip := _check_backend(model, backend)):
-        yield slip
+    if not model.is_native and (unknown := _check_backend(model, backend)):
+        yield unknown
         return
     for version in versions(model):
         folder = model.path.parent / str(version)
@@ -128,11 +128,11 @@ def _check_backend(model: ModelFolder, backend: str) -> Finding | None:
     if not backend or backend in _BACKEND_FILES or any(model.path.parent.glob("**/libtriton_*.so")):
         return None
     found = f"{model.path} names the backend {backend}, which NVIDIA's images lack."
-    meant = difflib.get_close_matches(backend.lower(), _BACKEND_FILES, 1, 0.8)
+    meant = closest(backend, _BACKEND_FILES)
     if not meant and any(model.path.parent.glob("*/model.py")):
-        meant = ["python"]
+        meant = "python"
     if meant:
-        return Finding("backend-unknown", found, needed, f"Did you mean {meant[0]}?")
+        return Finding("backend-unknown", found, needed, f"Did you mean {meant}?")
     return warning("backend-unknown", found, needed, "Correct it, unless you have installed that backend.")
 
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 import json
 from collections.abc import Collection
 from typing import Any
-from urllib.parse import unquote
 
-from tritok.formats.schema_types import JSON_TYPES
+from tritok.formats.schema_types import JSON_TYPES, follow_pointer
 from tritok.preprocessing.grammar.shapes import NoGrammarError
 
 Schema = dict[str, Any]
@@ -80,14 +79,8 @@ def _inner_schemas(schema: Schema, root: Schema) -> list[Any]:
 
 
 def _target(reference: str, root: Schema) -> Any:
-    if reference[:2] not in ("#", "#/"):
-        raise NoGrammarError(f"the reference {reference}")
-    target: Any = root
-    for step in unquote(reference).split("/")[1:]:
-        if not isinstance(target, dict):
-            raise NoGrammarError(f"the reference {reference}")
-        target = target.get(step.replace("~1", "/").replace("~0", "~"))
-    if not isinstance(target, (dict, bool)):
+    target = follow_pointer(reference, root)
+    if reference[:2] not in ("#", "#/") or not isinstance(target, (dict, bool)):
         raise NoGrammarError(f"the reference {reference}")
     return target
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
+import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -15,6 +18,7 @@ from tritok import media_tensor
 from tritok.backends import MEDIA_ADVICE
 from tritok.checkpoint.model import Checkpoint
 from tritok.checkpoint.tokenizer.fast import Ids
+from tritok.checkpoint.work_budget import before_slow_work
 from tritok.errors import CheckpointError, RequestError
 from tritok.media_tensor import Array
 from tritok.preprocessing.media import files
@@ -50,8 +54,8 @@ class Media:
         self.anchor = -1 if token is None else token
         self._backend = settings.backend_row
         self._splicer = Splicer(checkpoint.tokenizer, self.anchor, joins_text=not self.modality.processor)
-        # One item at a time, so that their memory does not add up.
         self._lock = threading.Lock()
+        self._lock_file = tempfile.TemporaryFile()  # noqa: SIM115
         self._loading = threading.Lock()
 
     @cached_property
@@ -101,16 +105,27 @@ class Media:
                 "unsupported",
             )
         check_given(sources, self.modality.kind)
+        before_slow_work()
         files.load(sources, self._settings)
 
     def process(self, sources: Sequence[Source], options: Mapping[str, Any]) -> Items:
         items, size = {}, 0
         for source in sources:
             processor = self._ready().processor
-            with self._lock:
+            with self._one_at_a_time():
                 item = items[source] = processor.item(source, options, self._backend.processes_media)
             check_array_size(size := size + sum(array.nbytes for array in item.arrays.values()))
         return items
+
+    @contextlib.contextmanager
+    def _one_at_a_time(self) -> Iterator[None]:
+        """Keeps the items' memory from adding up, among threads and among forks. A killed fork lets go of a file."""
+        with self._lock:
+            fcntl.lockf(self._lock_file, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                fcntl.lockf(self._lock_file, fcntl.LOCK_UN)
 
     def check_count(self, name: str, ids: Ids, items: int) -> None:
         if items:

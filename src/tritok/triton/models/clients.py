@@ -11,6 +11,7 @@ import numpy as np
 
 from tritok.access_log import Entry
 from tritok.errors import RequestError
+from tritok.messages import Generate, Question
 from tritok.serving import tensors
 from tritok.serving.events import Event, Tally, merge
 from tritok.serving.origin import Origin
@@ -33,16 +34,18 @@ class Client:
     responder: Responder
     entry: Entry
     origin: Origin = field(default_factory=Origin)
-    # Whether it is another of tritok's processes, and whether that has asked for `contract.DETAILS`.
-    is_ours: bool = False
-    wants_details: bool = False
-    is_counted: bool = True
+    # None unless it is another of tritok's processes.
+    question: Question | None = None
     prompts: int = 1
     task: asyncio.Task[None] | None = None
     # A stream's events that have not been sent yet.
     pending: list[Event] = field(default_factory=list)
     polled_at: float = field(default_factory=time.monotonic)
     tally: Tally = field(default_factory=Tally)
+
+    @property
+    def wants_details(self) -> bool:
+        return isinstance(self.question, Generate) and self.question.wants_details
 
     def note(self, events: Sequence[Event]) -> None:
         for event in events:

@@ -5,7 +5,10 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
+import os
 import textwrap
+import threading
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +18,7 @@ from typing import Any
 import psutil
 import triton_python_backend_utils as pb_utils
 
-from tritok import contract
+from tritok import contract, messages
 from tritok.checkpoint.model import Checkpoint
 from tritok.errors import LOG_PREFIX, RequestError, TritokError
 from tritok.guard.repository import ModelFolder, read_models
@@ -28,6 +31,7 @@ from tritok.processor import Processor
 from tritok.serving.origin import Origin
 from tritok.serving.tensors import Array, check_undeclared
 from tritok.settings import Settings
+from tritok.triton.processes import descendants
 from tritok.triton.repository.deployment import check_at_load
 from tritok.unknown_keys import check_unread_fields
 
@@ -99,6 +103,7 @@ def loading(args: Mapping[str, str]) -> Iterator[Model]:
         log.setLevel(logging.INFO)
         log.propagate = False
     _make_shared_memory_private()
+    threading.Thread(target=_end_with_triton, args=(os.getppid(),), name="parent-watch", daemon=True).start()
     config = json.loads(args["model_config"])
     parameters = {key: value["string_value"] for key, value in config.get("parameters", {}).items()}
     decoupled = bool(config.get("model_transaction_policy", {}).get("decoupled"))
@@ -117,6 +122,20 @@ def _make_shared_memory_private() -> None:
     # The command line is the stub, the model's file, and the name of its shared memory.
     region = psutil.Process().cmdline()[2]
     Path("/dev/shm", region.lstrip("/")).chmod(0o600)
+
+
+def _end_with_triton(triton_pid: int) -> None:
+    """Once Triton is dead, its stub may hang in `finalize` for ever, holding its locks and its GPU."""
+    while os.getppid() == triton_pid:
+        time.sleep(0.2)
+    for process in descendants(os.getpid()):
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    os._exit(1)
+
+
+def is_counted(question: messages.Question | None) -> bool:
+    return not isinstance(question, messages.Generate) or question.is_counted
 
 
 def inputs_of(request: Any) -> dict[str, Array]:
@@ -150,7 +169,7 @@ def check_parameters(parameters: Mapping[str, Any]) -> None:
     for key, value in parameters.items():
         if key in contract.ENSEMBLE_INPUT_NAMES:
             check_undeclared(key, value)
-        elif not key.startswith("triton_") and key not in contract.OWN_PARAMETERS:
+        elif not key.startswith("triton_") and key != messages.PARAMETER:
             unknown[key] = value
     if unknown:
         check_unread_fields(unknown, contract.ENSEMBLE_INPUT_NAMES)

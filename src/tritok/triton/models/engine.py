@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from tritok import contract
 from tritok.engines.backends import start_backend
 from tritok.engines.job import Batching, Chunk, Job, Load, Measured, Runner, read_jobs
 from tritok.errors import SHUTTING_DOWN, EngineError, RequestError, one_line
 from tritok.memory import keep_large_blocks
+from tritok.messages import OpenFeed, Question, UseFeed, question_in
 from tritok.parsing import parse_boolean
 from tritok.serving import tensors
 from tritok.serving.metrics import Series
@@ -50,13 +50,13 @@ class TritonPythonModel:
             exchange = _Exchange(request, self._decoupled, self._running)
             try:
                 inputs = common.inputs_of(request)
-                parameters = common.parameters_of(request)
-                if self._feeds and contract.OPEN_FEED in parameters:
-                    self._feeds.open(str(parameters[contract.OPEN_FEED]), exchange.responder)
+                question = question_in(common.parameters_of(request))
+                if self._feeds and isinstance(question, OpenFeed):
+                    self._feeds.open(question.name, exchange.responder)
                 elif "stop" in inputs and inputs["stop"].any():
                     self._stop(exchange)
                 else:
-                    self._start(exchange, inputs, str(parameters.get(contract.USE_FEED, "")))
+                    self._start(exchange, inputs, question)
             except Exception as error:
                 exchange.fail(error)
 
@@ -77,12 +77,12 @@ class TritonPythonModel:
                 other.stopped.set()
         exchange.acknowledge()
 
-    def _start(self, exchange: _Exchange, inputs: dict[str, Array], feed_label: str) -> None:
+    def _start(self, exchange: _Exchange, inputs: dict[str, Array], question: Question | None) -> None:
         jobs = read_jobs(inputs, self._backend, self._exclude_input)
         if not self._decoupled and any(job.streaming for job in jobs):
             raise RequestError("Streaming is only supported if model is deployed using decoupled mode.")
         exchange.expect(jobs)
-        if self._feeds and (place := self._feeds.find(feed_label)):
+        if self._feeds and isinstance(question, UseFeed) and (place := self._feeds.find(question)):
             exchange.take_place(place)
         for row, job in enumerate(jobs):
             self._backend.submit(job, _RowSink(exchange, row))

@@ -3,31 +3,31 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import logging
 import os
 import threading
 from collections.abc import Mapping
 from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from tritok import access_log, contract
 from tritok.errors import SHUTTING_DOWN, EngineError, RequestError
+from tritok.messages import CheckHealth, EnsembleState, Identify, Identity, Notices, question_in
 from tritok.processor import Processor
 from tritok.serving import origin, tensors
 from tritok.serving.admission import Admission
 from tritok.serving.metrics import FLUSH_SECONDS
 from tritok.serving.service import Service, repeat
-from tritok.serving.sharing import Facts, Identity, SharedFolder, fingerprint
+from tritok.serving.sharing import SharedFolder, fingerprint
 from tritok.serving.slot import Slot
 from tritok.serving.tensors import Array
 from tritok.triton.models import common
 from tritok.triton.models.clients import Client, Clients
-from tritok.triton.models.metrics import start_publishing
+from tritok.triton.models.metrics import Publisher
 from tritok.triton.models.own_server import OwnServer
 from tritok.triton.models.responses import Responder
-from tritok.triton.quirks import FAULT_VARIABLE
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class TritonPythonModel:
     def initialize(self, args: Mapping[str, str]) -> None:
         with common.loading(args) as model:
             self._decoupled = model.decoupled
-            self._fault_file = os.environ.get(FAULT_VARIABLE, "")
+            self._notices = Notices.from_environment()
             self._server = OwnServer(model)
             self._shared: SharedFolder | None = None
             self._service = self._load_service(model)
@@ -55,9 +55,9 @@ class TritonPythonModel:
             self._clients = Clients()
             # `serve` sets this variable. A Triton that is started by hand logs no request unless it is set too.
             self._access_log = access_log.AccessLog(os.environ.get(access_log.VARIABLE) or "off", access_log.MARK)
-            self._publisher = start_publishing(model.name, self._service.metrics)
+            self._publisher = Publisher(model.name, self._service.metrics.take)
             self._loop = _new_loop()
-            self._chores = self._loop.create_task(repeat(FLUSH_SECONDS, self._do_chores))
+            self._periodic = self._loop.create_task(repeat(FLUSH_SECONDS, self._run_periodic_tasks))
             self._thread = threading.Thread(target=self._loop.run_forever, name="ensemble", daemon=True)
             self._thread.start()
 
@@ -68,7 +68,7 @@ class TritonPythonModel:
                 self._take(request, client)
             except Exception as error:
                 if isinstance(error, RequestError):
-                    self._service.metrics.refused(error)
+                    self._service.metrics.refused(error.cause)
                 client.fail(error)
                 self._log(client)
 
@@ -100,33 +100,29 @@ class TritonPythonModel:
                 admission = Admission(model.settings.max_requests, self._shared.in_flight)
             except OSError as error:
                 log.info("A gateway will go through ensemble, which has no temporary folder to share (%s).", error)
-        slot = Slot(self._server.client, runs_our_engine, model.settings.lora, model.names)
-        return Service(model.settings, slot, admission, postprocessor, preprocessor)
+        slot = Slot(self._server.client, runs_our_engine, model.settings.lora, model.names, self._server.pid)
+        return Service(model.settings, slot, admission, postprocessor, preprocessor, self._notices)
 
     def _share(self, model: common.Model, processor: Processor | None, runs_our_engine: bool) -> SharedFolder:
-        facts = Facts(
+        state = EnsembleState(
             repository=str(model.repository.absolute()),
             parameters=model.parameters,
             edited=[name for name in (model.names.preprocessing, model.name) if model.is_edited(name)],
-            fingerprint=fingerprint(processor) if processor else "",
+            fingerprint=fingerprint(processor.preprocessor, processor.plugins) if processor else "",
             runs_our_engine=runs_our_engine,
-            fault_file=self._fault_file,
+            triton_pid=self._server.pid,
+            notices_folder=self._notices.folder,
         )
-        if self._fault_file:
-            # `serve` removes that folder, however Triton ends.
-            return SharedFolder.create(facts, Path(self._fault_file).parent)
-        return SharedFolder.create(facts)
+        return SharedFolder.create(state)
 
     def _take(self, request: Any, client: Client) -> None:
         """Reads a request on Triton's thread, and hands it to the loop."""
         client.origin = common.origin_of(request)
         parameters = common.parameters_of(request)
-        client.is_ours = contract.WIRE_ERRORS in parameters
-        client.wants_details = contract.DETAILS in parameters
-        client.is_counted = contract.UNCOUNTED not in parameters
-        if contract.IDENTIFY in parameters:
+        client.question = question_in(parameters)
+        if isinstance(client.question, Identify):
             identity = Identity(self._server.name, str(self._shared.path) if self._shared else "")
-            client.responder.finish({"text_output": tensors.strings([identity.to_json()])})
+            client.responder.finish({"text_output": tensors.strings([json.dumps(vars(identity))])})
             return
         common.check_parameters(parameters)
         inputs = common.inputs_of(request)
@@ -148,15 +144,18 @@ class TritonPythonModel:
 
     def _log(self, client: Client) -> None:
         # A gateway logs its own requests.
-        if not client.is_ours:
+        if client.question is None:
             client.entry.id = client.origin.request_id
             self._access_log.add(client.entry)
 
     async def _serve(self, client: Client, rows: list[dict[str, Any]], passed: dict[str, Array]) -> None:
         try:
-            await self._server.confirm()
+            if isinstance(client.question, CheckHealth):
+                await self._service.slot.check_health()
+                client.responder.finish({"text_output": tensors.strings([""])})
+                return
             origin.current.set(client.origin)
-            service = self._service if client.is_counted else self._service.uncounted()
+            service = self._service if common.is_counted(client.question) else self._service.uncounted()
             closing = await service.serve(rows, partial(self._clients.emit, client), passed, client.wants_details)
             if rows[0].get("stream"):
                 self._clients.finish_stream(client, closing)
@@ -165,12 +164,9 @@ class TritonPythonModel:
         except Exception as error:
             self._clients.fail(client, error)
 
-    def _do_chores(self) -> None:
+    def _run_periodic_tasks(self) -> None:
         self._clients.poll_quiet_clients()
-        self._service.do_chores(self._fault_file)
-        if self._shared:
-            for amounts in self._shared.collect_metrics():
-                self._service.metrics.add(amounts)
+        self._service.fail_on_fault()
 
     async def _shut_down(self) -> None:
         for client in list(self._clients.open):

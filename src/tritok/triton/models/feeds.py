@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tritok.messages import UseFeed
 from tritok.triton.models.responses import Responder
 
 # Triton neither unloads a model nor shuts down while a request is open, so no feed stays unused for longer.
@@ -82,13 +83,12 @@ class Feeds:
         # The first response tells the front end that the feed is open.
         feed.flush(even_if_empty=True)
 
-    def find(self, label: str) -> Place | None:
-        """`label` is the value of `contract.USE_FEED`. The feed may have ended meanwhile."""
-        name, _, number = label.partition(":")
-        feed = self._by_name.get(name)
-        if feed is None or not number.isdecimal():
+    def find(self, asked: UseFeed) -> Place | None:
+        """The feed may have ended meanwhile."""
+        feed = self._by_name.get(asked.name)
+        if feed is None:
             return None
-        return Place(feed, int(number) % 2**31)
+        return Place(feed, int(asked.number) % 2**31)
 
     def flush(self) -> None:
         """The backend calls this after each step."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 import socket
 
@@ -26,21 +25,15 @@ class OwnServer:
         self._model = model
         parent = psutil.Process(os.getppid())
         self.name = f"{socket.gethostname()}-{parent.pid}-{os.stat(f'/proc/{parent.pid}/ns/pid').st_ino}"
-        self.client = TritonClient(model.settings.grpc_address or _address_in(parent.cmdline()), _ADVICE)
-        self._is_confirmed = False
-        self._confirming = asyncio.Lock()
+        self.pid = parent.pid
+        address = model.settings.grpc_address or _address_in(parent.cmdline())
+        self.client = TritonClient(address, _ADVICE, self._check_server)
 
-    async def confirm(self) -> None:
+    async def _check_server(self, client: TritonClient) -> None:
         """The address may be only a guess, and another Triton there would answer with another model's ids."""
-        if self._is_confirmed:
-            return
-        async with self._confirming:
-            if self._is_confirmed:
-                return
-            identity = await identify(self.client, self._model.name, self._model.decoupled)
-            if identity is None or identity.server != self.name:
-                raise EngineError(f"The gRPC port at {self.client.address} belongs to another server. {_ADVICE}")
-            self._is_confirmed = True
+        identity = await identify(client, self._model.name, self._model.decoupled)
+        if identity is None or identity.server != self.name:
+            raise EngineError(f"The gRPC port at {client.address} belongs to another server. {_ADVICE}")
 
 
 def _address_in(command: list[str]) -> str:

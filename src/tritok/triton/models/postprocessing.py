@@ -9,13 +9,14 @@ from typing import Any
 
 from tritok import contract
 from tritok.errors import RequestError
+from tritok.messages import ReportMetrics, question_in
 from tritok.postprocessing.reader import Delta, whole_reply
 from tritok.prompt import ReplyPlan
 from tritok.serving import tensors
-from tritok.serving.metrics import Metrics
+from tritok.serving.metrics import Metrics, Series, is_known
 from tritok.serving.tensors import Array
 from tritok.triton.models import common
-from tritok.triton.models.metrics import start_publishing
+from tritok.triton.models.metrics import Publisher
 from tritok.triton.models.responses import make_error_response, make_last_response
 
 log = logging.getLogger(__name__)
@@ -25,21 +26,32 @@ class TritonPythonModel:
     def initialize(self, args: Mapping[str, str]) -> None:
         with common.loading(args) as model:
             self._load(model)
-            self._metrics = Metrics()
-            self._publisher = start_publishing(model.name, self._metrics)
+            self._metrics, self._gateway_metrics = Metrics(), Metrics()
+            self._publishers = [
+                Publisher(model.name, self._metrics.take),
+                Publisher(model.names.ensemble, self._gateway_metrics.take),
+            ]
 
     def execute(self, requests: list[Any]) -> list[Any]:
         responses = []
         for request in requests:
             try:
-                is_counted = contract.UNCOUNTED not in common.parameters_of(request)
-                responses.append(make_last_response(self._outputs(common.inputs_of(request), is_counted)))
+                responses.append(make_last_response(self._answer(request)))
             except Exception as error:
                 responses.append(make_error_response(request, error))
         return responses
 
     def finalize(self) -> None:
-        self._publisher.close()
+        for publisher in self._publishers:
+            publisher.close()
+
+    def _answer(self, request: Any) -> dict[str, Array]:
+        question = question_in(common.parameters_of(request))
+        if not isinstance(question, ReportMetrics):
+            return self._outputs(common.inputs_of(request), common.is_counted(question))
+        amounts = {Series(*entry[:4]): float(entry[4]) for entry in question.amounts}
+        self._gateway_metrics.add({series: amount for series, amount in amounts.items() if is_known(series)})
+        return {}
 
     def _load(self, model: common.Model) -> None:
         checkpoint = model.load_checkpoint()

@@ -9,8 +9,8 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from tritok import contract
-from tritok.errors import FAILURE_PREFIX, EngineError, RequestError, one_line, to_wire
+from tritok import messages
+from tritok.errors import FAILURE_PREFIX, EngineError, RequestError, one_line
 from tritok.serving.tensors import Array
 from tritok.triton.models.kept_tensors import KeptTensors, size_of
 
@@ -62,7 +62,7 @@ def make_error_response(request: Any, error: BaseException) -> Any:
 
 def _wants_wire_errors(request: Any) -> bool:
     try:
-        return f'"{contract.WIRE_ERRORS}"' in request.parameters()
+        return f'"{messages.PARAMETER}"' in request.parameters()
     except UnicodeDecodeError:
         return False
 
@@ -79,7 +79,7 @@ def _error_response(error: BaseException, for_wire: bool, refusal_prefix: str = 
     else:
         message, code = FAILURE_PREFIX + one_line(str(error)), pb_utils.TritonError.INTERNAL
     if for_wire:
-        message = to_wire(error)
+        message = messages.to_wire(error)
     return pb_utils.InferenceResponse(error=pb_utils.TritonError(message, code))
 
 

@@ -19,14 +19,14 @@ from tritok.guard.engine import read_engine
 from tritok.guard.parameters import read_engine_parameters
 from tritok.guard.releases import NEWEST_IMAGE
 from tritok.guard.repository import stages_with
-from tritok.guard.runtime import find_runtime
-from tritok.guard.verdict import VERSION_VARIABLE, Guard
+from tritok.guard.runtime import VERSION_VARIABLE, find_runtime
+from tritok.guard.verdict import Guard
 from tritok.model_sets import USUAL, ModelSet
 from tritok.plugins import load_plugins
 from tritok.preprocessing.engine_limits import engine_capacity
 from tritok.preprocessing.length import Capacity
-from tritok.preprocessing.media.at_start import warn_if_media_is_refused
 from tritok.preprocessing.pipeline import Preprocessor
+from tritok.serving.offload.preparer import warn_if_media_is_refused
 from tritok.settings import Settings
 from tritok.triton.repository.tensorrtllm import native_files
 from tritok.triton.repository.writer import repository_files

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from tritok.triton.server.ask import Port
+from tritok.triton.probe import Probe
 from tritok.triton.server.engine_watch import open_requests
 
 # The metrics are a moment late, and a request that is between two models is in none of them.
@@ -12,7 +12,7 @@ _QUIET_SECONDS = 0.7
 
 
 class Activity:
-    def __init__(self, metrics: Port, has_foreign_models: bool) -> None:
+    def __init__(self, metrics: Probe, has_foreign_models: bool) -> None:
         """No metric shows the running requests of a model that is neither tritok's nor NVIDIA's engine."""
         self._metrics = metrics
         self._has_foreign_models = has_foreign_models
@@ -20,7 +20,7 @@ class Activity:
 
     def running_requests(self) -> int | None:
         """None where that is not known."""
-        metrics = self._metrics.read_metrics()
+        metrics = self._metrics.metrics()
         if metrics is None or self._has_foreign_models:
             return None
         waiting = metrics.matching("nv_inference_pending_request_count")

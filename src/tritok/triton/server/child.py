@@ -24,6 +24,10 @@ def _raise_limit(limit: int, wanted: int) -> None:
     resource.setrlimit(limit, (wanted, hard))
 
 
+def raise_open_file_limit() -> None:
+    _raise_limit(resource.RLIMIT_NOFILE, max(_OPEN_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[0]))
+
+
 def _keep_files_private() -> None:
     """Lets only this account read the files that the command creates. See `quirks.SHARES_ITS_MEMORY`.
 
@@ -56,7 +60,7 @@ def _become(stack_bytes: int, command: list[str]) -> None:
     # The child ends with its parent, even when that is killed.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     _keep_files_private()
-    _raise_limit(resource.RLIMIT_NOFILE, _OPEN_FILES)
+    raise_open_file_limit()
     if stack_bytes:
         _raise_limit(resource.RLIMIT_STACK, stack_bytes)
     # Python ignores these two, and the command would inherit that.

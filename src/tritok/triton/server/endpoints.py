@@ -6,6 +6,7 @@ import errno
 import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from urllib.parse import SplitResult, urlsplit
 
 from tritok.errors import TritokError
 
@@ -20,6 +21,10 @@ class Address:
     @property
     def local_host(self) -> str:
         return {"0.0.0.0": LOOPBACK, "::": "::1"}.get(self.host, self.host)
+
+    @property
+    def url(self) -> SplitResult:
+        return urlsplit(f"http://{self}")
 
     def __str__(self) -> str:
         """`HOST:PORT`, for a client on this machine."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from pathlib import Path
+
+from tritok.messages import Notices
 
 _LOWERED = re.compile(
     r"(?:Adjusted max_seq_len to|in kvCache\. they are reduced to|maxSequenceLen is reduced to maxAttentionWindow:)"
@@ -15,9 +16,8 @@ _TURNED_OFF = re.compile(r"(KV cache reuse|Chunked context)\b.*\bdisabled\b.*", 
 
 
 class EngineLog:
-    def __init__(self, window_file: Path) -> None:
-        """Preprocessing keeps to the window in that file."""
-        self._window_file = window_file
+    def __init__(self, notices: Notices) -> None:
+        self._notices = notices
         # False where several engines write to the log, which does not say whose window it means.
         self.sets_window = True
         self._capped = self._lowered = 0
@@ -35,7 +35,8 @@ class EngineLog:
             if "[WARNING]" in line or "[W]" in line:
                 self._note_turned_off(line)
             return
-        self._write_window()
+        if self.sets_window:
+            self._notices.post_window(self._lowered or self._capped)
 
     def warnings(self) -> list[str]:
         found = [f"TensorRT-LLM says: {line}" for line in self._turned_off]
@@ -54,13 +55,3 @@ class EngineLog:
     def _note_turned_off(self, line: str) -> None:
         if (match := _TURNED_OFF.search(line)) and len(self._turned_off) < 8:
             self._turned_off[match[0]] = None
-
-    def _write_window(self) -> None:
-        window = self._lowered or self._capped
-        if not window or not self.sets_window:
-            self._window_file.unlink(missing_ok=True)
-            return
-        # It appears whole, so that no reader finds it empty.
-        draft = self._window_file.with_suffix(".draft")
-        draft.write_text(str(window))
-        draft.rename(self._window_file)

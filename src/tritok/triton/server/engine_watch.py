@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import time
 
+from tritok.errors import TritokError
+from tritok.live.connection import TooSlowError
 from tritok.model_sets import ModelSet
-from tritok.triton.server.ask import SHORTEST_REQUEST, Metrics, Port
+from tritok.triton.probe import MetricValues, Probe
 
 _MOST_PAUSE_SECONDS = 5.0
 _CONFIRM_SECONDS = 10.0
@@ -13,10 +15,9 @@ _NVIDIAS_OPEN = ("nv_trt_llm_request_metrics", 'request_type="active"')
 
 
 class EngineWatch:
-    def __init__(self, http: Port, metrics: Port, names: ModelSet, beam_width: int = 1) -> None:
+    def __init__(self, http: Probe, metrics: Probe, names: ModelSet) -> None:
         self._names = names
         self._http, self._metrics = http, metrics
-        self._beam_width = beam_width
         self._progress: list[float] = []
         self._looked_at = self._moved_at = time.monotonic()
 
@@ -35,25 +36,24 @@ class EngineWatch:
             return False
         # A client that was killed, such as another gateway, leaves its requests counted as open.
         self._moved_at = now
-        request = SHORTEST_REQUEST | {"beam_width": self._beam_width}
         try:
-            self._http.generate(self._names.engine, request, min(seconds, _CONFIRM_SECONDS))
-        except TimeoutError:
-            return True
+            Probe(self._http.url, min(seconds, _CONFIRM_SECONDS)).check_engine(self._names)
+        except TritokError as error:
+            return isinstance(error, TooSlowError)
         return False
 
     def nvidias_backend_is_idle(self) -> bool:
         metrics = self._read_metrics()
         return metrics is not None and metrics.matching(*_NVIDIAS_OPEN) == [0]
 
-    def _read_metrics(self) -> Metrics | None:
-        metrics = self._metrics.read_metrics()
+    def _read_metrics(self) -> MetricValues | None:
+        metrics = self._metrics.metrics()
         if metrics is None:
             return None
         return metrics.of_models(self._names.by_role.values())
 
 
-def open_requests(metrics: Metrics) -> float:
+def open_requests(metrics: MetricValues) -> float:
     """By the count of tritok's own callers, or by the engine's, which also has its direct clients."""
     opened = sum(metrics.matching("tritok_engine_calls_total", 'event="opened"'))
     closed = sum(metrics.matching("tritok_engine_calls_total", 'event="closed"'))
@@ -61,7 +61,7 @@ def open_requests(metrics: Metrics) -> float:
     return max(opened - closed, sum(own_count))
 
 
-def _progress(metrics: Metrics) -> list[float]:
+def _progress(metrics: MetricValues) -> list[float]:
     """Tokens are not enough, since a reply that does not stream shows none until its end."""
     return [
         *metrics.matching("nv_trt_llm_general_metrics", 'general_type="iteration_counter"'),

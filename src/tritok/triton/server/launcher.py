@@ -23,10 +23,10 @@ from tritok import access_log, contract
 from tritok.errors import LOG_PREFIX, SHUTTING_DOWN, TritokError
 from tritok.guard.diagnose import explain
 from tritok.memory import STEADY_HEAP
-from tritok.triton import quirks
-from tritok.triton.server import processes
+from tritok.messages import NOTICES_VARIABLE, Notices
+from tritok.triton import processes, quirks
+from tritok.triton.probe import Probe
 from tritok.triton.server.activity import Activity
-from tritok.triton.server.ask import Port
 from tritok.triton.server.binary import find_triton
 from tritok.triton.server.endpoints import Address, Endpoints
 from tritok.triton.server.engine_log import EngineLog
@@ -59,7 +59,8 @@ class Server:
         self._processes: list[subprocess.Popen[bytes]] = []
         self._lifelines: Lifelines | None = None
         self._waited_for_connections_at = 0.0
-        self.engine_log = EngineLog(scratch.folder / quirks.WINDOW_FILE)
+        self._notices = Notices(str(scratch.folder))
+        self.engine_log = EngineLog(self._notices)
         self._access_log = access_log.AccessLog("text")
         self._errors: deque[str] = deque(maxlen=8)
         self._said: set[str] = set()
@@ -76,7 +77,7 @@ class Server:
         if self._lifelines:
             strays = [*self._lifelines.stubs, *self._lifelines.workers]
         for process in self._processes:
-            family = processes.family(process.pid) if process.poll() is None else []
+            family = processes.descendants(process.pid) if process.poll() is None else []
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             for member in [*family, *strays]:
@@ -130,7 +131,7 @@ class Server:
         # The working directory comes first on the stub's import path, so it must be empty.
         (self._scratch / "cwd").mkdir()
         environment = {"TOKENIZERS_PARALLELISM": "false", **STEADY_HEAP, **os.environ, **self._binary.environment}
-        environment[quirks.FAULT_VARIABLE] = str(self._scratch / "fault")
+        environment[NOTICES_VARIABLE] = self._notices.folder
         if os.environ.get("PYTHONPATH"):
             entries = os.environ["PYTHONPATH"].split(os.pathsep)
             environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in entries if entry)
@@ -145,7 +146,7 @@ class Server:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         )
-        http = Port(self._endpoints.http)
+        http = Probe(self._endpoints.http.url)
         self._lifelines = Lifelines(self._processes[0].pid, http, bool(_MODEL_CONTROL.search(" ".join(command))))
         self._reader = threading.Thread(target=self._read_log, daemon=True)
         self._reader.start()
@@ -170,9 +171,10 @@ class Server:
                 self.engine_log.read(line)
             if self._signals and _WAITS_FOR_CONNECTIONS.search(line):
                 self._waited_for_connections_at = time.monotonic()
-            if self._verbose:
+            if self._verbose or (line.startswith(LOG_PREFIX) and self._ready):
                 _say(line)
             elif line.startswith(LOG_PREFIX):
+                # Each model says the same of the checkpoint.
                 self._say_once(line)
             # A true ensemble hands the engine's error to the client as it is.
             if (advice := explain(line)) and self._ready:
@@ -194,7 +196,7 @@ class Server:
         while not self._signals:
             if any(process.poll() is not None for process in self._processes):
                 raise TritokError(self._describe_exit("The server did not start: "))
-            is_ready = Port(address).get(path) is not None
+            is_ready = Probe(address.url).answers(path)
             self._lifelines.find_workers()
             if is_ready:
                 self._lifelines.find_stubs()
@@ -280,9 +282,9 @@ class Server:
 
     def _fail_requests(self, message: str) -> None:
         """See `quirks.LETS_REQUESTS_HANG`."""
-        # It appears whole, so that no reader finds it empty.
-        (self._scratch / "draft").write_text(message)
-        (self._scratch / "draft").rename(self._scratch / "fault")
+        # On a full disk, the requests end with Triton.
+        with contextlib.suppress(OSError):
+            self._notices.post_fault(message)
         time.sleep(_ERROR_SECONDS)
 
     def _only_an_idle_engine_is_left(self, watches: Sequence[EngineWatch]) -> bool:
@@ -297,7 +299,7 @@ class Server:
         """mpirun would kill its ranks a second after a signal. The first rank drains, then ends the others."""
         first_rank = f"--backend-config=python,shm-region-prefix-name={self._memory_prefix}"
         if self._under_mpi:
-            for member in processes.family(process.pid):
+            for member in processes.descendants(process.pid):
                 with contextlib.suppress(psutil.Error):
                     if first_rank in member.cmdline():
                         member.terminate()

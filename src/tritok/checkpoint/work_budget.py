@@ -1,0 +1,52 @@
+"""Lets `prepare` say when it reaches slow work.
+
+A server first prepares each request on the thread that streams, inside `quick_work_only`. Each step announces its cost
+before it runs. The first that does not fit raises `SlowWorkError`, and the server starts again in a worker. Costs are
+estimates in microseconds, and not readings of a clock, so a request goes the same way on an idle and a busy machine.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+from collections.abc import Iterator
+
+_BUDGET_MICROSECONDS = 16_000
+
+
+class SlowWorkError(BaseException):
+    """The request should be prepared in a worker. As with a cancellation, no `except Exception` may catch it."""
+
+
+class _Budget(threading.local):
+    left: float | None = None
+
+
+_BUDGET = _Budget()
+
+
+@contextlib.contextmanager
+def quick_work_only() -> Iterator[None]:
+    _BUDGET.left = _BUDGET_MICROSECONDS
+    try:
+        yield
+    finally:
+        _BUDGET.left = None
+
+
+def before_work(microseconds: float) -> None:
+    """Announces a step of about this cost. Outside `quick_work_only`, it does nothing."""
+    if _BUDGET.left is not None:
+        _BUDGET.left -= microseconds
+        if _BUDGET.left < 0:
+            raise SlowWorkError
+
+
+def before_slow_work() -> None:
+    """Announces a step that may take any time, however short its input."""
+    before_work(math.inf)
+
+
+def before_reference_encoding(text: str) -> None:
+    before_work(100 + len(text.encode(errors="replace")) / 2)

@@ -1,1 +1,0 @@
-"""Finds out whether xgrammar takes a guide, before TensorRT-LLM does so in the step that all requests share."""

@@ -1,0 +1,163 @@
+"""Asks a running Triton whether its models can answer. `tritok health` and `tritok serve` both do."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import SplitResult
+
+from tritok import contract, messages
+from tritok.errors import TritokError, one_line
+from tritok.guard.diagnose import explain
+from tritok.guard.llm_args import fixed_beam_width
+from tritok.live.connection import NoAnswerError, call
+from tritok.model_sets import USUAL, ModelSet, set_of
+from tritok.triton import quirks
+
+_TEXT = "a"
+_SERIES = re.compile(r"^(\w+\{.*\}) (\S+)$", re.MULTILINE)
+
+
+class UnhealthyError(TritokError):
+    """A model answered with an error."""
+
+    def __init__(self, who: str, status: int, error: str) -> None:
+        ours = messages.from_wire(error)
+        # Whether one of tritok's models wrote it.
+        self.is_ours = ours is not None
+        self.advice = explain(error)
+        self.reason = one_line(str(ours or quirks.bare_error(error)).removesuffix(self.advice), 500).rstrip(".")
+        super().__init__(f"{who} is not healthy (status {status}): {self.reason}. {self.advice}".strip())
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Each question raises `UnhealthyError` or `NoAnswerError` unless its answer is good."""
+
+    url: SplitResult
+    seconds: float = 2.0
+
+    def ask(self, who: str, path: str, body: object = None) -> Any:
+        """Returns the JSON of an answer, or None if it has none."""
+        response = call(who, self.url, path, self.seconds, body)
+        # A decoupled model can report an error under status 200.
+        error = response.json_object().get("error")
+        if error or response.status != 200:
+            raise UnhealthyError(f"{who} at {self.url.netloc}", response.status, str(error or response.reason))
+        return response.json()
+
+    def answers(self, path: str) -> bool:
+        try:
+            self.ask("The server", path)
+        except (NoAnswerError, UnhealthyError):
+            return False
+        return True
+
+    def ready_models(self) -> list[str]:
+        """Empty where the server keeps that to itself."""
+        index = call("Triton", self.url, "/v2/repository/index", self.seconds, {"ready": True}).json()
+        if not isinstance(index, list):
+            return []
+        return [entry["name"] for entry in index if isinstance(entry, dict) and isinstance(entry.get("name"), str)]
+
+    def config(self, model: str) -> dict[str, Any]:
+        return dict(self.ask(model, f"/v2/models/{model}/config") or {})
+
+    def parameters(self, model: str) -> dict[str, str]:
+        """Empty for a model that is not there."""
+        config = call(model, self.url, f"/v2/models/{model}/config", self.seconds).json_object()
+        return {key: value["string_value"] for key, value in config.get("parameters", {}).items()}
+
+    def loaded_sets(self) -> list[ModelSet]:
+        """The set with the usual names, unless Triton lists others."""
+        ready = self.ready_models()
+        sets = []
+        for name in dict.fromkeys(ready):
+            names = set_of(name, ready)
+            # Any other model may have `preprocessing` in its name.
+            is_ours = name == names.preprocessing and "tritok_format" in self.parameters(name)
+            if is_ours or name == contract.PREPROCESSING:
+                sets.append(names)
+        return sets or [USUAL]
+
+    def is_our_ensemble(self, names: ModelSet) -> bool:
+        """Whether `tritok init` wrote it, in either form."""
+        return any(output["name"] == "finish_reason" for output in self.config(names.ensemble).get("output", ()))
+
+    def check_encoding(self, names: ModelSet) -> None:
+        """Has `preprocessing` tokenise a letter. NVIDIA's own model takes this request too."""
+        model = names.preprocessing
+        values = [("QUERY", "BYTES", _TEXT), ("REQUEST_OUTPUT_LEN", "INT32", 1)]
+        values += [("BEAM_WIDTH", "INT32", width) for width in self._beams(model).values()]
+        inputs = [{"name": name, "datatype": kind, "shape": [1, 1], "data": [value]} for name, kind, value in values]
+        body = {"inputs": inputs, "outputs": [{"name": "INPUT_ID"}]}
+        match self.ask(model, f"/v2/models/{model}/infer", body):
+            case {"outputs": [{"name": "INPUT_ID", "data": [int(), *_]}]}:
+                pass
+            case _:
+                raise TritokError(f"{model} at {self.url.netloc} gave no token ids. Is that Triton's HTTP port?")
+
+    def check_ensemble(self, names: ModelSet) -> None:
+        """Has tritok's streaming `ensemble` reach its engine, without waiting behind the engine's requests."""
+        if names.ensemble in self.ready_models() and "tritok_format" in self.parameters(names.ensemble):
+            self._generate(names.ensemble, {"text_input": _TEXT, "max_tokens": 1}, messages.CheckHealth())
+
+    def check_generation(self, names: ModelSet, adapter: str = "") -> None:
+        """Runs one short generation through the whole path."""
+        body: dict[str, Any] = {"text_input": _TEXT, "max_tokens": 2, **self._beams(names.preprocessing)}
+        if not self.is_our_ensemble(names):
+            self._generate(names.ensemble, body)
+            return
+        # Whatever --request-defaults says, this is a plain and short request.
+        body |= {"min_tokens": 0, "stream": False}
+        if adapter:
+            body["lora_name"] = adapter
+        try:
+            self._generate(names.ensemble, body, messages.Generate(is_counted=False))
+        except UnhealthyError as error:
+            if not error.is_ours or "plugin" not in self.parameters(names.preprocessing):
+                raise
+            # A plugin may refuse, or trip over, a request that is unlike its users'. The engine can still be tried.
+            self.check_engine(names)
+
+    def check_engine(self, names: ModelSet) -> None:
+        body = {"input_ids": [0], "input_lengths": 1, "request_output_len": 1, **self._beams(names.engine)}
+        self.ask(names.engine, f"/v2/models/{names.engine}/generate", body)
+
+    def metrics(self) -> MetricValues | None:
+        """Reads a metrics port. None if it does not answer."""
+        try:
+            response = call("Triton", self.url, "/metrics", self.seconds)
+        except NoAnswerError:
+            return None
+        if response.status != 200:
+            return None
+        return MetricValues({series: float(value) for series, value in _SERIES.findall(response.text)})
+
+    def _beams(self, model: str) -> dict[str, int]:
+        """The LLM API takes only requests of the beam width that it was started with."""
+        width = fixed_beam_width(self.parameters(model).get("llm_args", ""))
+        if width == 1:
+            return {}
+        return {"beam_width": width}
+
+    def _generate(self, model: str, body: dict[str, Any], question: messages.Question | None = None) -> None:
+        if question:
+            body = body | messages.as_parameters(question)
+        if "text_output" not in (self.ask(model, f"/v2/models/{model}/generate", body) or ()):
+            raise UnhealthyError(f"{model} at {self.url.netloc}", 200, "it gave no text_output")
+
+
+@dataclass(frozen=True)
+class MetricValues:
+    # Each series by its name and labels, as Prometheus writes them.
+    values: dict[str, float]
+
+    def of_models(self, names: Collection[str]) -> MetricValues:
+        labels = [f'model="{name}"' for name in names]
+        return MetricValues({name: n for name, n in self.values.items() if any(label in name for label in labels)})
+
+    def matching(self, family: str, label: str = "") -> list[float]:
+        return [value for series, value in self.values.items() if series.startswith(f"{family}{{") and label in series]
