@@ -34,7 +34,7 @@ CASES = [
     ({"messages": HI, "tools": TOOLS, "tool_choice": "auto"}, f"Let me see.\n{CALL}", "Let me see."),
     ({"messages": HI, "tools": TOOLS, "max_tokens": 20}, CALL, ""),
     ({"messages": HI, "tools": TOOLS, "tool_choice": TOOLS[0]}, CALL, ""),
-    ({"messages": [*HI, assistant("The tide")], "chat_template_kwargs": {"opening": "x"}}, " is low", " is low"),
+    ({"messages": [*HI, assistant("The tide")], "continue_final_message": True}, " is low", " is low"),
     ({"messages": [user("I am ada@example.org")]}, "Ask bob@example.org now", "Ask [email] now"),
     ({"messages": HI}, "o" * 200, "o" * 120),
     ({"text_input": "One, two,", "min_tokens": 2}, " three", " three"),
