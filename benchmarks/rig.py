@@ -9,15 +9,14 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 from tests.support import nvidia
-from tritok import contract
 from tritok.checkpoint.model import Checkpoint
-from tritok.contract import MANY, Tensor
+from tritok.contract.tensors import MANY, PREPROCESSING_INPUTS, PREPROCESSING_OUTPUTS, STOCK_OUTPUT_NAMES, Tensor
+from tritok.repository.deployment import deployment_files, resolve
+from tritok.repository.writer import model_config, write_repository
 from tritok.settings import Settings
-from tritok.triton.repository.deployment import deployment_files, resolve
-from tritok.triton.repository.writer import model_config, write_repository
 
 # Engine input -> output of preprocessing, for the ten that NVIDIA's always makes.
-TEN = {name: output for name, output in contract.STOCK_OUTPUT_NAMES.items() if name != "prompt_table_extra_ids"}
+TEN = {name: output for name, output in STOCK_OUTPUT_NAMES.items() if name != "prompt_table_extra_ids"}
 # What an engine needs of a plain prompt.
 NEEDED = ["INPUT_ID", "REQUEST_INPUT_LEN", "REQUEST_OUTPUT_LEN", "OUT_END_ID", "OUT_PAD_ID"]
 OURS = ("preprocessing", "postprocessing", "ensemble", "ensemble_unary")
@@ -29,8 +28,8 @@ def write_rig(folder: Path, model: str) -> None:
     write_repository(folder, deployment_files(settings, folder))
     ensemble = _baseline_ensemble()
     first = ensemble.ensemble_scheduling.step[0]
-    inputs = [tensor for tensor in contract.PREPROCESSING_INPUTS if tensor.name in first.input_map]
-    outputs = [tensor for tensor in contract.PREPROCESSING_OUTPUTS if tensor.name in first.output_map]
+    inputs = [tensor for tensor in PREPROCESSING_INPUTS if tensor.name in first.input_map]
+    outputs = [tensor for tensor in PREPROCESSING_OUTPUTS if tensor.name in first.output_map]
     tokens = [Tensor("TOKENS_BATCH", "INT32", (-1, -1), required=True), Tensor("SEQUENCE_LENGTH", "INT32", MANY, True)]
     for source, config in (
         ("preprocessing", model_config("baseline_preprocessing", inputs, outputs, 64)),

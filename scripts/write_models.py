@@ -3,8 +3,8 @@
 
 from pathlib import Path
 
+from tritok.repository.writer import repository_files
 from tritok.settings import Settings
-from tritok.triton.repository.writer import repository_files
 
 ROOT = Path(__file__).resolve().parent.parent
 

@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from tritok.errors import EngineError, RequestError, TritokError, one_line
-from tritok.parsing import add_pythonpath, as_path
+from tritok.support.parsing import add_pythonpath, as_path
 
 log = logging.getLogger(__name__)
 

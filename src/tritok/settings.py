@@ -13,10 +13,10 @@ from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, TypeVar
 
-from tritok.backends import BACKENDS, Backend, choose_backend
+from tritok.contract.backends import BACKENDS, Backend, choose_backend
 from tritok.errors import TritokError, show
 from tritok.formats import REASONING_PARSERS, TOOL_PARSERS
-from tritok.parsing import parse_boolean, parse_strings
+from tritok.support.parsing import parse_boolean, parse_strings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Format 2 added plugins, request defaults, adapters and reply formats, which a reader of format 1 would ignore.

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from tests.support.data import ROOT
+from tritok.check.known_errors import KNOWN_ERRORS, explain
+from tritok.check.log import explain_log
 from tritok.cli import main
-from tritok.guard.diagnose import KNOWN_ERRORS, explain
-from tritok.guard.log import explain_log
 
 TOKEN_TEXT = "ValueError: invalid literal for int() with base 10: '<|im_end|>'"
 RANKS = "[TensorRT-LLM][ERROR] Assertion failed: input_ids: expected 2 dims, provided 1 dims (tllmRuntime.cpp:138)"

@@ -12,8 +12,8 @@ from tests.support.tensorrt_llm import BROKEN, SLOW, SLOW_TO_SUBMIT, TEXT, WithD
 from tritok.checkpoint.model import Checkpoint
 from tritok.engines.llmapi.arguments import llm_arguments
 from tritok.errors import TritokError
+from tritok.repository.deployment import resolve
 from tritok.settings import Settings
-from tritok.triton.repository.deployment import resolve
 
 ARGUMENTS = "max_num_tokens: 32\nmax_seq_len: 64\nkv_cache_config:\n  enable_block_reuse: false\n"
 

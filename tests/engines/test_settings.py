@@ -4,10 +4,10 @@ import pytest
 
 from tests.support.data import ROOT, edited, make_folder
 from tests.support.nvidia import make_engine, parameters_of, read_config
-from tritok import abilities, backends
 from tritok.cli import main
+from tritok.contract import abilities, backends
+from tritok.repository.deployment import resolve
 from tritok.settings import Settings
-from tritok.triton.repository.deployment import resolve
 
 
 @pytest.fixture

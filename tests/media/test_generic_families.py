@@ -32,10 +32,10 @@ from tests.support.data import (
     wheel_file,
 )
 from tritok import RequestError
-from tritok.media_tensor import is_media_name
+from tritok.contract.media_tensor import is_media_name
 from tritok.preprocessing.media.arrays import join_items
+from tritok.repository.deployment import resolve
 from tritok.settings import Settings
-from tritok.triton.repository.deployment import resolve
 
 every_family = pytest.mark.parametrize("name", BUILDERS)
 CLIP = {"image_processor_type": "CLIPImageProcessor", "size": {"shortest_edge": 56}, "crop_size": 56}

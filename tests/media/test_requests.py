@@ -13,8 +13,9 @@ from PIL import Image
 from tests.media.samples import asking, audio, audio_file, image, image_file, image_url, noise, text, tone
 from tests.media.site import Site
 from tests.support.data import assistant, checkpoint, edited, ids_of, make_folder, prepare, preprocessor, system, user
-from tritok import RequestError, TritokError, media_tensor
+from tritok import RequestError, TritokError
 from tritok.cli import main
+from tritok.contract import media_tensor
 from tritok.engines.media import llm_inputs
 from tritok.preprocessing.media import files
 from tritok.preprocessing.media.arrays import normalise

@@ -17,7 +17,7 @@ from tests.media.site import Site
 from tests.support.data import assistant, user
 from tests.support.gateway import Gateway
 from tests.support.server import Served, as_body
-from tritok import media_tensor
+from tritok.contract import media_tensor
 
 QUESTION = "What colour is this image? Answer in one word."
 WHOLE = {"do_image_splitting": False}

@@ -11,11 +11,11 @@ import pytest
 
 from tests.support.data import ROOT, make_folder
 from tests.support.server import Served, free_ports, tritok, wait_for
+from tritok.repository.writer import repository_files
 from tritok.settings import Settings
-from tritok.triton.repository.writer import repository_files
-from tritok.triton.server.endpoints import Endpoints
-from tritok.triton.server.launcher import Server
-from tritok.triton.server.scratch import Scratch
+from tritok.triton.launcher.endpoints import Endpoints
+from tritok.triton.launcher.scratch import Scratch
+from tritok.triton.launcher.server import Server
 
 WORDS = " ".join(["tide"] * 40)
 

@@ -11,7 +11,7 @@ import requests
 
 from tests.support.gateway import Gateway, gateway_for
 from tests.support.server import Served, tritok, wait_for
-from tritok.triton.server import child
+from tritok.triton.launcher import child
 
 # Loopback too, but not the address that a key keeps Triton on.
 HOST = "127.0.0.2"

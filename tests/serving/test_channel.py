@@ -9,8 +9,8 @@ from tritonclient.grpc import service_pb2
 
 from tests.support.grpc_peer import Peer, until
 from tritok.errors import NotReadyError
-from tritok.serving.channel import UNAVAILABLE, CallError, Channel
-from tritok.serving.client import TritonClient
+from tritok.serving.engine_client.channel import UNAVAILABLE, CallError, Channel
+from tritok.serving.engine_client.triton import TritonClient
 
 
 async def echo_back(call):

@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tritok.serving.feed import Preview
+from tritok.serving.engine_client.feed import Preview
 
 
 @given(st.lists(st.tuples(st.sampled_from(["feed", "take", "response"]), st.integers(0, 4))))

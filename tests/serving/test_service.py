@@ -9,20 +9,22 @@ from tritonclient.grpc import model_config_pb2, service_pb2
 
 from tests.support.data import preprocessor, user
 from tests.support.grpc_peer import Peer, until
-from tritok import Processor, RequestError, contract
+from tritok import Processor, RequestError
+from tritok.contract.messages import PARAMETER, Notices, question_in, to_wire
+from tritok.contract.tensors import ENGINE_INPUTS, ENGINE_OUTPUTS
 from tritok.errors import EngineError, NotReadyError
 from tritok.gateway.errors import as_api_error
-from tritok.messages import PARAMETER, Notices, question_in, to_wire
-from tritok.serving import channel, origin, service
+from tritok.repository.writer import model_config
+from tritok.serving import origin, service
 from tritok.serving.admission import Admission
-from tritok.serving.client import TritonClient
+from tritok.serving.engine_client import channel
+from tritok.serving.engine_client.engine import Slot
+from tritok.serving.engine_client.triton import TritonClient
 from tritok.serving.metrics import Series
 from tritok.serving.offload.preparer import Preparer
 from tritok.serving.origin import Origin
 from tritok.serving.service import Service, repeat
-from tritok.serving.slot import Slot
 from tritok.serving.tensors import pack_prompts
-from tritok.triton.repository.writer import model_config
 
 HI = {"text_input": b"Hi", "stream": True}
 LONG = {"text_input": b"a" * 200_000, "truncate": True}
@@ -74,7 +76,7 @@ class Rig:
             packed = pack_prompts(self.processor.preprocessor.prepare([LONG])).tobytes()
             reply = service_pb2.ModelInferResponse(outputs=[{"name": "PACKED_PROMPTS"}], raw_output_contents=[packed])
         elif call.method == "ModelConfig":
-            config = model_config("tensorrt_llm", contract.ENGINE_INPUTS, contract.ENGINE_OUTPUTS)
+            config = model_config("tensorrt_llm", ENGINE_INPUTS, ENGINE_OUTPUTS)
             config.model_transaction_policy.CopyFrom(model_config_pb2.ModelTransactionPolicy(decoupled=True))
             config.backend = self.backend
             reply = service_pb2.ModelConfigResponse(config=config)
@@ -139,7 +141,7 @@ async def test_responses_that_look_alike_keep_their_own_tokens(byte_model):
 
 
 async def test_a_worn_feed_serves_its_streams_and_takes_no_new_one(byte_model, monkeypatch):
-    monkeypatch.setattr("tritok.serving.feed.MOST_RESPONSES", 1)
+    monkeypatch.setattr("tritok.serving.engine_client.feed.MOST_RESPONSES", 1)
     async with rig_for(byte_model) as rig:
         rig.has_feed = True
         trips = [rig.start(HI)]

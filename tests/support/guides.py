@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.formats import ids_of_text
 from tritok import Processor
-from tritok.preprocessing.guide_plan import GuidePlanner
+from tritok.preprocessing.guides.plan import GuidePlanner
 
 # The transformers backend; TensorRT-LLM with structural tags; and TensorRT-LLM without them.
 ENGINES = ("llguidance", "tags", "ebnf")

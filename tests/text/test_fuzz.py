@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tests.support.data import checkpoint, preprocessor
 from tritok import RequestError
 from tritok.checkpoint.tokenizer import fast, fast_libraries
-from tritok.fields import BY_SPELLING
+from tritok.contract.fields import BY_SPELLING
 from tritok.postprocessing.reader import whole_reply
 from tritok.preprocessing.body import rows_of_body
 from tritok.serving import tensors

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.data import checkpoint, preprocessor
+from tritok.contract.prompt import ReplyPlan
 from tritok.formats.stop_strings import Scanner
 from tritok.postprocessing.reader import Reader, whole_reply
-from tritok.prompt import ReplyPlan
 
 ATOMS = [
     "the",

@@ -12,7 +12,7 @@ from tests.support.data import assistant, checkpoint, edited, ids_of, make_folde
 from tests.support.nvidia import make_engine
 from tests.support.server import tritok
 from tritok import RequestError, TritokError
-from tritok.fields import FIELDS, Role
+from tritok.contract.fields import FIELDS, Role
 from tritok.preprocessing.body import rows_of_body
 from tritok.preprocessing.request import Request
 from tritok.serving.tensors import engine_input, word_list

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from tests.support.data import user
 from tests.support.formats import ids_of_text, public_processor, public_replies, read, tool
 from tritok import Processor, RequestError
-from tritok.contract import PREPARED_NAMES, REPLY_PLAN
+from tritok.contract.prompt import ReplyPlan
+from tritok.contract.tensors import PREPARED_NAMES, REPLY_PLAN
 from tritok.postprocessing.reader import whole_reply
 from tritok.postprocessing.scored_tokens import Score
-from tritok.prompt import ReplyPlan
 from tritok.triton.prepared_outputs import prepared_outputs
 
 TOOLS = [tool("tide", {"port": {"type": "string"}})]

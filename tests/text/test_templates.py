@@ -18,8 +18,8 @@ from tests.support.data import (
 )
 from tritok import CheckpointError, RequestError
 from tritok.checkpoint.template.chat_template import ChatTemplate
-from tritok.preprocessing.chat import TemplateChat
-from tritok.preprocessing.messages import read_conversation
+from tritok.preprocessing.chat.messages import read_conversation
+from tritok.preprocessing.chat.render import TemplateChat
 
 PARAMETERS = {"type": "object", "properties": {"port": {"type": "string", "description": "A <port>"}}}
 TOOLS = [{"type": "function", "function": {"name": "tide", "description": "Høyde", "parameters": PARAMETERS}}]

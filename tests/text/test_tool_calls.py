@@ -11,12 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tritok.checkpoint.tokenizer.token_bytes import TokenBytes
+from tritok.contract.prompt import ReplyPlan
 from tritok.formats.cursor import End
 from tritok.formats.known import CALL_FORMATS, PLAIN_JSON, REASONING_FORMATS
 from tritok.formats.parser import ReplyParser
 from tritok.formats.spec import ReplyFormat
 from tritok.postprocessing.reader import Reader
-from tritok.prompt import ReplyPlan
 
 TOKEN = re.compile(r"(</?(?:think|tool_call|arg_key|arg_value)>|<\|\w+\|>|\[[A-Z_]+\])")
 FORMATS = {name: known.format for name, known in CALL_FORMATS.items()} | {"required": ReplyFormat(calls=(PLAIN_JSON,))}

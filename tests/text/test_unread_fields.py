@@ -7,10 +7,10 @@ import pytest
 from tests.support.data import assistant, user
 from tritok import Processor
 from tritok.errors import RequestError
-from tritok.gateway.anthropic_requests import read_message
 from tritok.gateway.errors import ApiError
-from tritok.gateway.openai_requests import read_chat, read_completion, read_tokenize
-from tritok.gateway.responses_requests import read_response
+from tritok.gateway.protocols.anthropic_requests import read_message
+from tritok.gateway.protocols.openai_requests import read_chat, read_completion, read_tokenize
+from tritok.gateway.protocols.responses_requests import read_response
 from tritok.preprocessing.body import rows_of_body
 
 HI = [user("Hi")]

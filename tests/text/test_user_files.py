@@ -2,11 +2,11 @@
 
 import pytest
 
+from tritok.check.files.llm_options import parse
+from tritok.contract.llm_args import read_llm_args
 from tritok.errors import TritokError
-from tritok.flags import settings_from_flags
 from tritok.formats.files import read_format
-from tritok.guard.llm_args import read_llm_args
-from tritok.guard.llm_options import parse
+from tritok.repository.flags import settings_from_flags
 
 
 @pytest.mark.parametrize(

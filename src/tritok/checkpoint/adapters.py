@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tritok.checkpoint.files import Folder, Json, damaged, read_json
 from tritok.errors import CheckpointError, RequestError, TritokError, show
-from tritok.parsing import as_path
+from tritok.support.parsing import as_path
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _MATRIX = re.compile(r".*\.layers\.(\d+)\.(?:self_attn|mlp)\.(\w+)\.lora_([AB])\.weight")

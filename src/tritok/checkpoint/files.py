@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tritok.errors import CheckpointError
-from tritok.parsing import decode_text
+from tritok.support.parsing import decode_text
 
 Json = dict[str, Any]
 

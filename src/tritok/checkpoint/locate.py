@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 from tritok.errors import CheckpointError, one_line
-from tritok.parsing import as_path
+from tritok.support.parsing import as_path
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 TEXT_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py"]

@@ -17,10 +17,10 @@ from tritok.checkpoint.template.chat_template import ChatTemplate, load_template
 from tritok.checkpoint.template.turn_end import find_turn_ends
 from tritok.checkpoint.tokenizer.base import Tokenizer
 from tritok.checkpoint.tokenizer.load import load_tokenizer
+from tritok.contract.fields import OPTIONS, Field
 from tritok.errors import CheckpointError, RequestError
-from tritok.fields import OPTIONS, Field
-from tritok.parsing import parse_boolean
 from tritok.settings import Settings
+from tritok.support.parsing import parse_boolean
 
 _LAYOUT_TURN_ENDS = {
     "chatml": "<|im_end|>",

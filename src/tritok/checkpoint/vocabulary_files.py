@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tritok.checkpoint.files import Folder, Json, damaged, read_json, read_text
-from tritok.parsing import decode_text
+from tritok.support.parsing import decode_text
 
 _FIRST_RANK = re.compile(r"[A-Za-z0-9+/]+=* 0\r?\n")
 # Protobuf's wire types.

@@ -5,16 +5,16 @@ from __future__ import annotations
 import argparse
 from collections.abc import Collection
 
-from tritok.cli.check_report import describe
+from tritok.check.report import describe
 from tritok.cli.options import given_settings
 
 
 def init_into(options: argparse.Namespace, passed_over: Collection[str]) -> int:
     """1 if the repository still has an error. Findings with a code in `passed_over` are left out."""
-    from tritok.guard.runtime import find_runtime
-    from tritok.guard.verdict import Guard
-    from tritok.triton.repository.into import replace_stages
-    from tritok.triton.repository.stages import plan_stages
+    from tritok.check.files.guard import Guard
+    from tritok.contract.runtime import find_runtime
+    from tritok.repository.into import replace_stages
+    from tritok.repository.stages import plan_stages
 
     repository = options.into
     guard = Guard(find_runtime(options.runtime_version or ""))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import Field, fields
 from typing import Any, TypeAlias
 
-from tritok.flags import settings_from_flags
+from tritok.repository.flags import settings_from_flags
 from tritok.settings import Settings
 
 Subcommands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"

@@ -11,12 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
-from tritok import contract
-from tritok.backends import ECHO
 from tritok.checkpoint.model import Checkpoint
+from tritok.contract.backends import ECHO
+from tritok.contract.fields import OPTIONS, Role
+from tritok.contract.tensors import SCORE_PROMPT, TOP_COUNT
 from tritok.engines.job import SAMPLING_OPTIONS, Chunk, Job, Sink
-from tritok.fields import OPTIONS, Role
-from tritok.guard.engine import read_engine
+from tritok.repository.engine import read_engine
 from tritok.settings import Settings
 
 
@@ -36,7 +36,7 @@ class EchoBackend:
     honours = SAMPLING_OPTIONS.union(
         [row.engine_name for row in OPTIONS if row.role is Role.SAMPLING],
         ["return_log_probs", "multimodal_data", "lora_name", "cache_salt"],
-        [contract.TOP_COUNT.name, contract.SCORE_PROMPT.name],
+        [TOP_COUNT.name, SCORE_PROMPT.name],
     )
 
     def __init__(self, vocab_size: int, step_seconds: float = 0.0, openers: Collection[int] = ()) -> None:
@@ -115,10 +115,10 @@ def _chunk(job: Job, ids: list[int], sequence: int) -> Chunk:
         chunk.extras["output_log_probs"] = np.zeros((beams, len(ids)), dtype=np.float32)
         chunk.extras["cum_log_probs"] = np.zeros(beams, dtype=np.float32)
     scored = {"": ids}
-    if contract.SCORE_PROMPT.name in job.options:
+    if SCORE_PROMPT.name in job.options:
         scored["prompt_"] = job.ids[1:].tolist()
         chunk.extras["prompt_log_probs"] = np.zeros(len(job.ids) - 1, dtype=np.float32)
-    if contract.TOP_COUNT.name in job.options:
+    if TOP_COUNT.name in job.options:
         for prefix, tokens in scored.items():
             chunk.extras[f"{prefix}top_log_prob_ids"] = np.array(tokens, dtype=np.int32).reshape(-1, 1)
             chunk.extras[f"{prefix}top_log_probs"] = np.zeros((len(tokens), 1), dtype=np.float32)

@@ -10,15 +10,15 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 import numpy.typing as npt
 
-from tritok import contract
 from tritok.checkpoint.adapters import unknown_adapter
+from tritok.contract.fields import FIELDS, OPTIONS, field_for_input
+from tritok.contract.tensors import OLD_NAMES, TOP_COUNT
 from tritok.errors import RequestError
-from tritok.fields import FIELDS, OPTIONS, field_for_input
 from tritok.settings import Settings
 
 Array = npt.NDArray[Any]
 
-_NEW_SPELLINGS = {old: new for new, old in contract.OLD_NAMES.items()}
+_NEW_SPELLINGS = {old: new for new, old in OLD_NAMES.items()}
 _ARRAYS = frozenset(
     (
         *("embedding_bias", "decoder_input_ids", "multimodal_data", "prompt_embedding_table"),
@@ -26,8 +26,8 @@ _ARRAYS = frozenset(
     )
 )
 _OPTION_CHECKS = {row.engine_name: row.check for row in OPTIONS}
-_OPTION_CHECKS[contract.TOP_COUNT.name] = FIELDS["top_logprobs"].check
-_ASK_FOR_NOTHING = (("lora_name", ""), ("cache_salt", ""), (contract.TOP_COUNT.name, 0))
+_OPTION_CHECKS[TOP_COUNT.name] = FIELDS["top_logprobs"].check
+_ASK_FOR_NOTHING = (("lora_name", ""), ("cache_salt", ""), (TOP_COUNT.name, 0))
 _LIMITS = Settings()
 # The options of NVIDIA's engine that shape the choice of each token. Every backend acts on these.
 SAMPLING_OPTIONS = frozenset(

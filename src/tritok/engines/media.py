@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tritok import media_tensor
-from tritok.media_tensor import Array
+from tritok.contract import media_tensor
+from tritok.contract.media_tensor import Array
 
 
 def model_inputs(data: Array, length: int) -> dict[str, Array]:

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from tritok.contract.prompt import ReplyPlan
 from tritok.formats.cursor import Cursor, End, NoCallError, Step
 from tritok.formats.literals import Emit, Literals, as_json, literal_at
 from tritok.formats.marker import marker, pieces_of
 from tritok.formats.spec import CallForm
 from tritok.formats.strict import fits
 from tritok.formats.tags import Tags
-from tritok.prompt import ReplyPlan
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _LABEL_KEYS = ("type", "id")

@@ -11,7 +11,7 @@ from typing import Any
 from tritok.errors import TritokError, closest, one_line, show
 from tritok.formats.response_template import from_response_template
 from tritok.formats.spec import ESCAPINGS, PLACEHOLDER, SYNTAXES, CallForm, ReplyFormat
-from tritok.parsing import parse_yaml, unique_keys
+from tritok.support.parsing import parse_yaml, unique_keys
 
 _CHOICES = {"syntax": SYNTAXES, "escaping": ESCAPINGS}
 

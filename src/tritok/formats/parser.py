@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from tritok.contract.prompt import ReplyPlan
 from tritok.formats.calls import CallPiece, CallReader, Entry, ToolCall, entries_of
 from tritok.formats.cursor import Cursor, End, NoCallError, Step
 from tritok.formats.marker import Marker, all_but, marker
@@ -13,7 +14,6 @@ from tritok.formats.spec import ReplyFormat, format_from_json
 from tritok.formats.stop_strings import StopStrings
 from tritok.formats.stretches import Stretches
 from tritok.plugins import ReplyFilter
-from tritok.prompt import ReplyPlan
 
 # Text that was tried as a call is read again as text. Bounding the long tries keeps the work linear.
 _LONG_TRY = 256

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
+from tritok.contract.prompt import ReplyPlan
 from tritok.formats.cursor import End
 from tritok.formats.parser import ReplyParser
 from tritok.formats.schema_types import argument_types
 from tritok.formats.spec import ReplyFormat
-from tritok.prompt import ReplyPlan
 
 # No template has these words of its own. Keys are in the order of the alphabet, since some templates sort them.
 ANSWER, THOUGHT = "Slackwater", "Ebbing"

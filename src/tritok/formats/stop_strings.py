@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 
-from tritok.prompt import ReplyPlan
+from tritok.contract.prompt import ReplyPlan
 
 
 class Scanner:

@@ -13,7 +13,7 @@ from typing import Any
 
 import jsonschema_rs
 
-from tritok.parsing import unique_keys
+from tritok.support.parsing import unique_keys
 
 # For all the patterns of one schema, once they are compiled.
 MAX_PATTERN_BYTES = 1 << 23

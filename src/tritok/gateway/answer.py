@@ -13,8 +13,8 @@ from starlette.types import Receive, Scope, Send
 
 from tritok.gateway.cutoff import Cutoff
 from tritok.gateway.errors import ApiError, as_api_error
-from tritok.gateway.layers import entry_of
-from tritok.gateway.writer import ReplyWriter, encoded
+from tritok.gateway.middleware import entry_of
+from tritok.gateway.protocols.writer import ReplyWriter, encoded
 from tritok.serving.events import Event
 
 _EVENT_HEADERS = [

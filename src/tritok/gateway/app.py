@@ -15,24 +15,25 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
+from tritok.contract.fields import Row
+from tritok.contract.prompt import Prompt
 from tritok.errors import RequestError, TritokError, blaming, show
-from tritok.fields import Row
-from tritok.gateway import anthropic_requests, openai_requests, responses_requests, trips
+from tritok.gateway import trips
 from tritok.gateway.answer import Answer, error_response, is_anthropic, json_response
-from tritok.gateway.anthropic_replies import MessageWriter
-from tritok.gateway.body import ApiRequest
 from tritok.gateway.catalog import Deployment, Model
 from tritok.gateway.cutoff import Cutoffs
 from tritok.gateway.errors import ApiError, as_api_error
-from tritok.gateway.layers import entry_of
-from tritok.gateway.openai_replies import ChatWriter, CompletionWriter
-from tritok.gateway.responses_replies import ResponseWriter
+from tritok.gateway.middleware import entry_of
+from tritok.gateway.protocols import anthropic_requests, openai_requests, responses_requests
+from tritok.gateway.protocols.anthropic_replies import MessageWriter
+from tritok.gateway.protocols.body import ApiRequest
+from tritok.gateway.protocols.openai_replies import ChatWriter, CompletionWriter
+from tritok.gateway.protocols.responses_replies import ResponseWriter
+from tritok.gateway.protocols.writer import Json, ReplyWriter
 from tritok.gateway.uploads import Uploads, unless_client_leaves
 from tritok.gateway.upstream import Upstream
-from tritok.gateway.writer import Json, ReplyWriter
-from tritok.preprocessing.messages import AcceptedMedia
+from tritok.preprocessing.chat.messages import AcceptedMedia
 from tritok.preprocessing.size import check_row_count, check_size, size_of, with_size_limits
-from tritok.prompt import Prompt
 
 T = TypeVar("T")
 Endpoint = Callable[[Request], Awaitable[Response]]

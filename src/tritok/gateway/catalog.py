@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-from tritok import contract
+from tritok.contract.fields import Row
+from tritok.contract.prompt import Prompt
+from tritok.contract.tensors import ENSEMBLE
 from tritok.errors import NotReadyError, TritokError, show
-from tritok.fields import Row
 from tritok.gateway.errors import ApiError
-from tritok.gateway.ways import Transport
-from tritok.model_sets import ModelSet
-from tritok.prompt import Prompt
+from tritok.gateway.transports import Transport
+from tritok.repository.model_sets import ModelSet
 from tritok.serving.admission import Admission
-from tritok.serving.client import ModelInfo
+from tritok.serving.engine_client.triton import ModelInfo
 from tritok.serving.tensors import check_undeclared
 from tritok.settings import Settings
 
@@ -76,7 +76,7 @@ def public_name(source: str) -> str:
         return cached[1].replace("--", "/")
     if _HUB_ID.fullmatch(source):
         return source
-    return PurePosixPath(source).name or contract.ENSEMBLE
+    return PurePosixPath(source).name or ENSEMBLE
 
 
 class Catalog:

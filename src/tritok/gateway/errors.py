@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from tritok.contract.unread_fields import MisspeltKeyError
 from tritok.errors import FAILURE_PREFIX, EngineError, NotReadyError, RequestError, TritokError, one_line
-from tritok.unknown_keys import MisspeltKeyError
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from starlette.types import ASGIApp
 
 from tritok.errors import TritokError
 from tritok.gateway.cutoff import Cutoffs
-from tritok.triton.server.child import raise_open_file_limit
+from tritok.triton.launcher.child import raise_open_file_limit
 
 log = logging.getLogger(__name__)
 

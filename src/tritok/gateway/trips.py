@@ -7,8 +7,8 @@ import contextlib
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
+from tritok.contract.fields import PROMPT_FIELDS, Row
 from tritok.errors import RequestError
-from tritok.fields import PROMPT_FIELDS, Row
 from tritok.gateway.catalog import Deployment
 from tritok.preprocessing.size import size_of
 from tritok.serving.events import Event

@@ -11,19 +11,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from tritok import contract
 from tritok.checkpoint.adapters import adapter_names
+from tritok.contract.tensors import ENSEMBLE, MODELS, REPLY_NAMES
 from tritok.errors import EngineError, NotReadyError
 from tritok.gateway.catalog import Catalog, Deployment
+from tritok.gateway.transports import choose_transport
 from tritok.gateway.trips import ignore_outcome
-from tritok.gateway.ways import choose_transport
-from tritok.model_sets import ModelSet, role_of, set_of
-from tritok.parsing import parse_strings
+from tritok.repository.model_sets import ModelSet, role_of, set_of
 from tritok.serving.admission import Admission
-from tritok.serving.client import ModelInfo, TritonClient
-from tritok.serving.messages import infer_request, outputs_of
+from tritok.serving.engine_client.requests import infer_request, outputs_of
+from tritok.serving.engine_client.triton import ModelInfo, TritonClient
 from tritok.serving.service import PREPARE_SECONDS
 from tritok.settings import Settings
+from tritok.support.parsing import parse_strings
 
 log = logging.getLogger(__name__)
 
@@ -85,14 +85,14 @@ class Upstream:
         response = await self._client.infer(
             infer_request(deployment.names.postprocessing, inputs), seconds=PREPARE_SECONDS
         )
-        return str(outputs_of(response)[contract.REPLY_NAMES["text_output"]].item(0).decode())
+        return str(outputs_of(response)[REPLY_NAMES["text_output"]].item(0).decode())
 
     async def _read_catalog(self) -> Catalog:
         try:
             models = await self._client.list_models()
         except NotReadyError:
             # An operator may have restricted that call. If Triton is down, the next one says so.
-            models = dict.fromkeys(contract.MODELS, True)
+            models = dict.fromkeys(MODELS, True)
         ready, unready = [], []
         failure: EngineError = NotReadyError("Triton has none of tritok's ensembles. Write one with `tritok init`.")
         for name in filter(self._may_be_an_ensemble, models):
@@ -101,7 +101,7 @@ class Upstream:
                 ensemble = await self._client.describe(name)
                 if _is_ours(ensemble):
                     ready.append(await self._read_deployment(names, ensemble))
-                elif name == contract.ENSEMBLE:
+                elif name == ENSEMBLE:
                     failure = EngineError("Triton's ensemble is not tritok's. Write the repository with `tritok init`.")
                 else:
                     self._others[name] = self._client.connection
@@ -120,7 +120,7 @@ class Upstream:
 
     def _may_be_an_ensemble(self, name: str) -> bool:
         is_other = name in self._others and self._others[name] is self._client.connection
-        return role_of(name) in ("", contract.ENSEMBLE) and not is_other
+        return role_of(name) in ("", ENSEMBLE) and not is_other
 
     def _is_current(self, deployment: Deployment) -> bool:
         """On a new connection, the server may be another."""

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from tritok.contract.prompt import ReplyPlan
 from tritok.formats.calls import CallPiece, ToolCall
 from tritok.formats.spec import filled
 from tritok.plugins import Plugin, ReplyFilter
 from tritok.postprocessing.argument_filter import ArgumentFilter
-from tritok.prompt import ReplyPlan
 
 # Mistral's templates insist on ids of nine letters and digits.
 _CALL_ID_LENGTH = 9

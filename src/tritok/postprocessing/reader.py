@@ -8,6 +8,7 @@ from enum import Enum, auto
 from typing import Any
 
 from tritok.checkpoint.tokenizer.token_bytes import Detokenizer
+from tritok.contract.prompt import ReplyPlan
 from tritok.formats.cursor import End
 from tritok.formats.parser import ReplyParser
 from tritok.formats.stop_strings import StopStrings
@@ -15,7 +16,6 @@ from tritok.plugins import Plugin, ReplyFilter
 from tritok.postprocessing.call_stream import CallPart, CallStream
 from tritok.postprocessing.decoder import make_decoder
 from tritok.postprocessing.scored_tokens import Score, ScoredToken, ScoredTokens
-from tritok.prompt import ReplyPlan
 
 
 @dataclass(slots=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from tritok.checks import refuse
+from tritok.contract.values import refuse
 from tritok.preprocessing.request import Request
 
 

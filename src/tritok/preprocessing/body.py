@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from tritok.checks import refuse
-from tritok.contract import ENSEMBLE_INPUT_NAMES
+from tritok.contract.fields import BY_SPELLING
+from tritok.contract.tensors import ENSEMBLE_INPUT_NAMES
+from tritok.contract.unread_fields import check_unread_fields
+from tritok.contract.values import refuse
 from tritok.errors import RequestError
-from tritok.fields import BY_SPELLING
-from tritok.unknown_keys import check_unread_fields
 
 # Triton's own keys.
 _ENVELOPE = ("id", "parameters")

@@ -6,15 +6,15 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from tritok.checks import json_of
-from tritok.contract import ENSEMBLE_INPUT_NAMES
+from tritok.contract.fields import BY_SPELLING, FIELDS, HINTS, PROMPT_FIELDS
+from tritok.contract.tensors import ENSEMBLE_INPUT_NAMES
+from tritok.contract.unread_fields import refuse_if_misspelt
+from tritok.contract.values import json_of
 from tritok.errors import RequestError, show
-from tritok.fields import BY_SPELLING, FIELDS, HINTS, PROMPT_FIELDS
 from tritok.preprocessing.allowed_tools import names_only_these
+from tritok.preprocessing.chat.template_options import SWITCHES
 from tritok.preprocessing.request import check_values
-from tritok.preprocessing.template_options import SWITCHES
 from tritok.settings import Settings
-from tritok.unknown_keys import refuse_if_misspelt
 
 # Objects whose keys are settings of their own, so that a request's keys join the default's.
 _MERGED = ("chat_template_kwargs", "mm_processor_kwargs")

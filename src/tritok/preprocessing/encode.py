@@ -11,13 +11,13 @@ from tritok.checkpoint.model import Checkpoint
 from tritok.checkpoint.tokenizer.fast import Ids
 from tritok.checkpoint.tokenizer.token_bytes import TokenBytes
 from tritok.errors import RequestError, blaming
-from tritok.preprocessing.chat import TemplateChat
-from tritok.preprocessing.layouts import LayoutChat
+from tritok.preprocessing.chat.layouts import LayoutChat
+from tritok.preprocessing.chat.messages import Conversation, text_of
+from tritok.preprocessing.chat.render import TemplateChat
 from tritok.preprocessing.length import Capacity, Truncation, truncate_ids, truncate_turns
 from tritok.preprocessing.media.expand import Expanded, Items, Media
 from tritok.preprocessing.media.parts import sources_of
 from tritok.preprocessing.media.plain import PlainChat
-from tritok.preprocessing.messages import Conversation, text_of
 from tritok.preprocessing.request import Request
 from tritok.preprocessing.words import check_id
 from tritok.settings import Settings

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from tritok.check import findings
+from tritok.check.files.parameters import read_engine_parameters
 from tritok.errors import TritokError
-from tritok.guard import findings
-from tritok.guard.engine import read_engine
-from tritok.guard.parameters import read_engine_parameters
-from tritok.guard.repository import ModelFolder, engine_folder, stages_with
-from tritok.parsing import parse_boolean
 from tritok.preprocessing.length import Capacity
+from tritok.repository.engine import read_engine
+from tritok.repository.read import ModelFolder, engine_folder, stages_with
 from tritok.settings import Settings
+from tritok.support.parsing import parse_boolean
 
 
 def engine_capacity(settings: Settings, repository: Path | None = None) -> Capacity | None:

@@ -6,22 +6,23 @@ import contextlib
 from dataclasses import replace
 from pathlib import Path
 
-from tritok import abilities, contract
-from tritok.abilities import Abilities
-from tritok.backends import LLMAPI, TRANSFORMERS
 from tritok.checkpoint.adapters import adapter_names, unknown_adapter
-from tritok.checks import refuse
+from tritok.contract import abilities
+from tritok.contract.abilities import Abilities
+from tritok.contract.backends import LLMAPI, TRANSFORMERS
+from tritok.contract.fields import OPTIONS
+from tritok.contract.llm_args import fixed_beam_width, llm_abilities, wrong_beam_width
+from tritok.contract.prompt import Prompt
+from tritok.contract.tensors import EXTRA_OPTIONS, SCORE_PROMPT, TOP_COUNT
+from tritok.contract.values import refuse
 from tritok.errors import RequestError, TritokError
-from tritok.fields import OPTIONS
-from tritok.guard.engine import read_engine
-from tritok.guard.llm_args import fixed_beam_width, llm_abilities, wrong_beam_width
-from tritok.guard.repository import ModelFolder, engine_folder
-from tritok.parsing import parse_boolean
 from tritok.preprocessing.engine_limits import find_slot
 from tritok.preprocessing.request import Request
 from tritok.preprocessing.scoring import Scorer, plan_scores
-from tritok.prompt import Prompt
+from tritok.repository.engine import read_engine
+from tritok.repository.read import ModelFolder, engine_folder
 from tritok.settings import Settings
+from tritok.support.parsing import parse_boolean
 
 
 class EngineRules:
@@ -71,7 +72,7 @@ class EngineRules:
         for row in OPTIONS:
             if self._llm and not self._llm.has(row.engine_name):
                 missing[row.name] = self._llm.remedy(row.engine_name)
-            elif row not in contract.EXTRA_OPTIONS:
+            elif row not in EXTRA_OPTIONS:
                 # An engine's config has only the tensors of its release, and `serving` goes by that.
                 continue
             elif self._is_native:
@@ -83,7 +84,7 @@ class EngineRules:
 
     def _find_scorer(self, settings: Settings, slot: ModelFolder | None) -> Scorer:
         if self._llm:
-            top, prompt = contract.TOP_COUNT.name, contract.SCORE_PROMPT.name
+            top, prompt = TOP_COUNT.name, SCORE_PROMPT.name
             if self._llm.has(top):
                 return Scorer(lacks_prompt=self._llm.remedy(prompt))
             return Scorer(self._llm.remedy(top), self._llm.remedy(prompt))

@@ -12,7 +12,7 @@ from tritok.checkpoint.model import Checkpoint
 from tritok.checkpoint.tokenizer.base import Tokenizer
 from tritok.checkpoint.tokenizer.fast import Ids
 from tritok.errors import RequestError, TritokError
-from tritok.preprocessing.messages import INSTRUCTING_ROLES, Conversation
+from tritok.preprocessing.chat.messages import INSTRUCTING_ROLES, Conversation
 from tritok.preprocessing.request import Request
 from tritok.settings import Settings
 

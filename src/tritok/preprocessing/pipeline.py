@@ -12,28 +12,28 @@ from tritok.checkpoint.modality import why_no_media
 from tritok.checkpoint.model import Checkpoint
 from tritok.checkpoint.reply_format import find_format
 from tritok.checkpoint.template.chat_template import Message
-from tritok.checks import refuse
+from tritok.contract.fields import Row
+from tritok.contract.prompt import Prompt, ReplyPlan
+from tritok.contract.values import refuse
 from tritok.errors import RequestError, TritokError, blaming
-from tritok.fields import Row
 from tritok.plugins import Plugin
 from tritok.preprocessing import words
+from tritok.preprocessing.chat.messages import AcceptedMedia, Conversation, read_conversation
+from tritok.preprocessing.chat.template_options import TemplateOptions
 from tritok.preprocessing.encode import Encoded, Encoder
 from tritok.preprocessing.engine_limits import engine_capacity
 from tritok.preprocessing.engine_rules import EngineRules
-from tritok.preprocessing.guide_plan import GuidePlanner
-from tritok.preprocessing.guides import Guide, requested_guide
+from tritok.preprocessing.guides.plan import GuidePlanner
+from tritok.preprocessing.guides.requested import Guide, requested_guide
 from tritok.preprocessing.length import Capacity
 from tritok.preprocessing.media.expand import check_array_size
 from tritok.preprocessing.media.options import check_options
-from tritok.preprocessing.messages import AcceptedMedia, Conversation, read_conversation
 from tritok.preprocessing.reply_plan import ReplyPlanner
 from tritok.preprocessing.request import Request, check_options_together
 from tritok.preprocessing.sampling import Sampling
 from tritok.preprocessing.size import with_size_limits
 from tritok.preprocessing.stops import StopPlanner
-from tritok.preprocessing.template_options import TemplateOptions
 from tritok.preprocessing.validate import Validator
-from tritok.prompt import Prompt, ReplyPlan
 from tritok.settings import Settings
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tritok.checkpoint.reply_format import FoundFormat
-from tritok.preprocessing.messages import Conversation, text_of
+from tritok.preprocessing.chat.messages import Conversation, text_of
 
 
 @dataclass(frozen=True)

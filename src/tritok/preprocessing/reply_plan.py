@@ -7,14 +7,14 @@ from dataclasses import replace
 from tritok.checkpoint.reply_format import FoundFormat
 from tritok.checkpoint.tokenizer.base import Tokenizer
 from tritok.checkpoint.tokenizer.fast import Ids
+from tritok.contract.prompt import ReplyPlan
 from tritok.formats.known import ID_WITH_NAME
 from tritok.formats.schema_types import argument_types
 from tritok.formats.spec import ReplyFormat
-from tritok.preprocessing.guide_plan import GuidePlan
-from tritok.preprocessing.messages import Conversation
+from tritok.preprocessing.chat.messages import Conversation
+from tritok.preprocessing.guides.plan import GuidePlan
 from tritok.preprocessing.prompt_end import PromptEnd, find_prompt_end
 from tritok.preprocessing.request import Request
-from tritok.prompt import ReplyPlan
 from tritok.settings import Settings
 
 # How many of a prompt's last ids can hold a marker of reasoning and the white space after it.

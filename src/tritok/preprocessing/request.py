@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tritok.checks import over_limit, refuse
+from tritok.contract.fields import BY_SPELLING, FIELDS, PROMPT_FIELDS, Role, Row
+from tritok.contract.values import over_limit, refuse
 from tritok.errors import RequestError
-from tritok.fields import BY_SPELLING, FIELDS, PROMPT_FIELDS, Role, Row
 from tritok.settings import Settings
 
 _FOR_MESSAGES = [row.name for row in FIELDS.values() if row.needs == "messages"]

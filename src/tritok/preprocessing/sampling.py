@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from tritok.checkpoint.model import Checkpoint
+from tritok.contract.fields import FIELDS, OPTION, OPTIONS
 from tritok.errors import RequestError
-from tritok.fields import FIELDS, OPTION, OPTIONS
 from tritok.preprocessing.engine_rules import EngineRules
 from tritok.preprocessing.request import Request
 

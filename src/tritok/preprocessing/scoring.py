@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tritok import contract
+from tritok.contract.prompt import Prompt
+from tritok.contract.tensors import SCORE_PROMPT, TOP_COUNT
 from tritok.errors import RequestError
 from tritok.preprocessing.request import Request
-from tritok.prompt import Prompt
 from tritok.settings import MIB
 
 _MOST_LOGITS_BYTES = 512 * MIB
@@ -59,12 +59,12 @@ def _for_prompt(prompt: Prompt, scorer: Scorer) -> dict[str, int]:
     if scorer.by_logits:
         _check_logits("logprobs", len(prompt.ids), prompt)
         return {"return_context_logits": True}
-    return {contract.SCORE_PROMPT.name: True}
+    return {SCORE_PROMPT.name: True}
 
 
 def _for_top(prompt: Prompt, scorer: Scorer) -> dict[str, int]:
     if not scorer.lacks_top and not scorer.by_logits:
-        return {contract.TOP_COUNT.name: prompt.reply.top_logprobs}
+        return {TOP_COUNT.name: prompt.reply.top_logprobs}
     is_steered = prompt.biases or prompt.bad_words or prompt.options.keys() & _STEERING
     if prompt.reply.top_logprobs == 1 and prompt.options.get("runtime_top_k") == 1 and not is_steered:
         prompt.reply.chooses_likeliest = True

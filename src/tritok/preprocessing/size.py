@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tritok.checkpoint.work_budget import before_work
-from tritok.checks import as_json_text, over_limit
+from tritok.contract.fields import BY_SPELLING, PROMPT_FIELDS, Row
+from tritok.contract.values import as_json_text, over_limit
 from tritok.errors import blaming
-from tritok.fields import BY_SPELLING, PROMPT_FIELDS, Row
+from tritok.preprocessing.chat.messages import AcceptedMedia, read_conversation
 from tritok.preprocessing.media.fetch import too_large
 from tritok.preprocessing.media.parts import mentions_media, sources_of
-from tritok.preprocessing.messages import AcceptedMedia, read_conversation
 from tritok.preprocessing.request import Request, check_values
 from tritok.settings import MIB, Settings
+from tritok.support.work_budget import before_work
 
 
 def with_size_limits(settings: Settings, max_input: int) -> Settings:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from tritok.checkpoint.model import Checkpoint
+from tritok.contract.prompt import Prompt, ReplyPlan
 from tritok.formats.spec import format_from_json
 from tritok.preprocessing.request import Request
 from tritok.preprocessing.words import check_id, stop_sequences
-from tritok.prompt import Prompt, ReplyPlan
 
 # As an end id or a pad id, this stands for none.
 _NO_ID = -1

@@ -6,12 +6,12 @@ import copy
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from tritok.contract.fields import BY_SPELLING, FIELDS, PROMPT_FIELDS, Row
 from tritok.errors import RequestError, show
-from tritok.fields import BY_SPELLING, FIELDS, PROMPT_FIELDS, Row
 from tritok.plugins import Plugin, PluginError
 from tritok.preprocessing.allowed_tools import with_allowed_tools
+from tritok.preprocessing.chat.messages import AcceptedMedia, read_conversation
 from tritok.preprocessing.defaults import read_defaults, with_defaults
-from tritok.preprocessing.messages import AcceptedMedia, read_conversation
 from tritok.preprocessing.request import Request, check_together, check_values
 from tritok.preprocessing.size import check_size
 from tritok.settings import Settings

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from tritok.checkpoint.tokenizer.base import Tokenizer
-from tritok.checks import number, over_limit, refuse
+from tritok.contract.values import number, over_limit, refuse
 from tritok.preprocessing.request import Request
 from tritok.settings import Settings
 

@@ -1,1 +1,1 @@
-"""One request's whole trip. It knows no client's protocol, and nothing of Triton's Python API."""
+"""The steps of one request. It knows no client's protocol, and nothing of Triton's Python API."""

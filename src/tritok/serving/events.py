@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from tritok.messages import EventDetails
+from tritok.contract.messages import EventDetails
 from tritok.postprocessing.call_stream import CallPart
 from tritok.postprocessing.reader import Delta, joined
 from tritok.serving.tensors import Array

@@ -14,9 +14,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from tritok.contract.prompt import Prompt
 from tritok.errors import RequestError
 from tritok.postprocessing.reader import Delta
-from tritok.prompt import Prompt
 
 DESCRIPTIONS = {
     "input_tokens_total": "Prompt tokens sent to the engine",

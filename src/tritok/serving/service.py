@@ -13,26 +13,26 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from tritok import contract
+from tritok.contract.fields import Row
+from tritok.contract.messages import Notices, Prepare
+from tritok.contract.prompt import Prompt
+from tritok.contract.tensors import FIELD_NAMES, PACKED_PROMPTS
 from tritok.errors import EngineError
-from tritok.fields import Row
-from tritok.memory import trim_heap
-from tritok.messages import Notices, Prepare
 from tritok.postprocessing.reader import Delta, Postprocessor
 from tritok.preprocessing.pipeline import Preprocessor
 from tritok.preprocessing.size import check_row_count
-from tritok.prompt import Prompt
 from tritok.serving import origin, tensors
 from tritok.serving.admission import Admission
-from tritok.serving.client import TritonClient
+from tritok.serving.engine_client.engine import Generation, Slot
+from tritok.serving.engine_client.requests import infer_request, raw_outputs
+from tritok.serving.engine_client.triton import TritonClient
 from tritok.serving.events import Emit, Event, merge
-from tritok.serving.messages import infer_request, raw_outputs
 from tritok.serving.metrics import Metrics
 from tritok.serving.offload.pool import POOL
 from tritok.serving.offload.preparer import Preparer
-from tritok.serving.slot import Generation, Slot
 from tritok.serving.tensors import Array
 from tritok.settings import Settings
+from tritok.support.memory import trim_heap
 
 log = logging.getLogger(__name__)
 
@@ -181,8 +181,8 @@ class _Delivery:
 
 async def call_preprocessing(client: TritonClient, rows: Sequence[Row], settings: Settings, model: str) -> list[Prompt]:
     """Has the model `preprocessing` prepare a request. Cancelling this ends that work."""
-    inputs = {contract.FIELD_NAMES[name]: array for name, array in tensors.arrays_of(rows).items()}
-    request = infer_request(model, inputs or _no_fields(), [contract.PACKED_PROMPTS.name])
+    inputs = {FIELD_NAMES[name]: array for name, array in tensors.arrays_of(rows).items()}
+    request = infer_request(model, inputs or _no_fields(), [PACKED_PROMPTS.name])
     request.id = origin.current.get().request_id
     seconds = PREPARE_SECONDS + settings.max_media_items * settings.max_fetch_seconds
     ticket = secrets.token_hex(8)
@@ -190,7 +190,7 @@ async def call_preprocessing(client: TritonClient, rows: Sequence[Row], settings
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as still_wanted:
         still_wanted.bind(_TICKET_PREFIX + ticket)
         response = await client.infer(request, Prepare(ticket), seconds)
-    packed = raw_outputs(response).get(contract.PACKED_PROMPTS.name)
+    packed = raw_outputs(response).get(PACKED_PROMPTS.name)
     if packed is None:
         raise EngineError(f"The model {model} is not tritok's. Write the repository again with `tritok init`.")
     return tensors.unpack_prompts(packed)
@@ -204,7 +204,7 @@ def is_held(ticket: str) -> bool:
 
 def _no_fields() -> dict[str, Array]:
     """Triton takes no request without inputs."""
-    return {contract.FIELD_NAMES["stream"]: tensors.arrays_of([{"stream": False}])["stream"]}
+    return {FIELD_NAMES["stream"]: tensors.arrays_of([{"stream": False}])["stream"]}
 
 
 async def _run_all(coroutines: Sequence[Coroutine[Any, Any, None]]) -> None:

@@ -17,13 +17,13 @@ from dataclasses import asdict
 from pathlib import Path
 
 from tritok import __version__
+from tritok.contract.messages import EnsembleState, Identify, Identity
 from tritok.errors import NotReadyError, TritokError
-from tritok.messages import EnsembleState, Identify, Identity
 from tritok.plugins import Plugin
 from tritok.preprocessing.pipeline import Preprocessor
 from tritok.serving.admission import is_locked
-from tritok.serving.client import CONTROL_SECONDS, TritonClient
-from tritok.serving.messages import infer_request, outputs_of
+from tritok.serving.engine_client.requests import infer_request, outputs_of
+from tritok.serving.engine_client.triton import CONTROL_SECONDS, TritonClient
 from tritok.serving.tensors import arrays_of
 
 _STATE, _IN_FLIGHT = "state.json", "in-flight"

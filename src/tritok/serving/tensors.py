@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from tritok import contract
-from tritok.backends import MEDIA_ADVICE
+from tritok.contract.backends import MEDIA_ADVICE
+from tritok.contract.fields import BY_SPELLING, OPTIONS, Row, field_for_input
+from tritok.contract.prompt import Prompt, ReplyPlan
+from tritok.contract.tensors import EXTRA_OPTIONS, LOGPROBS, MEDIA, PYTHON_ENGINE_INPUTS
 from tritok.errors import RequestError
-from tritok.fields import BY_SPELLING, OPTIONS, Row, field_for_input
 from tritok.postprocessing.reader import Delta
-from tritok.prompt import Prompt, ReplyPlan
 
 Array = npt.NDArray[Any]
 
@@ -30,7 +30,7 @@ DTYPES: dict[str, Any] = {
     "FP32": np.float32,
     "STRING": np.object_,
 }
-_ENGINE_DTYPES = {t.name: DTYPES[t.type] for t in contract.PYTHON_ENGINE_INPUTS}
+_ENGINE_DTYPES = {t.name: DTYPES[t.type] for t in PYTHON_ENGINE_INPUTS}
 # What a row gets when only other rows of its batch set an option. Zero otherwise.
 _NEUTRAL = {row.engine_name: row.off or 0 for row in OPTIONS} | {"temperature": 1, "len_penalty": 1}
 _SAME_IN_A_BATCH = ("beam_width", "num_return_sequences", "guided_decoding_guide_type")
@@ -61,7 +61,7 @@ def arrays_of(rows: Sequence[Row]) -> dict[str, Array]:
 
 def check_undeclared(name: str, value: Any) -> None:
     """For a field that the model has no tensor for. It is refused, unless it is a newer option that is turned off."""
-    newer = {row.name: row.off for row in contract.EXTRA_OPTIONS}
+    newer = {row.name: row.off for row in EXTRA_OPTIONS}
     if name not in newer or value != newer[name]:
         raise RequestError(
             f"{name} is not an input of this model, so it would be ignored. "
@@ -175,7 +175,7 @@ def cannot_honour(name: str) -> RequestError:
         f"This engine has no input {name}, so it cannot honour that option. "
         "Leave it out, or serve on a newer TensorRT-LLM."
     )
-    if name == contract.MEDIA.name:
+    if name == MEDIA.name:
         message = f"This engine takes no images or audio. {MEDIA_ADVICE}"
     return RequestError(message, "unsupported", fields=field_for_input(name))
 
@@ -219,7 +219,7 @@ def reply_tensors(deltas: Sequence[Delta], omit: Sequence[str] = ()) -> dict[str
     if any(delta.reasoning for delta in deltas):
         tensors["reasoning_output"] = strings(delta.reasoning for delta in deltas)
     if any(delta.logprobs for delta in deltas):
-        tensors[contract.LOGPROBS.name] = strings(json.dumps(delta.logprobs, ensure_ascii=False) for delta in deltas)
+        tensors[LOGPROBS.name] = strings(json.dumps(delta.logprobs, ensure_ascii=False) for delta in deltas)
     if deltas and deltas[0].finish_reason:
         tensors["finish_reason"] = strings(delta.finish_reason for delta in deltas)
         if any(delta.tool_calls for delta in deltas):

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tritok.checkpoint.tokenizer.fast import Ids
-from tritok.checks import refuse
+from tritok.contract.media_tensor import Array
+from tritok.contract.values import refuse
 from tritok.errors import RequestError
-from tritok.media_tensor import Array
+from tritok.preprocessing.chat.messages import Conversation
 from tritok.preprocessing.length import Truncation
 from tritok.preprocessing.media.expand import Expanded
-from tritok.preprocessing.messages import Conversation
 from tritok.preprocessing.pipeline import Preprocessor
 from tritok.preprocessing.request import Request
 from tritok.training.labels import Turns, find_turns

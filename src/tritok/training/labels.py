@@ -17,10 +17,10 @@ from tritok.checkpoint.reply_format import FoundFormat
 from tritok.checkpoint.template.chat_template import Message
 from tritok.checkpoint.tokenizer.fast import Ids
 from tritok.errors import RequestError
-from tritok.preprocessing.chat import TemplateChat, append_text
-from tritok.preprocessing.layouts import LayoutChat
+from tritok.preprocessing.chat.layouts import LayoutChat
+from tritok.preprocessing.chat.messages import REASONING_KEYS, Conversation, text_of
+from tritok.preprocessing.chat.render import TemplateChat, append_text
 from tritok.preprocessing.media.plain import PlainChat
-from tritok.preprocessing.messages import REASONING_KEYS, Conversation, text_of
 
 _MARK = "60481729503817264950"
 _CALL_MARK = "39174062858204716395"

@@ -1,1 +1,1 @@
-"""The models that Triton loads, the repository writer and the launcher."""
+"""The models that Triton loads, the launcher, and what is peculiar to Triton's releases."""

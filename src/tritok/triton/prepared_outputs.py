@@ -10,17 +10,17 @@ import json
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from tritok import contract
+from tritok.contract.prompt import Prompt
+from tritok.contract.tensors import PACKED_PROMPTS, PREPARED_NAMES, REPLY_PLAN, STOCK_OUTPUT_NAMES
 from tritok.errors import RequestError
-from tritok.prompt import Prompt
 from tritok.serving import tensors
 from tritok.serving.tensors import Array
 from tritok.settings import Settings
 
-_PACKED, _PLAN = contract.PACKED_PROMPTS.name, contract.REPLY_PLAN.name
+_PACKED, _PLAN = PACKED_PROMPTS.name, REPLY_PLAN.name
 # The engine's inputs that NVIDIA's preprocessing always makes.
-_STOCK = contract.STOCK_OUTPUT_NAMES.keys() - {"prompt_table_extra_ids"}
-_INPUT_NAMES = {output: name for name, output in contract.PREPARED_NAMES.items()}
+_STOCK = STOCK_OUTPUT_NAMES.keys() - {"prompt_table_extra_ids"}
+_INPUT_NAMES = {output: name for name, output in PREPARED_NAMES.items()}
 
 
 def is_for_serving(wanted: Collection[str]) -> bool:
@@ -74,5 +74,5 @@ def _check_true_ensemble(
             "unsupported",
         )
     for name in sorted(needed):
-        if contract.PREPARED_NAMES[name] not in wanted:
+        if PREPARED_NAMES[name] not in wanted:
             raise tensors.cannot_honour(name)

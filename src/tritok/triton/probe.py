@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import SplitResult
 
-from tritok import contract, messages
+from tritok.check.known_errors import explain
+from tritok.contract import messages
+from tritok.contract.llm_args import fixed_beam_width
+from tritok.contract.tensors import PREPROCESSING
 from tritok.errors import TritokError, one_line
-from tritok.guard.diagnose import explain
-from tritok.guard.llm_args import fixed_beam_width
-from tritok.live.connection import NoAnswerError, call
-from tritok.model_sets import USUAL, ModelSet, set_of
+from tritok.repository.model_sets import USUAL, ModelSet, set_of
 from tritok.triton import quirks
+from tritok.triton.connection import NoAnswerError, call
 
 _TEXT = "a"
 _SERIES = re.compile(r"^(\w+\{.*\}) (\S+)$", re.MULTILINE)
@@ -78,7 +79,7 @@ class Probe:
             names = set_of(name, ready)
             # Any other model may have `preprocessing` in its name.
             is_ours = name == names.preprocessing and "tritok_format" in self.parameters(name)
-            if is_ours or name == contract.PREPROCESSING:
+            if is_ours or name == PREPROCESSING:
                 sets.append(names)
         return sets or [USUAL]
 

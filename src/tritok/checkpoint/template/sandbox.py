@@ -16,8 +16,8 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from tritok.checkpoint.work_budget import before_work
 from tritok.errors import RequestError
+from tritok.support.work_budget import before_work
 
 
 class TemplateRefusalError(jinja2.TemplateError):

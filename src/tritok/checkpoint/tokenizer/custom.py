@@ -13,8 +13,8 @@ from tritok.checkpoint.tokenizer.control_mask import ControlMask
 from tritok.checkpoint.tokenizer.fast import Ids
 from tritok.checkpoint.tokenizer.hf import HfTokenizer
 from tritok.checkpoint.tokenizer.token_bytes import OpaqueDecoder
-from tritok.checkpoint.work_budget import before_reference_encoding
 from tritok.errors import CheckpointError, RequestError, one_line
+from tritok.support.work_budget import before_reference_encoding
 
 
 def load(folder: Folder, name: str, trust_remote_code: bool) -> Tokenizer:

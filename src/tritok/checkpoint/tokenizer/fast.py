@@ -15,10 +15,10 @@ import numpy as np
 import numpy.typing as npt
 
 from tritok.checkpoint.tokenizer.fast_libraries import Encode
-from tritok.checkpoint.work_budget import before_work
 from tritok.errors import one_line
-from tritok.memory import resident_bytes, trim_heap
 from tritok.settings import MIB
+from tritok.support.memory import resident_bytes, trim_heap
+from tritok.support.work_budget import before_work
 
 log = logging.getLogger(__name__)
 

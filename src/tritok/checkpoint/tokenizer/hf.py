@@ -25,8 +25,8 @@ from tritok.checkpoint.tokenizer.token_bytes import (
     byte_level_bytes,
     sentencepiece_bytes,
 )
-from tritok.checkpoint.work_budget import SlowWorkError, before_reference_encoding
 from tritok.errors import CheckpointError
+from tritok.support.work_budget import SlowWorkError, before_reference_encoding
 
 _SENTENCEPIECE_STEPS = {"Replace", "ByteFallback", "Fuse", "Strip", "Metaspace"}
 

@@ -18,8 +18,8 @@ from tritok.checkpoint.tokenizer.fast import FastEncoder, Ids
 from tritok.checkpoint.tokenizer.nfc import to_nfc
 from tritok.checkpoint.tokenizer.token_bytes import TokenBytes
 from tritok.checkpoint.vocabulary_files import read_tekken
-from tritok.checkpoint.work_budget import before_reference_encoding
 from tritok.errors import RequestError
+from tritok.support.work_budget import before_reference_encoding
 
 
 def from_tekken(folder: Folder, path: Path) -> RankTokenizer:

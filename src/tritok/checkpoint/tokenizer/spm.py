@@ -18,8 +18,8 @@ from tritok.checkpoint.tokenizer.base import AddedToken, SplittingTokenizer, dec
 from tritok.checkpoint.tokenizer.fast import FastEncoder, Ids
 from tritok.checkpoint.tokenizer.token_bytes import TokenBytes, sentencepiece_bytes
 from tritok.checkpoint.vocabulary_files import is_whole_model, read_pieces, replace_in_pieces
-from tritok.checkpoint.work_budget import before_reference_encoding
 from tritok.errors import CheckpointError
+from tritok.support.work_budget import before_reference_encoding
 
 # Protobuf messages merge when joined. This is `normalizer_spec { add_dummy_prefix: false }`, and its opposite.
 _NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"

@@ -10,7 +10,7 @@ from typing import Any
 
 from tritok.cli import terminal
 from tritok.cli.options import Subcommands, add_command, positive
-from tritok.contract import ENSEMBLE
+from tritok.contract.tensors import ENSEMBLE
 from tritok.errors import RequestError, TritokError
 
 _HELP = """\
@@ -73,7 +73,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _choose_model(client: Any, asked: str) -> str:
-    from tritok.model_sets import role_of
+    from tritok.repository.model_sets import role_of
 
     if not asked and client.is_model_ready(ENSEMBLE, client_timeout=5):
         return ENSEMBLE

@@ -12,8 +12,8 @@ from tritok.cli.options import MODEL_HELP, Subcommands, add_command, positive
 from tritok.errors import TritokError
 
 if TYPE_CHECKING:
-    from tritok.cli.check_report import CheckReport
-    from tritok.guard.verdict import Guard
+    from tritok.check.files.guard import Guard
+    from tritok.check.report import CheckReport
 
 IMAGE_HELP = "the runtime as one of NVIDIA's Triton images: 25.02, or its full name"
 
@@ -46,8 +46,8 @@ def register(subcommands: Subcommands) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from tritok.guard.findings import Finding
-    from tritok.guard.verdict import OVERRIDDEN, skipped_by_environment
+    from tritok.check.files.guard import OVERRIDDEN, skipped_by_environment
+    from tritok.check.findings import Finding
 
     if options.only and not options.url:
         options.parser.error("--only chooses among a server's models; give --url too")
@@ -73,8 +73,8 @@ def run(options: argparse.Namespace) -> int:
 
 def apply_image(options: argparse.Namespace) -> None:
     """For `init` and `serve`, where --image is another way to say --runtime-version."""
-    from tritok.guard.releases import parse_image
-    from tritok.guard.runtime import VERSION_VARIABLE
+    from tritok.contract.releases import parse_image
+    from tritok.contract.runtime import VERSION_VARIABLE
 
     if options.image and options.runtime_version:
         options.parser.error("give --image or --runtime-version, not both")
@@ -84,9 +84,9 @@ def apply_image(options: argparse.Namespace) -> None:
 
 
 def _check_files(options: argparse.Namespace) -> CheckReport:
-    from tritok.cli.check_report import CheckReport
-    from tritok.guard.runtime import Runtime
-    from tritok.guard.verdict import Guard
+    from tritok.check.files.guard import Guard
+    from tritok.check.report import CheckReport
+    from tritok.contract.runtime import Runtime
 
     has_files = options.engine is not None or bool(options.model_repository)
     names_runtime = options.image or options.runtime_version
@@ -98,11 +98,11 @@ def _check_files(options: argparse.Namespace) -> CheckReport:
 
 def _check_log_and_server(options: argparse.Namespace, report: CheckReport) -> None:
     if options.log is not None:
-        from tritok.guard.log import explain_log, read_log
+        from tritok.check.log import explain_log, read_log
 
         report.add_log(explain_log(read_log(options.log), options.model or ""))
     if options.url:
-        from tritok.live.examine import examine
+        from tritok.check.server.examine import examine
 
         report.add_server(
             options.url.netloc, examine(options.url, options.model or "", options.only or (), options.timeout)
@@ -110,9 +110,9 @@ def _check_log_and_server(options: argparse.Namespace, report: CheckReport) -> N
 
 
 def _guard(options: argparse.Namespace) -> Guard:
-    from tritok.guard.findings import Finding
-    from tritok.guard.runtime import VERSION_VARIABLE, Runtime, find_runtime
-    from tritok.guard.verdict import Guard
+    from tritok.check.files.guard import Guard
+    from tritok.check.findings import Finding
+    from tritok.contract.runtime import VERSION_VARIABLE, Runtime, find_runtime
 
     try:
         runtime = find_runtime(options.runtime_version or os.environ.get(VERSION_VARIABLE, ""), options.image or "")

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 from tritok.checkpoint.files import read_bytes
 from tritok.cli.options import MODEL_HELP, Subcommands, add_command, add_settings, settings_of
 from tritok.errors import RequestError
-from tritok.parsing import decode_text
+from tritok.support.parsing import decode_text
 
 if TYPE_CHECKING:
+    from tritok.contract.prompt import Prompt
     from tritok.preprocessing.pipeline import Preprocessor
-    from tritok.prompt import Prompt
 
 _BACKGROUNDS = ("48;5;153;30", "48;5;222;30", "48;5;157;30", "48;5;218;30")
 _CONTROL = "1;97;48;5;90"
@@ -96,7 +96,7 @@ def _as_json(prompts: list[Prompt]) -> dict[str, Any]:
 
 
 def _media_shapes(prompt: Prompt) -> dict[str, Any]:
-    from tritok.media_tensor import unpack
+    from tritok.contract.media_tensor import unpack
 
     arrays = unpack(prompt.media)[0] if prompt.media else {}
     return {name: {"dtype": str(array.dtype), "shape": list(array.shape)} for name, array in sorted(arrays.items())}

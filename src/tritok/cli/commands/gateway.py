@@ -8,12 +8,12 @@ import signal
 import sys
 from importlib.util import find_spec
 
-from tritok import access_log
 from tritok.cli import api_keys
 from tritok.cli.options import Subcommands, add_command, positive
 from tritok.errors import TritokError
+from tritok.serving import access_log
 from tritok.settings import MIB
-from tritok.triton.server.endpoints import Address, check_ports
+from tritok.triton.launcher.endpoints import Address, check_ports
 
 log = logging.getLogger(__name__)
 
@@ -123,7 +123,7 @@ def run(options: argparse.Namespace) -> None:
     from tritok.gateway import server
     from tritok.gateway.app import make_app
     from tritok.gateway.cutoff import Cutoffs
-    from tritok.gateway.layers import with_outer_layers
+    from tritok.gateway.middleware import with_outer_layers
 
     # Triton's models have said all that there is to say about the checkpoint.
     logging.getLogger("tritok.checkpoint").setLevel(logging.ERROR)

@@ -28,11 +28,11 @@ def register(subcommands: Subcommands) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from tritok.guard.runtime import find_runtime
-    from tritok.guard.verdict import Guard
-    from tritok.model_sets import named_set
-    from tritok.triton.repository.deployment import deployment_files, resolve
-    from tritok.triton.repository.writer import write_repository
+    from tritok.check.files.guard import Guard
+    from tritok.contract.runtime import find_runtime
+    from tritok.repository.deployment import deployment_files, resolve
+    from tritok.repository.model_sets import named_set
+    from tritok.repository.writer import write_repository
 
     apply_image(options)
     names = named_set(options.name)

@@ -13,7 +13,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tritok import access_log
 from tritok.cli import api_keys
 from tritok.cli.commands.check import IMAGE_HELP, apply_image
 from tritok.cli.commands.gateway import add_shared_options, shared_options
@@ -27,15 +26,16 @@ from tritok.cli.options import (
     settings_of,
 )
 from tritok.errors import TritokError
-from tritok.memory import settle_after_loading
+from tritok.serving import access_log
 from tritok.settings import DEFAULT_MODEL
-from tritok.triton.server.endpoints import LOOPBACK, Address, Endpoints, check_ports
+from tritok.support.memory import settle_after_loading
+from tritok.triton.launcher.endpoints import LOOPBACK, Address, Endpoints, check_ports
 
 if TYPE_CHECKING:
-    from tritok.guard.repository import ModelFolder
-    from tritok.model_sets import ModelSet
+    from tritok.repository.model_sets import ModelSet
+    from tritok.repository.read import ModelFolder
+    from tritok.triton.launcher.server import Server
     from tritok.triton.probe import Probe
-    from tritok.triton.server.launcher import Server
 
 log = logging.getLogger(__name__)
 
@@ -84,9 +84,9 @@ def run(options: argparse.Namespace) -> None:
     api_keys.hide_keys(keys)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
-    from tritok.guard.repository import read_models
-    from tritok.triton.server.launcher import Server
-    from tritok.triton.server.scratch import scratch_space
+    from tritok.repository.read import read_models
+    from tritok.triton.launcher.scratch import scratch_space
+    from tritok.triton.launcher.server import Server
 
     endpoints = _endpoints(options, has_key=bool(keys))
     addresses = {f"--{name}-port": address for name, address in vars(endpoints).items()}
@@ -123,8 +123,8 @@ def _endpoints(options: argparse.Namespace, has_key: bool) -> Endpoints:
 
 
 def _repository(options: argparse.Namespace, scratch: Path) -> Path:
-    from tritok.triton.repository.deployment import deployment_files, resolve
-    from tritok.triton.repository.writer import write_repository
+    from tritok.repository.deployment import deployment_files, resolve
+    from tritok.repository.writer import write_repository
 
     if options.model_repository:
         repository = Path(options.model_repository)
@@ -141,10 +141,10 @@ def _repository(options: argparse.Namespace, scratch: Path) -> Path:
 
 def _guard(options: argparse.Namespace, repository: Path) -> dict[str, int]:
     """Refuses what cannot work, and has the models judge alike when they load. Returns each engine's ranks."""
-    from tritok import contract
-    from tritok.guard import verdict
-    from tritok.guard.runtime import VERSION_VARIABLE, find_runtime
-    from tritok.model_sets import role_of, set_of
+    from tritok.check.files.guard import SKIP_VARIABLE, Guard
+    from tritok.contract.runtime import VERSION_VARIABLE, find_runtime
+    from tritok.contract.tensors import ENSEMBLE
+    from tritok.repository.model_sets import role_of, set_of
 
     runtime = find_runtime(options.runtime_version or "")
     if not runtime.installed and runtime.version and (here := find_runtime().version):
@@ -152,13 +152,13 @@ def _guard(options: argparse.Namespace, repository: Path) -> dict[str, int]:
     if options.runtime_version:
         os.environ[VERSION_VARIABLE] = options.runtime_version
     if options.skip_version_check:
-        os.environ[verdict.SKIP_VARIABLE] = "1"
+        os.environ[SKIP_VARIABLE] = "1"
     chosen = {argument.removeprefix("--load-model=") for argument in options.triton_arg} - {*options.triton_arg}
     existing = [path.name for path in repository.iterdir()]
     for name in list(chosen):
-        if role_of(name) == contract.ENSEMBLE:
+        if role_of(name) == ENSEMBLE:
             chosen.update(set_of(name, existing).by_role.values())
-    checks = verdict.Guard(runtime)
+    checks = Guard(runtime)
     checks.check_repository(repository, () if "*" in chosen else chosen)
     checks.enforce(bool(options.skip_version_check))
     return checks.ranks
@@ -166,8 +166,8 @@ def _guard(options: argparse.Namespace, repository: Path) -> dict[str, int]:
 
 def _warm_up(server: Server, endpoints: Endpoints, models: dict[str, ModelFolder], options: argparse.Namespace) -> bool:
     """Raises if a first generation fails, unless that is overridden. False if a signal came first."""
-    from tritok.guard.siblings import served_sets
-    from tritok.guard.verdict import skipped_by_environment
+    from tritok.check.files.guard import skipped_by_environment
+    from tritok.repository.read import served_sets
     from tritok.triton.probe import Probe
 
     http = Probe(endpoints.http.url, options.stall_seconds)
@@ -188,8 +188,8 @@ def _warm_up(server: Server, endpoints: Endpoints, models: dict[str, ModelFolder
 def _first_failure(http: Probe, names: ModelSet) -> str:
     """Generates with the base model and each adapter, since most faults of an engine show only in a request."""
     from tritok.checkpoint.adapters import adapter_names
-    from tritok.live.connection import NoAnswerError, TooSlowError
-    from tritok.parsing import parse_strings
+    from tritok.support.parsing import parse_strings
+    from tritok.triton.connection import NoAnswerError, TooSlowError
     from tritok.triton.probe import UnhealthyError
 
     if not http.answers(f"/v2/models/{names.ensemble}/ready"):
@@ -217,10 +217,10 @@ def _first_failure(http: Probe, names: ModelSet) -> str:
 def _supervise(
     server: Server, endpoints: Endpoints, models: dict[str, ModelFolder], options: argparse.Namespace
 ) -> None:
-    from tritok.model_sets import set_of
+    from tritok.repository.model_sets import set_of
+    from tritok.triton.launcher.activity import Activity
+    from tritok.triton.launcher.engine_watch import EngineWatch
     from tritok.triton.probe import Probe
-    from tritok.triton.server.activity import Activity
-    from tritok.triton.server.engine_watch import EngineWatch
 
     http, metrics = Probe(endpoints.http.url), Probe(endpoints.metrics.url)
     watches = []
@@ -244,8 +244,8 @@ def _gateway(server: Server, endpoints: Endpoints, address: Address | None, opti
 
 
 def _welcome(endpoints: Endpoints, models: dict[str, ModelFolder], gateway: Address | None) -> str:
-    from tritok.guard.siblings import served_sets
-    from tritok.model_sets import USUAL
+    from tritok.repository.model_sets import USUAL
+    from tritok.repository.read import served_sets
 
     names = next(iter(served_sets(models)), USUAL)
     body: dict[str, object] = {"text_input": "The capital of France is", "max_tokens": 20}

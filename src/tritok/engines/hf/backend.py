@@ -10,10 +10,10 @@ import numpy as np
 import torch
 import transformers
 
-from tritok import contract
-from tritok.backends import TRANSFORMERS
 from tritok.checkpoint.files import Folder
 from tritok.checkpoint.modality import find_modality
+from tritok.contract.backends import TRANSFORMERS
+from tritok.contract.tensors import SCORE_PROMPT, TOP_COUNT
 from tritok.engines.hf.adapters import Adapters
 from tritok.engines.hf.logits import Bias, Guides, MinTokens, Penalties
 from tritok.engines.hf.round_robin import RoundRobin
@@ -21,8 +21,8 @@ from tritok.engines.hf.scores import Scores
 from tritok.engines.job import SAMPLING_OPTIONS, Array, Chunk, Job, Sink, adapter_of
 from tritok.engines.media import model_inputs
 from tritok.errors import CheckpointError, RequestError, one_line
-from tritok.parsing import as_path
 from tritok.settings import MIB, Settings
+from tritok.support.parsing import as_path
 
 # Sequences that advance together. Each holds a KV cache; further ones wait.
 _MOST_RUNNING = 32
@@ -82,12 +82,12 @@ class TransformersBackend:
         if self.encoder_decoder:
             self.honours |= {"decoder_input_ids"}
         else:
-            self.honours |= {"return_context_logits", contract.SCORE_PROMPT.name}
+            self.honours |= {"return_context_logits", SCORE_PROMPT.name}
         if find_modality(Folder(folder)):
             self.honours |= {"multimodal_data"}
         self.adapters = Adapters(model, settings.lora)
         # No request reuses the cache of another, so a salt has nothing to keep apart.
-        self.honours |= {"lora_name", "cache_salt", contract.TOP_COUNT.name}
+        self.honours |= {"lora_name", "cache_salt", TOP_COUNT.name}
         self.round_robin = RoundRobin(model)
         self.guides = Guides(folder, self.vocab_size, settings.trust_remote_code)
         # The latest step's logits, before any processor. Whoever has the turn owns them.
@@ -106,9 +106,9 @@ class TransformersBackend:
             if name in job.options and (size := 4 * tokens * job.sequences * self.vocab_size) > _MOST_LOGITS_BYTES:
                 raise RequestError(f"{name} would return {size} bytes, over the limit of {_MOST_LOGITS_BYTES}.")
         most = _MOST_SCORED_LOGITS_BYTES // (4 * self.vocab_size)
-        if contract.SCORE_PROMPT.name in job.options and len(job.ids) > most:
+        if SCORE_PROMPT.name in job.options and len(job.ids) > most:
             raise RequestError(f"The prompt has {len(job.ids)} tokens, and logprobs can be given for {most}.", "limit")
-        for name in ("return_generation_logits", contract.TOP_COUNT.name):
+        for name in ("return_generation_logits", TOP_COUNT.name):
             if job.beam_width > 1 and name in job.options:
                 raise RequestError(f"The transformers backend cannot honour {name} with beam_width.")
         generations = [_Generation(self, job, sink, sequence) for sequence in range(job.separate_sequences)]
@@ -132,7 +132,7 @@ class _Generation:
         self._start = len(job.options.get("decoder_input_ids", [0])) if backend.encoder_decoder else len(job.ids)
         self._adapter = adapter_of(job, backend.adapters.names)
         self._output: list[int] = []
-        self._top_count = job.options.get(contract.TOP_COUNT.name, 0)
+        self._top_count = job.options.get(TOP_COUNT.name, 0)
         self._scores = Scores(self._top_count)
         self._logits: list[Array] = []
         self._sent = 0
@@ -156,7 +156,7 @@ class _Generation:
         inputs = self._inputs()
         if "return_context_logits" in job.options:
             self._extras["context_logits"] = model(**inputs).logits[0].float().cpu().numpy()
-        if contract.SCORE_PROMPT.name in job.options:
+        if SCORE_PROMPT.name in job.options:
             scores = Scores(self._top_count)
             scores.add(model(**inputs).logits[0, :-1], job.ids[1:].tolist())
             self._extras["prompt_log_probs"], top = scores.take("prompt_")

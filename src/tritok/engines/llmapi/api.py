@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 from tritok.errors import TritokError, one_line
-from tritok.parsing import add_pythonpath
+from tritok.support.parsing import add_pythonpath
 
 # If Triton was started by mpirun, these would make LLM's own workers take themselves for ranks of that job.
 _MPI_JOB_VARIABLE = re.compile(r"OMPI_(?!MCA_|ALLOW_|VERSION)|OMPI_MCA_orte_|ORTE_|PMIX_(?!MCA_)|PMI_")

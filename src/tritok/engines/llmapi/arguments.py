@@ -7,8 +7,8 @@ from typing import Any
 
 from tritok.checkpoint.adapters import read_adapters
 from tritok.checkpoint.model import Checkpoint
+from tritok.contract.llm_args import drafts_in_one_model, llm_abilities, read_llm_args, sampler_arguments
 from tritok.errors import TritokError
-from tritok.guard.llm_args import drafts_in_one_model, llm_abilities, read_llm_args, sampler_arguments
 from tritok.settings import Settings
 
 # LLM's default for max_num_tokens. Without chunked prefill, it is the longest prompt.

@@ -8,17 +8,17 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from tritok import contract
-from tritok.backends import LLMAPI
 from tritok.checkpoint.adapters import read_adapters
 from tritok.checkpoint.model import Checkpoint
+from tritok.contract.backends import LLMAPI
+from tritok.contract.llm_args import fixed_beam_width, llm_abilities, wrong_beam_width
+from tritok.contract.tensors import TOP_COUNT
 from tritok.engines.job import SAMPLING_OPTIONS, Job, Load, Sink, adapter_of
 from tritok.engines.llmapi import api, request
 from tritok.engines.llmapi.arguments import llm_arguments
 from tritok.engines.llmapi.sequence import Sequence
 from tritok.engines.llmapi.statistics import Statistics
 from tritok.errors import RequestError
-from tritok.guard.llm_args import fixed_beam_width, llm_abilities, wrong_beam_width
 from tritok.settings import Settings
 
 _POLL_SECONDS = 0.05
@@ -97,7 +97,7 @@ class LlmApiBackend:
 
     def _honoured(self, arguments: dict[str, Any]) -> frozenset[str]:
         names = SAMPLING_OPTIONS.union(request.PLAIN_FIELDS, ["return_log_probs", "lora_name", "cache_salt"])
-        names |= {contract.TOP_COUNT.name}
+        names |= {TOP_COUNT.name}
         if arguments.get("guided_decoding_backend"):
             names |= {"guided_decoding_guide_type", "guided_decoding_guide"}
         # LLM runs the media processor again, which takes its tokenizer.

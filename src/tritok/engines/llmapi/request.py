@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tritok import contract
-from tritok.abilities import Abilities
 from tritok.checkpoint.files import Folder
 from tritok.checkpoint.tokenizer.base import Tokenizer
-from tritok.checks import INT32_MAX
+from tritok.contract.abilities import Abilities
+from tritok.contract.tensors import TOP_COUNT
+from tritok.contract.values import INT32_MAX
 from tritok.engines.job import Array, Job
 from tritok.engines.media import llm_inputs
 from tritok.errors import RequestError, show
@@ -82,7 +82,7 @@ def sampling_fields(job: Job, sequence: int, default_end_id: int, can: Abilities
             # LLM makes such a prompt longer, and clamps this to its length.
             fields["prompt_ignore_length"] = INT32_MAX
     if "return_log_probs" in options:
-        fields["logprobs"] = options.get(contract.TOP_COUNT.name, 1)
+        fields["logprobs"] = options.get(TOP_COUNT.name, 1)
     if "seed" in options:
         fields["seed"] = (options["seed"] + sequence) % 2**64
     temperature = options.get("temperature", 1.0)

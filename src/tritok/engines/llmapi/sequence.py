@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tritok import contract
+from tritok.contract.tensors import CACHED_TOKENS, CUT_SHORT, TOP_COUNT
 from tritok.engines.job import Chunk, Job, Sink
 from tritok.errors import EngineError, RequestError
 
@@ -25,7 +25,7 @@ class Sequence:
             count = job.sequences
         self._beams: list[list[int]] = [[] for _ in range(count)]
         self._log_probs: list[list[float]] = [[] for _ in range(count)]
-        self._top_count = job.options.get(contract.TOP_COUNT.name, 0)
+        self._top_count = job.options.get(TOP_COUNT.name, 0)
         # The likeliest ids in each place of the first beam, with their log-probabilities.
         self._top: list[list[tuple[int, float]]] = []
         self._cached_tokens: int | None = None
@@ -89,9 +89,9 @@ class Sequence:
             chunk.extras["top_log_prob_ids"] = top[..., 0].astype(np.int32)
             chunk.extras["top_log_probs"] = top[..., 1].astype(np.float32)
         if self._cached_tokens is not None and not start:
-            chunk.extras[contract.CACHED_TOKENS.name] = np.array([self._cached_tokens], dtype=np.int32)
+            chunk.extras[CACHED_TOKENS.name] = np.array([self._cached_tokens], dtype=np.int32)
         if any(self._cut_short):
-            chunk.extras[contract.CUT_SHORT.name] = np.array(self._cut_short)
+            chunk.extras[CUT_SHORT.name] = np.array(self._cut_short)
         self.sink.send(chunk, last)
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from tritok.contract.media_tensor import Array
 from tritok.errors import EngineError
-from tritok.media_tensor import Array
 
 
 def is_per_token(name: str) -> bool:

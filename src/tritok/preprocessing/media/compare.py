@@ -11,8 +11,8 @@ import numpy as np
 
 from tritok.checkpoint.model import Checkpoint
 from tritok.checkpoint.placeholder import part_spellings
+from tritok.contract.media_tensor import Array, is_media_name
 from tritok.errors import CheckpointError, RequestError, one_line
-from tritok.media_tensor import Array, is_media_name
 from tritok.preprocessing.media.arrays import join_items
 from tritok.preprocessing.media.parts import Source
 from tritok.preprocessing.media.processor import Item, MediaProcessor

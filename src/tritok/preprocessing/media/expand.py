@@ -14,13 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from tritok import media_tensor
-from tritok.backends import MEDIA_ADVICE
 from tritok.checkpoint.model import Checkpoint
 from tritok.checkpoint.tokenizer.fast import Ids
-from tritok.checkpoint.work_budget import before_slow_work
+from tritok.contract import media_tensor
+from tritok.contract.backends import MEDIA_ADVICE
+from tritok.contract.media_tensor import Array
 from tritok.errors import CheckpointError, RequestError
-from tritok.media_tensor import Array
 from tritok.preprocessing.media import files
 from tritok.preprocessing.media.arrays import join_items
 from tritok.preprocessing.media.compare import OutputForm, check_processor
@@ -28,6 +27,7 @@ from tritok.preprocessing.media.parts import Source, check_given
 from tritok.preprocessing.media.processor import Item, MediaProcessor
 from tritok.preprocessing.media.splice import Expanded, Splicer
 from tritok.settings import MIB, Settings
+from tritok.support.work_budget import before_slow_work
 
 __all__ = ["Expanded", "Items", "Media", "check_array_size"]
 

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from urllib.parse import SplitResult, quote, urljoin, urlsplit
 
-from tritok.checks import over_limit
+from tritok.contract.values import over_limit
 from tritok.errors import RequestError, show
 from tritok.settings import Settings
 

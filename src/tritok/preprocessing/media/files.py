@@ -10,9 +10,9 @@ from urllib.parse import unquote_to_bytes
 
 import numpy as np
 
-from tritok.checks import over_limit, refuse
+from tritok.contract.media_tensor import Array
+from tritok.contract.values import over_limit, refuse
 from tritok.errors import RequestError, show
-from tritok.media_tensor import Array
 from tritok.preprocessing.media.fetch import fetch, too_large
 from tritok.preprocessing.media.parts import Source
 from tritok.settings import Settings

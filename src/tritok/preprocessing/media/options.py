@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tritok.checkpoint.modality import Modality
-from tritok.checks import boolean, integer, refuse
+from tritok.contract.values import boolean, integer, refuse
 from tritok.errors import RequestError, show
 from tritok.settings import Settings
 

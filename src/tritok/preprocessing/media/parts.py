@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tritok.checks import as_json_text
+from tritok.contract.values import as_json_text
 from tritok.errors import RequestError
 
 # A part's type -> its kind. OpenAI's two APIs, vLLM and transformers each have their own.

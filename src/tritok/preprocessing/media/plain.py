@@ -16,10 +16,10 @@ from tritok.checkpoint.template.chat_template import Message
 from tritok.checkpoint.tokenizer.control_mask import ControlMask
 from tritok.checkpoint.tokenizer.fast import Ids
 from tritok.errors import RequestError
-from tritok.preprocessing.chat import Rendered, TemplateChat, is_trusted
+from tritok.preprocessing.chat.messages import Conversation, parts_of
+from tritok.preprocessing.chat.render import Rendered, TemplateChat, is_trusted
+from tritok.preprocessing.chat.steps import PLAIN_FORMS, apply_steps
 from tritok.preprocessing.media.parts import sources_of
-from tritok.preprocessing.messages import Conversation, parts_of
-from tritok.preprocessing.steps import PLAIN_FORMS, apply_steps
 from tritok.settings import Settings
 
 # PaliGemma's words for places and masks. Its processor makes each one token, whether or not the files do.

@@ -13,8 +13,8 @@ import numpy as np
 from tritok.checkpoint.modality import Modality
 from tritok.checkpoint.model import Checkpoint
 from tritok.checkpoint.tokenizer.fast import Ids
+from tritok.contract.media_tensor import Array
 from tritok.errors import RequestError, one_line
-from tritok.media_tensor import Array
 from tritok.preprocessing.media import files
 from tritok.preprocessing.media.arrays import is_per_token, normalise
 from tritok.preprocessing.media.load import load_processor

@@ -8,7 +8,7 @@ import numpy as np
 
 from tritok.checkpoint.tokenizer.base import Tokenizer
 from tritok.checkpoint.tokenizer.fast import Ids
-from tritok.media_tensor import Array
+from tritok.contract.media_tensor import Array
 from tritok.preprocessing.media.processor import Item
 
 

@@ -12,11 +12,11 @@ import psutil
 
 from tritok.checkpoint.model import Checkpoint
 from tritok.checkpoint.tokenizer.token_bytes import TokenBytes
-from tritok.checkpoint.work_budget import before_slow_work
+from tritok.contract.prompt import Prompt
 from tritok.errors import RequestError, one_line
-from tritok.prompt import Prompt
 from tritok.serving.offload.pool import POOL, IsAbandoned, WorkerDiedError
 from tritok.settings import MIB, Settings
+from tritok.support.work_budget import before_slow_work
 
 _MOST_REMEMBERED = 4096
 # Of address space, beyond what the worker has. Threads reserve much that they never use.

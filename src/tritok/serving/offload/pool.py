@@ -32,7 +32,7 @@ from typing import Any, TypeVar
 import psutil
 
 from tritok.errors import EngineError, RequestError, TritokError
-from tritok.memory import resident_bytes, trim_heap
+from tritok.support.memory import resident_bytes, trim_heap
 
 T = TypeVar("T")
 # Runs once, in the fork server. What it returns is the first argument of each job that names it.

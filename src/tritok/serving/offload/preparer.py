@@ -9,18 +9,18 @@ from functools import cache, partial
 from pathlib import Path
 
 from tritok.checkpoint.model import Checkpoint
-from tritok.checkpoint.work_budget import SlowWorkError, before_slow_work, quick_work_only
+from tritok.contract.fields import Row
+from tritok.contract.messages import Notices
+from tritok.contract.prompt import Prompt
 from tritok.errors import EngineError, RequestError, TritokError
-from tritok.fields import Row
-from tritok.messages import Notices
 from tritok.preprocessing.media.expand import Media
 from tritok.preprocessing.media.parts import mentions_media
 from tritok.preprocessing.pipeline import Preprocessor
 from tritok.preprocessing.request import Request
-from tritok.prompt import Prompt
 from tritok.serving.offload.guide_check import GuideChecker
 from tritok.serving.offload.pool import POOL, IsAbandoned, WorkerDiedError
 from tritok.settings import Settings
+from tritok.support.work_budget import SlowWorkError, before_slow_work, quick_work_only
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tritok.access_log import Entry
+from tritok.contract.messages import Generate, Question
 from tritok.errors import RequestError
-from tritok.messages import Generate, Question
 from tritok.serving import tensors
+from tritok.serving.access_log import Entry
 from tritok.serving.events import Event, Tally, merge
 from tritok.serving.origin import Origin
 from tritok.serving.tensors import Array

@@ -18,22 +18,23 @@ from typing import Any
 import psutil
 import triton_python_backend_utils as pb_utils
 
-from tritok import contract, messages
+from tritok.check.files.siblings import check_siblings
 from tritok.checkpoint.model import Checkpoint
+from tritok.contract import messages
+from tritok.contract.tensors import ENSEMBLE_INPUT_NAMES
+from tritok.contract.unread_fields import check_unread_fields
 from tritok.errors import LOG_PREFIX, RequestError, TritokError
-from tritok.guard.repository import ModelFolder, read_models
-from tritok.guard.siblings import check_siblings
-from tritok.memory import settle_after_loading
-from tritok.model_sets import ModelSet, set_of
 from tritok.plugins import load_plugins
 from tritok.postprocessing.reader import Postprocessor
 from tritok.processor import Processor
+from tritok.repository.deployment import check_at_load
+from tritok.repository.model_sets import ModelSet, set_of
+from tritok.repository.read import ModelFolder, read_models
 from tritok.serving.origin import Origin
 from tritok.serving.tensors import Array, check_undeclared
 from tritok.settings import Settings
+from tritok.support.memory import settle_after_loading
 from tritok.triton.processes import descendants
-from tritok.triton.repository.deployment import check_at_load
-from tritok.unknown_keys import check_unread_fields
 
 log = logging.getLogger("tritok")
 
@@ -167,9 +168,9 @@ def check_parameters(parameters: Mapping[str, Any]) -> None:
     """Triton turns a key that names no input into a parameter, so a typo would pass."""
     unknown = {}
     for key, value in parameters.items():
-        if key in contract.ENSEMBLE_INPUT_NAMES:
+        if key in ENSEMBLE_INPUT_NAMES:
             check_undeclared(key, value)
         elif not key.startswith("triton_") and key != messages.PARAMETER:
             unknown[key] = value
     if unknown:
-        check_unread_fields(unknown, contract.ENSEMBLE_INPUT_NAMES)
+        check_unread_fields(unknown, ENSEMBLE_INPUT_NAMES)

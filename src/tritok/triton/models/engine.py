@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from tritok.contract.messages import OpenFeed, Question, UseFeed, question_in
 from tritok.engines.backends import start_backend
 from tritok.engines.job import Batching, Chunk, Job, Load, Measured, Runner, read_jobs
 from tritok.errors import SHUTTING_DOWN, EngineError, RequestError, one_line
-from tritok.memory import keep_large_blocks
-from tritok.messages import OpenFeed, Question, UseFeed, question_in
-from tritok.parsing import parse_boolean
 from tritok.serving import tensors
 from tritok.serving.metrics import Series
 from tritok.serving.tensors import Array
+from tritok.support.memory import keep_large_blocks
+from tritok.support.parsing import parse_boolean
 from tritok.triton.models import common
 from tritok.triton.models.feeds import Feeds, Place
 from tritok.triton.models.metrics import Publisher

@@ -12,16 +12,16 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from tritok import access_log, contract
+from tritok.contract.messages import CheckHealth, EnsembleState, Identify, Identity, Notices, question_in
+from tritok.contract.tensors import PASSED_THROUGH
 from tritok.errors import SHUTTING_DOWN, EngineError, RequestError
-from tritok.messages import CheckHealth, EnsembleState, Identify, Identity, Notices, question_in
 from tritok.processor import Processor
-from tritok.serving import origin, tensors
+from tritok.serving import access_log, origin, tensors
 from tritok.serving.admission import Admission
+from tritok.serving.engine_client.engine import Slot
 from tritok.serving.metrics import FLUSH_SECONDS
 from tritok.serving.service import Service, repeat
 from tritok.serving.sharing import SharedFolder, fingerprint
-from tritok.serving.slot import Slot
 from tritok.serving.tensors import Array
 from tritok.triton.models import common
 from tritok.triton.models.clients import Client, Clients
@@ -31,7 +31,7 @@ from tritok.triton.models.responses import Responder
 
 log = logging.getLogger(__name__)
 
-_PASSED_THROUGH = frozenset(tensor.name for tensor in contract.PASSED_THROUGH)
+_PASSED_THROUGH = frozenset(tensor.name for tensor in PASSED_THROUGH)
 
 
 def _new_loop() -> asyncio.AbstractEventLoop:

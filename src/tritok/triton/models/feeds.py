@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tritok.messages import UseFeed
+from tritok.contract.messages import UseFeed
 from tritok.triton.models.responses import Responder
 
 # Triton neither unloads a model nor shuts down while a request is open, so no feed stays unused for longer.

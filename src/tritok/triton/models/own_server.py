@@ -8,11 +8,11 @@ import socket
 import psutil
 
 from tritok.errors import EngineError, TritokError
-from tritok.parsing import parse_boolean
-from tritok.serving.client import TritonClient
+from tritok.serving.engine_client.triton import TritonClient
 from tritok.serving.sharing import identify
+from tritok.support.parsing import parse_boolean
+from tritok.triton.launcher.endpoints import Endpoints, read_flags
 from tritok.triton.models.common import Model
-from tritok.triton.server.endpoints import Endpoints, read_flags
 
 _ADVICE = (
     "ensemble reaches the engine through its own Triton's gRPC port. Turn that on (in NVIDIA's OpenAI front end, with "

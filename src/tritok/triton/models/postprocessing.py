@@ -7,11 +7,11 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from tritok import contract
+from tritok.contract.messages import ReportMetrics, question_in
+from tritok.contract.prompt import ReplyPlan
+from tritok.contract.tensors import POSTPROCESSING_RELAYS, REPLY_NAMES, REPLY_PLAN
 from tritok.errors import RequestError
-from tritok.messages import ReportMetrics, question_in
 from tritok.postprocessing.reader import Delta, whole_reply
-from tritok.prompt import ReplyPlan
 from tritok.serving import tensors
 from tritok.serving.metrics import Metrics, Series, is_known
 from tritok.serving.tensors import Array
@@ -77,8 +77,8 @@ class TritonPythonModel:
         replies: list[Delta] = []
         omit: Any = ["num_input_tokens"]
         for row, beams in enumerate(_beams_of(inputs)):
-            if contract.REPLY_PLAN.name in inputs:
-                plan = inputs[contract.REPLY_PLAN.name].item(row)
+            if REPLY_PLAN.name in inputs:
+                plan = inputs[REPLY_PLAN.name].item(row)
                 omit, row_replies = self._with_plan(beams, plan)
             elif "SKIP_SPECIAL_TOKENS" in inputs:
                 row_replies = [self._detokenized(ids, inputs["SKIP_SPECIAL_TOKENS"].item(row)) for ids in beams]
@@ -86,7 +86,7 @@ class TritonPythonModel:
                 row_replies = [self._without_plan(ids) for ids in beams]
             replies += row_replies
         outputs = tensors.reply_tensors(replies, omit)
-        if contract.REPLY_PLAN.name not in inputs:
+        if REPLY_PLAN.name not in inputs:
             # Without the request's limit, the reason is not known.
             outputs.pop("finish_reason", None)
             for reply in replies:
@@ -94,8 +94,8 @@ class TritonPythonModel:
         if is_counted:
             for reply in replies:
                 self._metrics.finished(reply)
-        relayed = {f"OUT_{t.name}": inputs[t.name] for t in contract.POSTPROCESSING_RELAYS if t.name in inputs}
-        return {contract.REPLY_NAMES[name]: array for name, array in outputs.items()} | relayed
+        relayed = {f"OUT_{t.name}": inputs[t.name] for t in POSTPROCESSING_RELAYS if t.name in inputs}
+        return {REPLY_NAMES[name]: array for name, array in outputs.items()} | relayed
 
     def _with_plan(self, beams: list[list[int]], written_plan: bytes) -> tuple[Any, list[Delta]]:
         """The outputs that the request turned off, and each beam's reply."""

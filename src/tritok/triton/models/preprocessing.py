@@ -7,12 +7,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tritok import contract
-from tritok.backends import MEDIA_ADVICE
+from tritok.contract.backends import MEDIA_ADVICE
+from tritok.contract.fields import Row
+from tritok.contract.messages import Notices, Prepare, question_in
+from tritok.contract.prompt import Prompt
+from tritok.contract.tensors import FIELD_NAMES, PROMPT_TABLE_IN, PROMPT_TABLE_OUT
 from tritok.errors import RequestError, TritokError
-from tritok.fields import Row
-from tritok.messages import Notices, Prepare, question_in
-from tritok.prompt import Prompt
 from tritok.serving import tensors
 from tritok.serving.metrics import Metrics
 from tritok.serving.offload.pool import POOL
@@ -25,7 +25,7 @@ from tritok.triton.models.metrics import Publisher
 from tritok.triton.models.responses import Responder, make_error_response, make_last_response
 from tritok.triton.prepared_outputs import is_for_serving, prepared_outputs
 
-_FIELDS = {inner: outer for outer, inner in contract.FIELD_NAMES.items()}
+_FIELDS = {inner: outer for outer, inner in FIELD_NAMES.items()}
 # Few, since they would split up the shared memory that media needs.
 _MOST_KEPT_TENSORS = 256
 
@@ -91,8 +91,8 @@ class TritonPythonModel:
 
     def _outputs(self, work: _Work, prompts: Sequence[Prompt], started: float) -> dict[str, Array]:
         outputs = prepared_outputs(prompts, work.wanted, self._preprocessor.settings)
-        if work.prompt_table is not None and contract.PROMPT_TABLE_OUT.name in work.wanted:
-            outputs[contract.PROMPT_TABLE_OUT.name] = work.prompt_table
+        if work.prompt_table is not None and PROMPT_TABLE_OUT.name in work.wanted:
+            outputs[PROMPT_TABLE_OUT.name] = work.prompt_table
         if work.is_counted:
             self._metrics.prepared(prompts, time.monotonic() - started)
         return outputs
@@ -114,7 +114,7 @@ def _check_prompt_is_not_echoed(model: common.Model) -> None:
 
 def _read(request: Any, wanted: Collection[str], parameters: Mapping[str, Any]) -> _Work:
     inputs = common.inputs_of(request)
-    table = inputs.pop(contract.PROMPT_TABLE_IN.name, None)
+    table = inputs.pop(PROMPT_TABLE_IN.name, None)
     if retired := inputs.keys() - _FIELDS.keys():
         raise RequestError(f"{min(retired)} is not supported. Send media in messages. {MEDIA_ADVICE}", "unsupported")
     rows = tensors.rows_of({_FIELDS[name]: array for name, array in inputs.items()})

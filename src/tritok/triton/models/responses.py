@@ -9,7 +9,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from tritok import messages
+from tritok.contract import messages
 from tritok.errors import FAILURE_PREFIX, EngineError, RequestError, one_line
 from tritok.serving.tensors import Array
 from tritok.triton.models.kept_tensors import KeptTensors, size_of

@@ -1,0 +1,1 @@
+"""The guard, which checks engines, runtimes and repositories. It needs only the standard library."""

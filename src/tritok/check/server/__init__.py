@@ -1,0 +1,1 @@
+"""`tritok check --url`: what is asked of a running server, and how its answers are judged."""

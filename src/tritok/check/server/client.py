@@ -1,0 +1,146 @@
+"""The questions that an examination puts to Triton. None of them changes anything there."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import SplitResult, quote
+
+from tritok.check.server.models import Model, Tensor
+from tritok.contract.messages import PARAMETER, Generate, as_parameters, from_wire
+from tritok.errors import RequestError, one_line
+from tritok.triton import quirks
+from tritok.triton.connection import NoAnswerError, Response, TooSlowError, call, parse_json
+
+_BLANKS: dict[str, object] = {"BYTES": "", "BOOL": False}
+
+
+@dataclass(frozen=True)
+class Answer:
+    # The request, for a person to read.
+    sent: str
+    # Each response's outputs by name. On /infer, an output has its datatype, shape and data.
+    responses: list[dict[str, Any]] = field(default_factory=list)
+    error: str = ""
+    timed_out: bool = False
+    # One of tritok's models turned the request down, which is no fault of the server's.
+    refused: bool = False
+
+
+class Triton:
+    def __init__(self, url: SplitResult, seconds: float) -> None:
+        self.url, self.seconds = url, seconds
+        self.requests = self.timeouts = 0
+
+    def version(self) -> str:
+        """Raises `NoAnswerError` unless this is a Triton."""
+        response = call("Triton", self.url, "/v2", self.seconds)
+        about = response.json_object()
+        # Its name can be changed, and other servers speak this protocol too.
+        extensions = about.get("extensions")
+        if not isinstance(extensions, list) or "model_configuration" not in extensions:
+            if response.status in (401, 403):
+                raise NoAnswerError(
+                    f"{self.url.netloc} refuses the check (status {response.status}). "
+                    "Give Triton's own HTTP port, behind any proxy or gateway."
+                )
+            raise NoAnswerError(
+                f"{self.url.netloc} is not Triton: it answers /v2 otherwise (status {response.status}). "
+                "Give Triton's HTTP port, not that of its metrics or of a gateway."
+            )
+        return one_line(str(about.get("version", "")), 40)
+
+    def index(self) -> list[dict[str, str]] | None:
+        """Each model's name, state and reason. None where the server keeps that to itself."""
+        entries = call("Triton", self.url, "/v2/repository/index", self.seconds, {}).json()
+        if not isinstance(entries, list):
+            return None
+        keys = ("name", "state", "reason")
+        return [{key: str(entry.get(key, "")) for key in keys} for entry in entries if isinstance(entry, dict)]
+
+    def model(self, name: str) -> Model | None:
+        response = call("Triton", self.url, _path(name, "config"), self.seconds)
+        if response.status != 200:
+            return None
+        try:
+            return Model.from_config(name, response.json())
+        except (AttributeError, KeyError, TypeError, ValueError):
+            return None
+
+    def infer(self, model: Model, values: Mapping[str, list[Any]], outputs: Iterable[str]) -> Answer:
+        """One row. Any other required input is sent blank."""
+        inputs = [
+            _input(name, tensor, values.get(name))
+            for name, tensor in model.inputs.items()
+            if name in values or tensor.required
+        ]
+        body: dict[str, Any] = {"inputs": inputs, "outputs": [{"name": name} for name in outputs]}
+        if model.is_ours:
+            body["parameters"] = as_parameters(Generate())
+        return self._ask(model, "infer", body, values, self.seconds)
+
+    def generate(self, model: Model, fields: Mapping[str, Any], decoupled: bool, patience: float = 1) -> Answer:
+        blanks = {name: _BLANKS.get(tensor.type, 0) for name, tensor in model.inputs.items() if tensor.required}
+        body = blanks | dict(fields)
+        shown = {name: value for name, value in body.items() if name != PARAMETER}
+        route = "generate"
+        if decoupled:
+            route = "generate_stream"
+        return self._ask(model, route, body, shown, self.seconds * patience)
+
+    def _ask(self, model: Model, route: str, body: object, shown: object, seconds: float) -> Answer:
+        """Raises `NoAnswerError` if the server has gone."""
+        sent = f"{model.name}/{route} {json.dumps(shown, ensure_ascii=False)}"
+        self.requests += 1
+        try:
+            response = call("Triton", self.url, _path(model.name, route), seconds, body)
+        except TooSlowError:
+            self.timeouts += 1
+            return Answer(sent, error=f"nothing, in {seconds:g} s", timed_out=True)
+        except NoAnswerError:
+            raise NoAnswerError(
+                f"Triton at {self.url.netloc} stopped answering at a request to {model.name}. See its log."
+            ) from None
+        replies = _replies(response)
+        errors = [str(reply["error"]) for reply in replies if "error" in reply]
+        if errors:
+            ours = from_wire(errors[0])
+            error = one_line(str(ours or quirks.bare_error(errors[0])), 2000) or "an empty error"
+            return Answer(sent, error=error, refused=isinstance(ours, RequestError))
+        if response.status != 200 or not replies:
+            return Answer(sent, error=f"status {response.status}, and no reply: {one_line(response.text, 200)}")
+        if route == "infer":
+            replies = [_outputs(replies[0])]
+        return Answer(sent, replies)
+
+
+def _path(model: str, route: str) -> str:
+    return f"/v2/models/{quote(model, safe='', errors='replace')}/{route}"
+
+
+def _input(name: str, tensor: Tensor, values: list[Any] | None) -> dict[str, Any]:
+    shape = [max(size, 1) for size in tensor.dims]
+    if values is None:
+        values = [_BLANKS.get(tensor.type, 0)] * math.prod(shape)
+    elif shape:
+        shape[-1] = len(values)
+    return {"name": name, "datatype": tensor.type, "shape": shape, "data": values}
+
+
+def _replies(response: Response) -> list[dict[str, Any]]:
+    """The one object of a plain answer, or each event of a stream."""
+    events = [line.removeprefix("data:") for line in response.text.split("\n") if line.startswith("data:")]
+    replies = map(parse_json, events or [response.text])
+    return [reply for reply in replies if isinstance(reply, dict)]
+
+
+def _outputs(reply: dict[str, Any]) -> dict[str, Any]:
+    outputs = {}
+    for entry in reply.get("outputs") or ():
+        match entry:
+            case {"name": str(name), "datatype": str(), "shape": list(), "data": list()}:
+                outputs[name] = entry
+    return outputs

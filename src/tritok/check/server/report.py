@@ -1,0 +1,66 @@
+"""What an examination has found, and what it has and has not looked at."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from tritok.check.findings import Finding
+from tritok.check.known_errors import INTO, recognise
+from tritok.check.server.client import Answer
+from tritok.check.server.reference import Reference, into
+from tritok.errors import one_line
+
+_SEE_LOG = "Give the server's log to `tritok check --log`, and its repository to `tritok check --model-repository`."
+
+
+@dataclass
+class Report:
+    triton: str = ""
+    requests: int = 0
+    checkpoints: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    # Each model, and what was examined in it, whether or not that led to a finding.
+    examined: dict[str, list[str]] = field(default_factory=dict)
+    not_examined: list[str] = field(default_factory=list)
+
+    def add(self, finding: Finding) -> None:
+        """Pipelines share stages, so the same fault may be met twice."""
+        if not any((known.code, known.found) == (finding.code, finding.found) for known in self.findings):
+            self.findings.append(finding)
+
+    def looked_at(self, model: str, what: str) -> None:
+        if what not in self.examined.setdefault(model, []):
+            self.examined[model].append(what)
+
+    def skip(self, model: str, what: str, why: str) -> None:
+        line = f"{model}: {what}, since {one_line(why, 300).rstrip('.')}."
+        if line not in self.not_examined:
+            self.not_examined.append(line)
+
+
+def failure(what: str, answer: Answer, reference: Reference | None = None) -> Finding:
+    """`what` says what happened, as the start of a sentence."""
+    received = one_line(answer.error, 400)
+    if answer.timed_out:
+        return Finding(
+            "model-dead",
+            f"{what}: Triton calls it ready, but it does not answer. Its process has died or hangs, or is overloaded.",
+            "an answer to a small request.",
+            "Restart Triton, or raise --timeout if it is only busy. `tritok serve` and `tritok health` notice this.",
+            sent=answer.sent,
+            received=received,
+        )
+    known = recognise(answer.error)
+    if known is None:
+        return Finding("request-failed", f"{what}.", "an answer.", _SEE_LOG, sent=answer.sent, received=received)
+    needed = known.needed
+    if known.code == "token-text-as-id" and reference:
+        needed = right_ids(reference)
+    fix = known.fix.replace(INTO, into(reference))
+    return Finding(known.code, f"{what}. {known.cause}", needed, fix, sent=answer.sent, received=received)
+
+
+def right_ids(reference: Reference) -> str:
+    ids = reference.checkpoint.ids
+    end, pad = reference.describe(ids.end.value), reference.describe(ids.pad.value)
+    return f"integers. The end id is that of {end}, and the pad id that of {pad}."

@@ -1,0 +1,143 @@
+"""TensorRT-LLM's versions, and which of NVIDIA's Triton images holds which."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+
+from tritok.contract.abilities import Stage
+from tritok.contract.backends import Release
+from tritok.errors import TritokError, show
+
+_AFTER_EVERY_PREVIEW = 10**6
+_VERSION = re.compile(r"v?(\d{1,9}(?:\.\d{1,12})+)((?:[._-]?(?:a|b|rc|post|dev)[._-]?\d{0,14})*)(\+[\w.-]+)?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Version:
+    """Equal only to the same build: dev, rc and post builds all differ from their release."""
+
+    numbers: tuple[int, ...]
+    build: str
+    text: str = field(compare=False)
+
+    @classmethod
+    def parse(cls, text: object) -> Version | None:
+        match = _VERSION.fullmatch(text.strip().lower()) if isinstance(text, str) else None
+        if not match:
+            return None
+        numbers = tuple(map(int, match[1].split(".")))
+        build = re.sub(r"[._-]", "", match[2]) + (match[3] or "")
+        return cls(numbers + (0,) * (3 - len(numbers)), build, match[0].removeprefix("v"))
+
+    @property
+    def release(self) -> Release:
+        return self.numbers[0], self.numbers[1]
+
+    @property
+    def stage(self) -> Stage:
+        """The release, and then the number of its preview."""
+        if not self.is_preview or self.numbers[2]:
+            return (*self.release, _AFTER_EVERY_PREVIEW)
+        if candidate := re.match(r"rc(\d+)", self.build):
+            return (*self.release, int(candidate[1]))
+        return (*self.release, 0)
+
+    @property
+    def is_preview(self) -> bool:
+        return self.build.startswith(("a", "b", "rc", "dev"))
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def parse_version(text: str) -> Version:
+    """A version that a user gave."""
+    version = Version.parse(text)
+    if version and version.release >= (23, 1):
+        raise TritokError(f"{text} is an image's tag, not a TensorRT-LLM version. Pass it as --image.")
+    if not version:
+        raise TritokError(f"{show(text)} is no TensorRT-LLM version. Give one such as 1.2.1 or 0.17.0.post1.")
+    return version
+
+
+@dataclass(frozen=True)
+class Image:
+    tag: str
+    triton: str
+    version: Version
+    # Empty where NVIDIA's sources do not say, or disagree.
+    tensorrt: str
+
+    @property
+    def name(self) -> str:
+        return f"nvcr.io/nvidia/tritonserver:{self.tag}-trtllm-python-py3"
+
+
+# From Triton's compatibility matrix: tag, Triton, TensorRT-LLM, TensorRT.
+IMAGES = tuple(
+    Image(tag, triton, parse_version(version), tensorrt)
+    for tag, triton, version, tensorrt in (
+        ("23.10", "2.39.0", "0.5.0", ""),
+        ("23.12", "2.41.0", "0.7.0", ""),
+        ("24.01", "2.42.0", "0.7.1", ""),
+        ("24.02", "2.43.0", "0.8.0", ""),
+        ("24.03", "2.44.0", "0.8.0", ""),
+        ("24.04", "2.45.0", "0.9.0", "9.3.0"),
+        ("24.05", "2.46.0", "0.9.0", ""),
+        ("24.06", "2.47.0", "0.10.0", "10.0.1"),
+        ("24.07", "2.48.0", "0.11.0", "10.1.0"),
+        ("24.08", "2.49.0", "0.12.0", "10.3.0"),
+        ("24.09", "2.50.0", "0.13.0", "10.4.0"),
+        ("24.10", "2.51.0", "0.14.0", "10.4.0"),
+        ("24.11", "2.52.0", "0.15.0", "10.6.0"),
+        ("24.12", "2.53.0", "0.16.0", "10.7.0"),
+        ("25.01", "2.54.0", "0.17.0", "10.8.0"),
+        ("25.02", "2.55.0", "0.17.0.post1", "10.8.0"),
+        ("25.03", "2.56.0", "0.18.0", "10.9.0"),
+        ("25.04", "2.57.0", "0.18.2", "10.9.0"),
+        ("25.05", "2.58.0", "0.19.0", "10.9.0"),
+        ("25.06", "2.59.0", "0.20.0", "10.10.0"),
+        ("25.07", "2.59.1", "0.20.0", "10.10.0"),
+        ("25.08", "2.60.0", "0.21.0", "10.11.0"),
+        ("25.09", "2.61.0", "1.0.0", "10.11.0"),
+        ("25.10", "2.62.0", "1.0.0", "10.11.0"),
+        ("25.11", "2.63.0", "1.0.3.2510", "10.13.3"),
+        ("25.12", "2.64.0", "1.1.0", "10.13.3"),
+        ("26.01", "2.65.0", "1.1.0", "10.13.3"),
+        ("26.02", "2.66.0", "1.1.0", "10.13.3"),
+        ("26.03", "2.67.0", "1.2.0", "10.14.1"),
+        ("26.04", "2.68.0", "1.2.1", "10.14.1"),
+        ("26.05", "2.69.0", "1.2.1", "10.14.1"),
+        ("26.06", "2.70.0", "1.2.1", "10.14.1"),
+        ("26.07", "2.71.0", "1.2.1", "10.14.1"),
+    )
+)
+NEWEST_IMAGE = IMAGES[-1]
+# Tag -> what its Dockerfile installs, where that is not what the matrix says.
+DISPUTED = {"25.11": "1.2.0rc2", "26.03": "1.2.0rc8"}
+# The backend's tag v0.19.0 reads random_seed and min_length, and its branch for the 25.05 image seed and min_tokens.
+DISPUTED_NAMES: Release = (0, 19)
+
+
+def image_tagged(tag: str) -> Image | None:
+    return next((image for image in IMAGES if image.tag == tag), None)
+
+
+def image_with(version: Version | None) -> Image | None:
+    """The newest image that holds exactly this build."""
+    return next((image for image in reversed(IMAGES) if image.version == version), None)
+
+
+def parse_image(name: str) -> Image:
+    """`25.02`, or a full name such as `nvcr.io/nvidia/tritonserver:25.02-trtllm-python-py3`."""
+    match = re.fullmatch(r"r?(\d\d\.\d\d)(-.*)?", name.strip().partition("@")[0].rpartition(":")[2])
+    if match and match[2] and "trtllm" not in match[2]:
+        raise TritokError(f"The image {name} holds no TensorRT-LLM. Use the tag {match[1]}-trtllm-python-py3.")
+    image = image_tagged(match[1]) if match else None
+    if not image:
+        raise TritokError(
+            f"{show(name)} is no TensorRT-LLM image that tritok knows; the newest is {NEWEST_IMAGE.name}. "
+            "Run the check inside your image, or name its TensorRT-LLM with --runtime-version."
+        )
+    return image

@@ -1,0 +1,164 @@
+"""A request to OpenAI's responses API -> the fields of `/generate`. The gateway keeps no state."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tritok.contract.fields import FIELDS
+from tritok.contract.values import refuse
+from tritok.errors import RequestError, show
+from tritok.gateway.protocols.body import ApiRequest, Body, read_boolean, read_object, read_objects, reader_for
+from tritok.gateway.protocols.openai_requests import SHARED_OPTIONS, set_guide, take_logprobs_count
+from tritok.gateway.protocols.writer import Json
+from tritok.preprocessing.chat.messages import OPENS_MESSAGE, parts_of
+
+_SEND_HISTORY = "This server stores nothing, so send the earlier items in input, and set store to false."
+# What cannot be honoured -> the values that ask for nothing, and what to do.
+_UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
+    "previous_response_id": (("",), _SEND_HISTORY),
+    "conversation": ((), _SEND_HISTORY),
+    "prompt": ((), "This server stores no prompts. Use instructions."),
+    "background": ((False,), "Use stream."),
+    "context_management": (([],), "Set truncation to auto."),
+    "moderation": ((), "Moderate in a plugin of the server."),
+    "messages": ((), "Use input."),
+    "n": ((1,), "Send several requests."),
+    "response_format": ((), "Use text.format."),
+    **dict.fromkeys(("max_tokens", "max_completion_tokens"), ((), "Use max_output_tokens.")),
+}
+# They cannot change the reply. `max_tool_calls` limits only hosted tools.
+_LABELS = frozenset(
+    (
+        *("model", "user", "metadata", "service_tier", "safety_identifier", "store", "stream_options"),
+        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "max_tool_calls"),
+    )
+)
+# A response repeats these, with these values where the request has none.
+_REPEATED: Json = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "metadata": {}}
+_REPEATED |= dict.fromkeys(("instructions", "temperature", "top_p", "max_output_tokens", "text", "reasoning"))
+
+
+def read_response(source: bytes) -> ApiRequest:
+    body = Body(source)
+    repeated = {key: body.left.get(key, default) for key, default in _REPEATED.items()}
+    body.refuse_unsupported(_UNSUPPORTED)
+    body.require("input")
+    body.set_json("messages", (body.take("instructions", _instructions) or []) + body.take("input", _messages), "input")
+    # A last message from the assistant is history here, and not the start of the reply.
+    if not body.left.get("continue_final_message"):
+        body.set_field("add_generation_prompt", True, "input")
+    body.set_json("tools", body.take("tools", _tools), "tools")
+    body.take_fields(SHARED_OPTIONS)
+    body.take_fields((name, name, reader_for(FIELDS[name])) for name in ("tool_choice", "parallel_tool_calls"))
+    body.take_fields([("max_output_tokens", "max_tokens", reader_for(FIELDS["max_tokens"]))])
+    body.take_fields([("truncation", "truncate", _truncation), ("reasoning", "reasoning_effort", _effort)])
+    body.client_names["reasoning_effort"] = "reasoning.effort"
+    set_guide(body, body.take("text", _format), "text.format")
+    take_logprobs_count(body)
+    if body.take("include", _includes_logprobs) or "top_logprobs" in body.fields:
+        body.set_field("logprobs", True, "include")
+    stream = body.take("stream", read_boolean)
+    body.refuse_misspelt(_LABELS)
+    return ApiRequest([body.fields], body.client_names, bool(stream), model=body.model, repeated=repeated)
+
+
+def _instructions(key: str, value: Any) -> list[Json]:
+    if not isinstance(value, str):
+        refuse(key, value, "a string")
+    if not value:
+        return []
+    return [{"role": "system", "content": value}]
+
+
+def _messages(key: str, value: Any) -> list[Json]:
+    if isinstance(value, str):
+        return [{"role": "user", "content": value}]
+    messages: list[Json] = []
+    for number, item in enumerate(read_objects(key, value)):
+        where, kind = f"{key}[{number}]", item.get("type", "message")
+        if kind == "item_reference" or item.keys() == {"id"}:
+            raise RequestError(f"{where} is an item_reference, which is not supported. {_SEND_HISTORY}", "unsupported")
+        if kind == "message" and item.get("role") != "assistant":
+            messages.append({"role": item.get("role"), "content": _content(f"{where}.content", item.get("content"))})
+        elif kind == "function_call_output":
+            output = _content(f"{where}.output", item.get("output"))
+            messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": output})
+        elif kind in ("message", "reasoning", "function_call"):
+            _add_to_turn(messages, where, kind, item)
+        else:
+            message = f"{where} has the type {show(kind)}, which is not supported. Use messages and function calls."
+            raise RequestError(message, "unsupported")
+    if not messages:
+        refuse(key, value, "a string, or a list of at least one item")
+    return messages
+
+
+def _add_to_turn(messages: list[Json], where: str, kind: str, item: Json) -> None:
+    """One turn of the assistant is several items here: its reasoning, its words and each of its calls."""
+    if not messages or messages[-1]["role"] != "assistant":
+        messages.append({"role": "assistant", "content": []})
+    turn = messages[-1]
+    if kind == "function_call":
+        function = {"name": item.get("name"), "arguments": item.get("arguments")}
+        turn.setdefault("tool_calls", []).append({"id": item.get("call_id"), "type": "function", "function": function})
+    elif kind == "reasoning":
+        parts = read_objects(f"{where}.content", item.get("content") or item.get("summary") or [])
+        turn["content"] += [{"type": "reasoning", "text": part.get("text")} for part in parts]
+    else:
+        parts = parts_of(_content(f"{where}.content", item.get("content")))
+        if parts and any(part.get("type") != "reasoning" for part in reversed(turn["content"])):
+            parts[0] = parts[0] | {OPENS_MESSAGE: True}
+        turn["content"] += parts
+
+
+def _content(where: str, value: Any) -> Any:
+    """Preprocessing reads this API's parts as they are."""
+    if isinstance(value, str):
+        return value
+    for number, part in enumerate(read_objects(where, value)):
+        if part.get("file_id") or part.get("type") == "input_file":
+            message = f"{where}[{number}] is an input_file or has a file_id. Send text, or an image_url."
+            raise RequestError(message, "unsupported")
+    return value
+
+
+def _tools(key: str, value: Any) -> list[Json]:
+    tools = []
+    for number, tool in enumerate(read_objects(key, value)):
+        if tool.get("type") != "function":
+            kind = show(tool.get("type"))
+            message = f"{key}[{number}] has the type {kind}. This server hosts no tools, and takes only functions."
+            raise RequestError(message, "unsupported")
+        function = {name: part for name, part in tool.items() if name != "type" and part is not None}
+        tools.append({"type": "function", "function": function.get("function", function)})
+    return tools
+
+
+def _truncation(key: str, value: Any) -> bool:
+    if value not in ("auto", "disabled"):
+        refuse(key, value, "auto or disabled")
+    return bool(value == "auto")
+
+
+def _effort(key: str, value: Any) -> bytes | None:
+    """Whatever summary it asks for, the reasoning comes whole."""
+    effort = read_object(key, value).get("effort")
+    if effort is None:
+        return None
+    return bytes(reader_for(FIELDS["reasoning_effort"])(f"{key}.effort", effort))
+
+
+def _format(key: str, value: Any) -> Json | None:
+    """As the chat API's `response_format`. `verbosity` is a hint that only OpenAI's own models take."""
+    text = read_object(key, value)
+    if text.get("format") is None:
+        return None
+    given = read_object(f"{key}.format", text["format"])
+    return {"type": given.get("type"), "json_schema": given}
+
+
+def _includes_logprobs(key: str, value: Any) -> bool:
+    """Whatever else it can name comes from a hosted tool, or from reasoning that is hidden."""
+    if not isinstance(value, list):
+        refuse(key, value, "a list")
+    return "message.output_text.logprobs" in value

@@ -1,0 +1,1 @@
+"""Calls the model `tensorrt_llm` over Triton's gRPC port."""

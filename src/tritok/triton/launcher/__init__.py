@@ -1,0 +1,1 @@
+"""Finds, starts and monitors a Triton server."""

@@ -1,1 +1,0 @@
-"""Writes a Triton model repository."""

@@ -1,1 +1,0 @@
-"""Finds, starts and watches a Triton server."""
