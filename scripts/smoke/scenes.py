@@ -90,7 +90,7 @@ def _adapter_option(model: str, scratch: Path) -> str:
     import numpy as np
     from safetensors.numpy import save_file
 
-    from tritok.checkpoint.locate import locate
+    from tritok.checkpoint.files import locate
 
     config = json.loads((locate(model) / "config.json").read_text())
     width, rank = config["hidden_size"], 8

@@ -9,10 +9,10 @@ from typing import Any
 from tritok.contract.prompt import Prompt
 from tritok.plugins import load_plugins
 from tritok.postprocessing.reader import Postprocessor, Reader
-from tritok.preprocessing.body import known_fields
 from tritok.preprocessing.pipeline import Preprocessor
+from tritok.preprocessing.request import known_fields
 from tritok.repository.flags import settings_from_flags
-from tritok.serving.offload.guide_check import GuideChecker
+from tritok.serving.offload.preparer import GuideChecker
 from tritok.settings import Settings
 
 

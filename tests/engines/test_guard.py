@@ -13,7 +13,7 @@ from tests.support.checked import Checked, run_check
 from tests.support.data import ROOT, checkpoint, ids_of, make_folder, shared
 from tests.support.nvidia import make_engine, write_model
 from tests.support.stock import write_stage
-from tritok.check.files.vocabulary import read_vocabulary
+from tritok.check.files.tokenizer import read_vocabulary
 from tritok.checkpoint.model import Checkpoint
 from tritok.cli import main
 from tritok.repository import pbtxt

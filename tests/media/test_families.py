@@ -10,9 +10,9 @@ from tests.media.families import BUILDERS, assert_same
 from tests.media.samples import asking, noise, text, tone
 from tests.support.data import assistant, checkpoint, edited, ids_of, make_folder, prepare, user
 from tritok import RequestError
+from tritok.contract.media_tensor import model_inputs
 from tritok.engines.hf.backend import TransformersBackend
 from tritok.engines.job import read_jobs
-from tritok.engines.media import model_inputs
 from tritok.serving.tensors import engine_input, needed_inputs
 from tritok.settings import Settings
 

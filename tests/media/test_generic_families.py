@@ -33,7 +33,7 @@ from tests.support.data import (
 )
 from tritok import RequestError
 from tritok.contract.media_tensor import is_media_name
-from tritok.preprocessing.media.arrays import join_items
+from tritok.preprocessing.media.processor import join_items
 from tritok.repository.deployment import resolve
 from tritok.settings import Settings
 

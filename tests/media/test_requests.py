@@ -16,10 +16,10 @@ from tests.support.data import assistant, checkpoint, edited, ids_of, make_folde
 from tritok import RequestError, TritokError
 from tritok.cli import main
 from tritok.contract import media_tensor
-from tritok.engines.media import llm_inputs
+from tritok.contract.media_tensor import llm_inputs
 from tritok.preprocessing.media import files
-from tritok.preprocessing.media.arrays import normalise
 from tritok.preprocessing.media.parts import Source
+from tritok.preprocessing.media.processor import normalise
 from tritok.settings import Settings
 
 PAD = 151655

@@ -7,7 +7,7 @@ from tritonclient.utils import InferenceServerException
 from tests.support.data import checkpoint, ids_of, user
 from tests.support.scripted import Scripted
 from tests.support.server import Served, tritok
-from tritok.serving.engine_client.requests import as_type, infer_request
+from tritok.serving.engine_client.triton import as_type, infer_request
 
 FOUNDING_REPORT = {
     "text_input": "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"

@@ -13,9 +13,9 @@ import tokenizers
 from filelock import FileLock
 
 from tritok import Processor
-from tritok.checkpoint.locate import locate
+from tritok.checkpoint.files import locate
 from tritok.checkpoint.tokenizer.token_bytes import byte_level_bytes
-from tritok.preprocessing.body import rows_of_body
+from tritok.preprocessing.request import rows_of_body
 from tritok.settings import Settings
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -5,15 +5,15 @@ from functools import cache
 
 from tests.support.data import SHARED
 from tritok.checkpoint.files import Folder
-from tritok.checkpoint.tokenizer import fast_libraries
-from tritok.checkpoint.tokenizer.fast_libraries import from_json, from_ranks
+from tritok.checkpoint.tokenizer import fast
+from tritok.checkpoint.tokenizer.fast import from_json, from_ranks
 from tritok.checkpoint.tokenizer.load import load_tokenizer
 
 
 def install(patch):
     patch.setattr("tritok.checkpoint.model.load_tokenizer", _load_tokenizer)
-    patch.setattr(fast_libraries, "from_json", cache(from_json))
-    patch.setattr(fast_libraries, "from_ranks", lambda ranks, split: _from_ranks(tuple(ranks.items()), split))
+    patch.setattr(fast, "from_json", cache(from_json))
+    patch.setattr(fast, "from_ranks", lambda ranks, split: _from_ranks(tuple(ranks.items()), split))
 
 
 def _load_tokenizer(folder, trust_remote_code=False):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.support.data import checkpoint, user
 from tritok import Processor, RequestError
-from tritok.checkpoint.tokenizer.nfc import to_nfc
+from tritok.checkpoint.tokenizer.ranks import to_nfc
 from tritok.serving import cost
 
 MARKS = "\u0316\u0301\u0323\u0345\u0344\u0f71\u0f73\u0f74\u05b0\u20e3\u200d"

@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 
 from tests.support.data import checkpoint, preprocessor
 from tritok import RequestError
-from tritok.checkpoint.tokenizer import fast, fast_libraries
+from tritok.checkpoint.tokenizer import fast
+from tritok.checkpoint.tokenizer.fast import from_qwen_ranks
 from tritok.contract.fields import BY_SPELLING
 from tritok.postprocessing.reader import whole_reply
-from tritok.preprocessing.body import rows_of_body
+from tritok.preprocessing.request import rows_of_body
 from tritok.serving import tensors
 
 KEYS = ["role", "content", "type", "text", "tool_calls", "function", "name", "arguments", "parameters", "id", "tools"]
@@ -97,7 +98,7 @@ def test_the_fast_encoders_cache_is_bounded_and_ids_survive_its_fresh_start(qwen
     monkeypatch.setattr(fast, "CACHE_BYTES", 2**20)
     encoder = fast.FastEncoder(
         "gigatoken",
-        lambda: builds.append(1) or fast_libraries.from_qwen_ranks(qwen_chat / "qwen.tiktoken"),
+        lambda: builds.append(1) or from_qwen_ranks(qwen_chat / "qwen.tiktoken"),
         tokenizer.encode,
     )
     text = "".join(rng.choices(string.ascii_lowercase + "    ", k=300_000))

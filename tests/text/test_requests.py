@@ -13,8 +13,7 @@ from tests.support.nvidia import make_engine
 from tests.support.server import tritok
 from tritok import RequestError, TritokError
 from tritok.contract.fields import FIELDS, Role
-from tritok.preprocessing.body import rows_of_body
-from tritok.preprocessing.request import Request
+from tritok.preprocessing.request import Request, rows_of_body
 from tritok.serving.tensors import engine_input, word_list
 from tritok.settings import Settings
 

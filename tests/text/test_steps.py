@@ -15,8 +15,8 @@ from tests.support.formats import (
     text_of,
 )
 from tritok import Collator, Processor, RequestError
-from tritok.gateway.protocols.anthropic_requests import read_count_tokens
-from tritok.gateway.protocols.responses_requests import read_response
+from tritok.gateway.protocols.anthropic import read_count_tokens
+from tritok.gateway.protocols.responses import read_response
 
 QWEN, TAKES_PARTS, GEMMA = "Qwen-Qwen2.5-7B-Instruct", "Qwen3.5-4B", "google-gemma-4-31B-it"
 TEMPLATES = [QWEN, TAKES_PARTS, GEMMA, "GLM-4.6", "mistralai-Mistral-Nemo-Instruct-2407", "Kimi-K3"]

@@ -8,10 +8,10 @@ from tests.support.data import assistant, user
 from tritok import Processor
 from tritok.errors import RequestError
 from tritok.gateway.errors import ApiError
-from tritok.gateway.protocols.anthropic_requests import read_message
+from tritok.gateway.protocols.anthropic import read_message
 from tritok.gateway.protocols.openai_requests import read_chat, read_completion, read_tokenize
-from tritok.gateway.protocols.responses_requests import read_response
-from tritok.preprocessing.body import rows_of_body
+from tritok.gateway.protocols.responses import read_response
+from tritok.preprocessing.request import rows_of_body
 
 HI = [user("Hi")]
 ROUTES = {

@@ -24,7 +24,7 @@ from tests.support.data import (
 from tests.support.vocabularies import llama_ranks, real_tekken, small_tekken
 from tests.text.test_differential import assert_same, odd_texts, with_tiktoken
 from tritok import CheckpointError, Processor
-from tritok.check.files.vocabulary import read_vocabulary
+from tritok.check.files.tokenizer import read_vocabulary
 from tritok.checkpoint.files import Folder
 from tritok.checkpoint.tokenizer.load import load_tokenizer
 

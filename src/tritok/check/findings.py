@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
 from tritok.contract import abilities, releases
-from tritok.contract.releases import NEWEST_IMAGE, Version, image_with
-from tritok.contract.runtime import Runtime
+from tritok.contract.releases import NEWEST_IMAGE, Runtime, Version, image_with
 from tritok.repository.engine import Engine
 
 REBUILD = "build the engine again in the image that serves it (scripts/build_engine)"

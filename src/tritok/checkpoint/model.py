@@ -8,13 +8,11 @@ from typing import Any
 from tritok.checkpoint import special_ids
 from tritok.checkpoint.built_in import built_in_template
 from tritok.checkpoint.families import COMPANION_STOPS
-from tritok.checkpoint.files import Folder
-from tritok.checkpoint.locate import locate
-from tritok.checkpoint.modality import Modality, find_modality
-from tritok.checkpoint.placeholder import with_templates_anchor
+from tritok.checkpoint.files import Folder, locate
+from tritok.checkpoint.modality import Modality, find_modality, with_templates_anchor
 from tritok.checkpoint.special_ids import Sourced, SpecialIds
 from tritok.checkpoint.template.chat_template import ChatTemplate, load_template
-from tritok.checkpoint.template.turn_end import find_turn_ends
+from tritok.checkpoint.template.probe import find_turn_ends
 from tritok.checkpoint.tokenizer.base import Tokenizer
 from tritok.checkpoint.tokenizer.load import load_tokenizer
 from tritok.contract.fields import OPTIONS, Field

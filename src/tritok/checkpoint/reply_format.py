@@ -11,13 +11,11 @@ from tritok.checkpoint.model import Checkpoint
 from tritok.checkpoint.template.probe import probe_forms
 from tritok.checkpoint.template.sample_turns import before_user_turn, dropped_up_to, prompt_with_tools, write_samples
 from tritok.errors import TritokError
-from tritok.formats.compare import Comparer
-from tritok.formats.derive import after_reasoning, derive_reasoning, with_answer_markers
-from tritok.formats.derive_calls import derive_calls, described_calls
+from tritok.formats.derive import after_reasoning, derive_calls, derive_reasoning, described_calls, with_answer_markers
 from tritok.formats.files import read_format
 from tritok.formats.known import CALL_FORMATS, REASONING_FORMATS, Known
 from tritok.formats.response_template import from_response_template
-from tritok.formats.samples import ANSWER, THOUGHT, Fit, Samples, fit_of_calls, reads_answers
+from tritok.formats.samples import ANSWER, THOUGHT, Comparer, Fit, Samples, fit_of_calls, reads_answers
 from tritok.formats.spec import CallForm, ReplyFormat, filled
 from tritok.settings import Settings
 

@@ -8,8 +8,7 @@ from typing import Any
 
 from tritok.contract import abilities
 from tritok.contract.abilities import Abilities, Stage
-from tritok.contract.releases import NEWEST_IMAGE
-from tritok.contract.runtime import VERSION_VARIABLE, find_runtime
+from tritok.contract.releases import NEWEST_IMAGE, VERSION_VARIABLE, find_runtime
 from tritok.errors import RequestError, TritokError, one_line, show
 from tritok.settings import Settings
 from tritok.support.parsing import add_pythonpath, parse_yaml

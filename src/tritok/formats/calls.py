@@ -9,11 +9,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tritok.contract.prompt import ReplyPlan
-from tritok.formats.cursor import Cursor, End, NoCallError, Step
+from tritok.formats.cursor import Cursor, End, NoCallError, Step, marker, pieces_of
 from tritok.formats.literals import Emit, Literals, as_json, literal_at
-from tritok.formats.marker import marker, pieces_of
+from tritok.formats.schemas import fits
 from tritok.formats.spec import CallForm
-from tritok.formats.strict import fits
 from tritok.formats.tags import Tags
 
 _ARGUMENT_KEYS = ("arguments", "parameters")

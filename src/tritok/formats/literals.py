@@ -9,8 +9,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from tritok.formats.cursor import Cursor, End, NoCallError, Step
-from tritok.formats.marker import all_but, marker
+from tritok.formats.cursor import Cursor, End, NoCallError, Step, all_but, marker
 
 Emit = Callable[[str], object]
 # Argument -> the JSON types that it may have; none where the schema does not say.

@@ -2,19 +2,34 @@
 
 from __future__ import annotations
 
+import importlib
 import itertools
 import re
+import sys
 from dataclasses import replace
 from typing import Any
 
-from tritok.formats.regex_tree import parse_regex
 from tritok.formats.spec import CallForm, ReplyFormat
+
+_parser = importlib.import_module("re._parser" if sys.version_info >= (3, 11) else "sre_parse")
+UNBOUNDED: int = _parser.MAXREPEAT
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _MOST_SPELLINGS = 16
 # Stands for an argument's value while a tag's pattern is taken apart.
 _VALUE = "\0"
 _GROUPS = {"name": "{name}", "key": "{key}", "value": _VALUE}
+
+
+def parse_regex(pattern: str) -> tuple[Any, dict[int, str]]:
+    """A sequence of (operation, argument), and the names of the groups. Raises `ValueError`."""
+    try:
+        tree = _parser.parse(re.sub(r"\(\?<(?=\w)", "(?P<", pattern))
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"{pattern!r} is not a valid regex ({error}).") from None
+    if tree.state.flags & re.IGNORECASE:
+        raise ValueError(f"{pattern!r} ignores case.")
+    return tree, {number: name for name, number in tree.state.groupdict.items()}
 
 
 def from_response_template(template: Any) -> ReplyFormat:

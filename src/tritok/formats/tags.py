@@ -5,9 +5,8 @@ from __future__ import annotations
 import html
 from collections.abc import Collection, Sequence
 
-from tritok.formats.cursor import Cursor, End, NoCallError, Step
+from tritok.formats.cursor import Cursor, End, Marker, NoCallError, Step, all_but, marker, pieces_of
 from tritok.formats.literals import MOST_DEPTH, Emit, Literals, Types, as_json, literal_at, typed
-from tritok.formats.marker import Marker, all_but, marker, pieces_of
 from tritok.formats.spec import CallForm
 
 # The tag of each item of a list that is written as tags. It is also the item's step in a path of `Types`.

@@ -18,22 +18,20 @@ from starlette.responses import Response
 from tritok.contract.fields import Row
 from tritok.contract.prompt import Prompt
 from tritok.errors import RequestError, TritokError, blaming, show
-from tritok.gateway import trips
-from tritok.gateway.answer import Answer, error_response, is_anthropic, json_response
-from tritok.gateway.catalog import Deployment, Model
-from tritok.gateway.cutoff import Cutoffs
+from tritok.gateway.answer import Answer, error_response, generate, is_anthropic, json_response
+from tritok.gateway.catalog import Deployment, Model, Upstream
 from tritok.gateway.errors import ApiError, as_api_error
 from tritok.gateway.middleware import entry_of
-from tritok.gateway.protocols import anthropic_requests, openai_requests, responses_requests
-from tritok.gateway.protocols.anthropic_replies import MessageWriter
+from tritok.gateway.protocols import openai_requests
+from tritok.gateway.protocols.anthropic import MessageWriter, read_count_tokens, read_message
 from tritok.gateway.protocols.body import ApiRequest
 from tritok.gateway.protocols.openai_replies import ChatWriter, CompletionWriter
-from tritok.gateway.protocols.responses_replies import ResponseWriter
+from tritok.gateway.protocols.responses import ResponseWriter, read_response
 from tritok.gateway.protocols.writer import Json, ReplyWriter
+from tritok.gateway.server import Cutoffs
 from tritok.gateway.uploads import Uploads, unless_client_leaves
-from tritok.gateway.upstream import Upstream
 from tritok.preprocessing.chat.messages import AcceptedMedia
-from tritok.preprocessing.size import check_row_count, check_size, size_of, with_size_limits
+from tritok.preprocessing.validate import check_row_count, check_size, size_of, with_size_limits
 
 T = TypeVar("T")
 Endpoint = Callable[[Request], Awaitable[Response]]
@@ -81,17 +79,17 @@ class _Routes:
         return await self._generate(request, openai_requests.read_completion, CompletionWriter)
 
     async def response(self, request: Request) -> Response:
-        return await self._generate(request, responses_requests.read_response, ResponseWriter)
+        return await self._generate(request, read_response, ResponseWriter)
 
     async def stored_response(self, request: Request) -> Response:
         self._authorize(request)
         raise ApiError(404, "This server stores no responses. Keep each one in the client.")
 
     async def message(self, request: Request) -> Response:
-        return await self._generate(request, anthropic_requests.read_message, MessageWriter)
+        return await self._generate(request, read_message, MessageWriter)
 
     async def count_tokens(self, request: Request) -> Response:
-        prompt = await self._prepare(request, anthropic_requests.read_count_tokens, {})
+        prompt = await self._prepare(request, read_count_tokens, {})
         return json_response({"input_tokens": prompt.reply.num_input_tokens})
 
     async def tokenize(self, request: Request) -> Response:
@@ -134,7 +132,7 @@ class _Routes:
             rows = [model.deployment.declared(row | own) for row in asked.rows]
         except RequestError as error:
             raise as_api_error(error, asked.client_names) from None
-        return Answer(trips.generate(rows, model.deployment), writer(model.id, asked), self._cutoff)
+        return Answer(generate(rows, model.deployment), writer(model.id, asked), self._cutoff)
 
     async def _check_batch(self, rows: Sequence[Row], deployment: Deployment) -> None:
         """Each prompt travels alone, so the limits on a whole request are checked here."""

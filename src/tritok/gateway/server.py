@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import multiprocessing
 import os
 import signal
 import socket
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from multiprocessing.connection import wait
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
 
-from tritok.errors import TritokError
-from tritok.gateway.cutoff import Cutoffs
+from tritok.errors import SHUTTING_DOWN, TritokError
+from tritok.gateway.errors import ApiError
 from tritok.triton.launcher.child import raise_open_file_limit
 
 log = logging.getLogger(__name__)
@@ -28,6 +30,46 @@ _BACKLOG = 2048
 _UNREAD_SECONDS = 30
 # After a signal: for a body that is still arriving, and for a client to take the error that ends its reply.
 _LAST_SECONDS = 1
+
+
+class Cutoff:
+    """Use it on one event loop."""
+
+    def __init__(self) -> None:
+        self.tasks: set[asyncio.Task[Any]] = set()
+        self._has_come = False
+
+    @contextlib.contextmanager
+    def applying(self) -> Iterator[None]:
+        """Raises `ApiError` in the task that is inside when the cutoff comes."""
+        task = asyncio.current_task()
+        assert task
+        if self._has_come:
+            raise _shutting_down()
+        self.tasks.add(task)
+        try:
+            yield
+        except asyncio.CancelledError:
+            if self._has_come:
+                raise _shutting_down() from None
+            raise
+        finally:
+            self.tasks.discard(task)
+
+    def come(self) -> None:
+        self._has_come = True
+        for task in self.tasks:
+            task.cancel()
+
+
+def _shutting_down() -> ApiError:
+    return ApiError(503, f"{SHUTTING_DOWN} Try again.", code="not_ready")
+
+
+@dataclass(frozen=True)
+class Cutoffs:
+    uploads: Cutoff = field(default_factory=Cutoff)
+    replies: Cutoff = field(default_factory=Cutoff)
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,7 @@ from tritok.repository.model_sets import ModelSet
 from tritok.serving import origin
 from tritok.serving.admission import Admission
 from tritok.serving.engine_client.engine import Slot
-from tritok.serving.engine_client.requests import infer_request, outputs_of
-from tritok.serving.engine_client.triton import CONTROL_SECONDS, ModelInfo, TritonClient
+from tritok.serving.engine_client.triton import CONTROL_SECONDS, ModelInfo, TritonClient, infer_request, outputs_of
 from tritok.serving.events import Emit, Event
 from tritok.serving.metrics import FLUSH_SECONDS, Metrics
 from tritok.serving.offload.pool import POOL

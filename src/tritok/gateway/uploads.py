@@ -10,8 +10,8 @@ from typing import TypeVar, cast
 
 from starlette.requests import ClientDisconnect, Request
 
-from tritok.gateway.cutoff import Cutoff
 from tritok.gateway.errors import ApiError
+from tritok.gateway.server import Cutoff
 from tritok.serving.offload.pool import POOL
 
 T = TypeVar("T")

@@ -11,8 +11,8 @@ from tritok.contract.tensors import ENSEMBLE_INPUT_NAMES
 from tritok.contract.unread_fields import refuse_if_misspelt
 from tritok.contract.values import json_of
 from tritok.errors import RequestError, show
-from tritok.preprocessing.allowed_tools import names_only_these
 from tritok.preprocessing.chat.template_options import SWITCHES
+from tritok.preprocessing.guides.tool_choice import names_only_these
 from tritok.preprocessing.request import check_values
 from tritok.settings import Settings
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from tritok.checkpoint.locate import digest_of
+from tritok.checkpoint.files import digest_of
 from tritok.checkpoint.modality import why_no_media
 from tritok.checkpoint.model import Checkpoint
 from tritok.checkpoint.reply_format import find_format
@@ -21,19 +21,17 @@ from tritok.preprocessing import words
 from tritok.preprocessing.chat.messages import AcceptedMedia, Conversation, read_conversation
 from tritok.preprocessing.chat.template_options import TemplateOptions
 from tritok.preprocessing.encode import Encoded, Encoder
-from tritok.preprocessing.engine_limits import engine_capacity
-from tritok.preprocessing.engine_rules import EngineRules
+from tritok.preprocessing.engine import EngineRules, engine_capacity
 from tritok.preprocessing.guides.plan import GuidePlanner
 from tritok.preprocessing.guides.requested import Guide, requested_guide
 from tritok.preprocessing.length import Capacity
 from tritok.preprocessing.media.expand import check_array_size
-from tritok.preprocessing.media.options import check_options
+from tritok.preprocessing.media.parts import check_options
 from tritok.preprocessing.reply_plan import ReplyPlanner
 from tritok.preprocessing.request import Request, check_options_together
 from tritok.preprocessing.sampling import Sampling
-from tritok.preprocessing.size import with_size_limits
-from tritok.preprocessing.stops import StopPlanner
-from tritok.preprocessing.validate import Validator
+from tritok.preprocessing.validate import Validator, with_size_limits
+from tritok.preprocessing.words import StopPlanner
 from tritok.settings import Settings
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from tritok.checkpoint.model import Checkpoint
 from tritok.contract.fields import FIELDS, OPTION, OPTIONS
 from tritok.errors import RequestError
-from tritok.preprocessing.engine_rules import EngineRules
+from tritok.preprocessing.engine import EngineRules
 from tritok.preprocessing.request import Request
 
 log = logging.getLogger(__name__)

@@ -11,16 +11,14 @@ from pathlib import Path
 from tritok.check.files.guard import Guard
 from tritok.check.files.parameters import read_engine_parameters
 from tritok.checkpoint.adapters import read_adapters
-from tritok.checkpoint.files import Folder, check_weights
-from tritok.checkpoint.locate import locate
+from tritok.checkpoint.files import Folder, check_weights, locate
 from tritok.checkpoint.model import Checkpoint
 from tritok.contract.backends import LLMAPI, TENSORRTLLM, TRANSFORMERS, Backend, tensorrt_llm_folder
-from tritok.contract.releases import NEWEST_IMAGE
-from tritok.contract.runtime import VERSION_VARIABLE, find_runtime
+from tritok.contract.releases import NEWEST_IMAGE, VERSION_VARIABLE, find_runtime
 from tritok.engines.llmapi.arguments import llm_arguments, with_limits
 from tritok.errors import TritokError
 from tritok.plugins import load_plugins
-from tritok.preprocessing.engine_limits import engine_capacity
+from tritok.preprocessing.engine import engine_capacity
 from tritok.preprocessing.length import Capacity
 from tritok.preprocessing.pipeline import Preprocessor
 from tritok.repository.engine import read_engine

@@ -12,14 +12,12 @@ from tritok.check import findings
 from tritok.check.files.guard import skipped_by_environment
 from tritok.check.files.parameters import read_engine_parameters, unknown_parameters
 from tritok.checkpoint.adapters import read_adapters
-from tritok.checkpoint.files import Folder
-from tritok.checkpoint.locate import locate
+from tritok.checkpoint.files import Folder, locate
 from tritok.checkpoint.model import Checkpoint
 from tritok.checkpoint.tokenizer.token_bytes import TokenBytes, byte_level_bytes
 from tritok.contract import abilities
 from tritok.contract.backends import TENSORRTLLM, Release
-from tritok.contract.releases import DISPUTED_NAMES, Version
-from tritok.contract.runtime import Runtime, find_runtime
+from tritok.contract.releases import DISPUTED_NAMES, Runtime, Version, find_runtime
 from tritok.contract.tensors import NATIVE_INPUTS, NATIVE_OUTPUTS, OLD_NAMES, Tensor
 from tritok.errors import TritokError
 from tritok.repository.engine import Engine, read_engine

@@ -20,12 +20,11 @@ from tritok.contract.tensors import FIELD_NAMES, PACKED_PROMPTS
 from tritok.errors import EngineError
 from tritok.postprocessing.reader import Delta, Postprocessor
 from tritok.preprocessing.pipeline import Preprocessor
-from tritok.preprocessing.size import check_row_count
+from tritok.preprocessing.validate import check_row_count
 from tritok.serving import origin, tensors
 from tritok.serving.admission import Admission
 from tritok.serving.engine_client.engine import Generation, Slot
-from tritok.serving.engine_client.requests import infer_request, raw_outputs
-from tritok.serving.engine_client.triton import TritonClient
+from tritok.serving.engine_client.triton import TritonClient, infer_request, raw_outputs
 from tritok.serving.events import Emit, Event, merge
 from tritok.serving.metrics import Metrics
 from tritok.serving.offload.pool import POOL

@@ -22,8 +22,7 @@ from tritok.errors import NotReadyError, TritokError
 from tritok.plugins import Plugin
 from tritok.preprocessing.pipeline import Preprocessor
 from tritok.serving.admission import is_locked
-from tritok.serving.engine_client.requests import infer_request, outputs_of
-from tritok.serving.engine_client.triton import CONTROL_SECONDS, TritonClient
+from tritok.serving.engine_client.triton import CONTROL_SECONDS, TritonClient, infer_request, outputs_of
 from tritok.serving.tensors import arrays_of
 
 _STATE, _IN_FLIGHT = "state.json", "in-flight"

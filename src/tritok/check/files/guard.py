@@ -10,7 +10,6 @@ from typing import Any
 
 from tritok.check import findings
 from tritok.check.files import llm_options
-from tritok.check.files.fit import check_tokenizer_fits
 from tritok.check.files.folders import check_program_exists
 from tritok.check.files.loading import check_loading
 from tritok.check.files.parameters import check_required, check_values
@@ -19,16 +18,15 @@ from tritok.check.files.repository import (
     check_paths,
     check_plugins_agree,
     check_postprocessing_is_used,
+    check_siblings,
     check_tensor_names,
     check_variables,
     check_wiring,
 )
-from tritok.check.files.siblings import check_siblings
-from tritok.check.files.vocabulary import read_vocabulary
+from tritok.check.files.tokenizer import check_tokenizer_fits, read_vocabulary
 from tritok.check.findings import Finding, warning
-from tritok.checkpoint.locate import locate
-from tritok.contract.releases import image_with
-from tritok.contract.runtime import Runtime, count_gpus
+from tritok.checkpoint.files import locate
+from tritok.contract.releases import Runtime, count_gpus, image_with
 from tritok.errors import TritokError
 from tritok.repository.engine import Engine, read_engine
 from tritok.repository.model_sets import USUAL

@@ -13,7 +13,7 @@ from tritok.check.server.models import Model, Tensor
 from tritok.contract.messages import PARAMETER, Generate, as_parameters, from_wire
 from tritok.errors import RequestError, one_line
 from tritok.triton import quirks
-from tritok.triton.connection import NoAnswerError, Response, TooSlowError, call, parse_json
+from tritok.triton.probe import NoAnswerError, Response, TooSlowError, call, parse_json
 
 _BLANKS: dict[str, object] = {"BYTES": "", "BOOL": False}
 

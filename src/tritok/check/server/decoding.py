@@ -10,8 +10,7 @@ from tritok.check.known_errors import WHOLE
 from tritok.check.server.client import Answer, Triton
 from tritok.check.server.models import Model, Pipeline
 from tritok.check.server.prompts import TEXT
-from tritok.check.server.reference import Reference, into
-from tritok.check.server.report import Report, failure
+from tritok.check.server.report import Reference, Report, failure, into
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 # Enough for the last words of TEXT, and its two long characters.

@@ -6,16 +6,15 @@ from collections.abc import Collection
 from dataclasses import replace
 from urllib.parse import SplitResult
 
-from tritok.check.files.fit import check_tokenizer_fits
+from tritok.check.files.tokenizer import check_tokenizer_fits
 from tritok.check.findings import Finding
 from tritok.check.server.client import Answer, Triton
 from tritok.check.server.decoding import check_chunks, check_decoding, decodes_each_chunk
 from tritok.check.server.engine import check_engine, engine_files
 from tritok.check.server.models import Model, Pipeline, find_pipelines
 from tritok.check.server.prompts import TEXT, Outcome, PromptCheck
-from tritok.check.server.reference import Reference
 from tritok.check.server.replies import ReplyCheck
-from tritok.check.server.report import Report, failure
+from tritok.check.server.report import Reference, Report, failure
 from tritok.contract.tensors import ENGINE, MODELS
 from tritok.errors import TritokError
 from tritok.support.parsing import as_path

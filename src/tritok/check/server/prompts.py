@@ -11,10 +11,9 @@ from tritok.check.known_errors import WHOLE
 from tritok.check.server.client import Answer, Triton
 from tritok.check.server.engine import beam_fields
 from tritok.check.server.models import Model, Pipeline
-from tritok.check.server.reference import Reference, into
-from tritok.check.server.report import Report, failure, right_ids
+from tritok.check.server.report import Reference, Report, failure, into, right_ids
 from tritok.support.parsing import parse_boolean
-from tritok.triton.connection import parse_json
+from tritok.triton.probe import parse_json
 
 # Vocabularies differ in how they cut digits and accents, and nearly all cut the last two characters into bytes.
 TEXT = "At 6:45 the café has low tide 龘🦩"

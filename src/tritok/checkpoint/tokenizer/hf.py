@@ -14,10 +14,9 @@ import tokenizers
 
 from tritok.checkpoint.families import QWEN2, QWEN_SPLIT, recognise, tokenizer_class
 from tritok.checkpoint.files import Folder, Json, damaged, read_json, read_text
-from tritok.checkpoint.tokenizer import fast_libraries
 from tritok.checkpoint.tokenizer.base import AddedToken, Tokenizer, declared_markup, declared_tokens
 from tritok.checkpoint.tokenizer.control_mask import ControlMask
-from tritok.checkpoint.tokenizer.fast import FastEncoder, Ids
+from tritok.checkpoint.tokenizer.fast import FASTOKENS, GIGATOKEN, FastEncoder, Ids, from_json, from_json_by_fastokens
 from tritok.checkpoint.tokenizer.token_bytes import (
     Detokenizer,
     OpaqueDecoder,
@@ -147,9 +146,9 @@ class HfTokenizer(Tokenizer):
 
     def accelerate(self) -> None:
         kinds = {replace(token, id=0, content=""): token.content for token in self.added.values()}
-        builds = {fast_libraries.GIGATOKEN: partial(fast_libraries.from_json, self._spec)}
+        builds = {GIGATOKEN: partial(from_json, self._spec)}
         if self._decoder.get("type") == "ByteLevel":
-            builds[fast_libraries.FASTOKENS] = partial(fast_libraries.from_json_by_fastokens, self._spec)
+            builds[FASTOKENS] = partial(from_json_by_fastokens, self._spec)
         self.fast_encoder = FastEncoder.checked(builds, self._reference, kinds.values())
 
     def drop_reference(self) -> None:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -12,14 +15,15 @@ import tiktoken
 
 from tritok.checkpoint.families import TEKKEN, THREE_DIGIT_SPLIT, Family
 from tritok.checkpoint.files import Folder, damaged
-from tritok.checkpoint.tokenizer import fast_libraries
 from tritok.checkpoint.tokenizer.base import AddedToken, SplittingTokenizer
-from tritok.checkpoint.tokenizer.fast import FastEncoder, Ids
-from tritok.checkpoint.tokenizer.nfc import to_nfc
+from tritok.checkpoint.tokenizer.fast import GIGATOKEN, FastEncoder, Ids, from_qwen_ranks, from_ranks
 from tritok.checkpoint.tokenizer.token_bytes import TokenBytes
 from tritok.checkpoint.vocabulary_files import read_tekken
 from tritok.errors import RequestError
 from tritok.support.work_budget import before_reference_encoding
+
+# No combining mark is ASCII, a letter or a digit.
+_LONG_RUN = re.compile(r"[^\w\x00-\x7f]{64,}")
 
 
 def from_tekken(folder: Folder, path: Path) -> RankTokenizer:
@@ -48,12 +52,12 @@ class RankTokenizer(SplittingTokenizer):
 
     def accelerate(self) -> None:
         if self.family.name == "qwen1":
-            build = partial(fast_libraries.from_qwen_ranks, self._path)
+            build = partial(from_qwen_ranks, self._path)
         elif self.family.split == THREE_DIGIT_SPLIT:
-            build = partial(fast_libraries.from_ranks, self._ranks, self.family.split)
+            build = partial(from_ranks, self._ranks, self.family.split)
         else:
             return
-        self.fast_encoder = FastEncoder.checked({fast_libraries.GIGATOKEN: build}, self._reference)
+        self.fast_encoder = FastEncoder.checked({GIGATOKEN: build}, self._reference)
 
     def _reference(self, text: str) -> Ids:
         before_reference_encoding(text)
@@ -79,3 +83,15 @@ class RankTokenizer(SplittingTokenizer):
         for token in self.added.values():
             pieces[token.id] = token.content.encode()
         return TokenBytes(pieces, self.special_ids)
+
+
+def to_nfc(text: str) -> str:
+    if text.isascii():
+        return text
+    return unicodedata.normalize("NFC", _LONG_RUN.sub(_in_order, text))
+
+
+def _in_order(run: re.Match[str]) -> str:
+    decomposed = "".join(unicodedata.normalize("NFD", char) for char in run[0])
+    groups = groupby(decomposed, key=lambda char: unicodedata.combining(char) > 0)
+    return "".join("".join(sorted(group, key=unicodedata.combining)) for _, group in groups)

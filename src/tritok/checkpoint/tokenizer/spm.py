@@ -13,9 +13,8 @@ from sentencepiece import SentencePieceProcessor
 
 from tritok.checkpoint.families import CHATGLM2, CHATGLM3, GENERIC, recognise, tokenizer_class
 from tritok.checkpoint.files import Folder, damaged, read_bytes
-from tritok.checkpoint.tokenizer import fast_libraries
 from tritok.checkpoint.tokenizer.base import AddedToken, SplittingTokenizer, declared_markup
-from tritok.checkpoint.tokenizer.fast import FastEncoder, Ids
+from tritok.checkpoint.tokenizer.fast import GIGATOKEN, FastEncoder, Ids, from_sentencepiece
 from tritok.checkpoint.tokenizer.token_bytes import TokenBytes, sentencepiece_bytes
 from tritok.checkpoint.vocabulary_files import is_whole_model, read_pieces, replace_in_pieces
 from tritok.errors import CheckpointError
@@ -160,8 +159,8 @@ class SentencePieceTokenizer(SplittingTokenizer):
     def accelerate(self) -> None:
         """gigatoken works out merges from the pieces' scores. That is known to be exact only for these families."""
         if self.family in (CHATGLM2, CHATGLM3) and self._later is self._model:
-            build = partial(fast_libraries.from_sentencepiece, read_bytes(self._path))
-            self.fast_encoder = FastEncoder.checked({fast_libraries.GIGATOKEN: build}, self._reference)
+            build = partial(from_sentencepiece, read_bytes(self._path))
+            self.fast_encoder = FastEncoder.checked({GIGATOKEN: build}, self._reference)
 
     def _encode_between(self, text: str, first: bool) -> Ids:
         # gigatoken would read a control string as its token.

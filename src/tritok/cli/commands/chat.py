@@ -1,14 +1,16 @@
+"""`tritok chat`: talks to a running server in the terminal."""
+
 from __future__ import annotations
 
 import argparse
 import json
 import queue
 import re
+import select
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-from tritok.cli import terminal
 from tritok.cli.options import Subcommands, add_command, positive
 from tritok.contract.tensors import ENSEMBLE
 from tritok.errors import RequestError, TritokError
@@ -18,6 +20,11 @@ _HELP = """\
 /exit   leaves, as Ctrl-D does
 /help   shows this
 Ctrl-C stops a reply. Several lines that are pasted at once are one turn."""
+
+# Every control character but a tab and a line break. With them, a reply could rewrite the screen or the clipboard.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# Nobody types the next line this soon.
+_PASTE_SECONDS = 0.03
 
 
 def register(subcommands: Subcommands) -> None:
@@ -49,7 +56,7 @@ def run(options: argparse.Namespace) -> int:
     messages, failed = opening, False
     if sys.stdin.isatty():
         print("Ctrl-C stops a reply. Ctrl-D leaves. /help lists the commands.")
-    for question in terminal.turns():
+    for question in turns():
         command = question.strip()
         if command in ("/exit", "/quit", "/bye"):
             break
@@ -63,7 +70,7 @@ def run(options: argparse.Namespace) -> int:
         try:
             reply = _show(_ask(client, model, turn, options, streams))
         except RequestError as error:
-            print(f"tritok: error: {terminal.as_text(str(error))}", file=sys.stderr)
+            print(f"tritok: error: {as_text(str(error))}", file=sys.stderr)
             failed = True
             continue
         finally:
@@ -96,8 +103,8 @@ def _show(results: Iterator[Any]) -> str:
         for result in results:
             thought, text = _text(result, "reasoning_output"), _text(result, "text_output")
             if thought and sys.stdout.isatty():
-                print(f"\x1b[2m{terminal.as_text(thought)}\x1b[0m", end="")
-            print(terminal.as_text(text), end="", flush=True)
+                print(f"\x1b[2m{as_text(thought)}\x1b[0m", end="")
+            print(as_text(text), end="", flush=True)
             reply += text
             if _text(result, "finish_reason") == "length":
                 mark = "[The reply was cut at the token limit. For longer ones, raise --max-tokens.]"
@@ -144,3 +151,37 @@ def _ask(
         yield result
         if result.as_numpy("finish_reason") is not None:
             return
+
+
+def as_text(text: str) -> str:
+    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text.replace("\r\n", "\n"))
+
+
+def turns() -> Iterator[str]:
+    """From a pipe, each line is a turn. On a terminal, so is all that is pasted at once."""
+    if sys.stdin.isatty():
+        # Importing it gives `input` editing and history.
+        import readline
+
+        readline.parse_and_bind("set enable-bracketed-paste on")
+        readline.parse_and_bind("tab: self-insert")
+    while True:
+        try:
+            turn = _read_turn()
+        except EOFError:
+            return
+        if turn.strip():
+            yield turn
+
+
+def _read_turn() -> str:
+    if not sys.stdin.isatty():
+        return input()
+    lines = [input("> ")]
+    # For a terminal that does not mark a paste.
+    while select.select([sys.stdin], [], [], _PASTE_SECONDS)[0]:
+        try:
+            lines.append(input())
+        except EOFError:
+            break
+    return "\n".join(lines)

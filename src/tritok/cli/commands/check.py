@@ -73,8 +73,7 @@ def run(options: argparse.Namespace) -> int:
 
 def apply_image(options: argparse.Namespace) -> None:
     """For `init` and `serve`, where --image is another way to say --runtime-version."""
-    from tritok.contract.releases import parse_image
-    from tritok.contract.runtime import VERSION_VARIABLE
+    from tritok.contract.releases import VERSION_VARIABLE, parse_image
 
     if options.image and options.runtime_version:
         options.parser.error("give --image or --runtime-version, not both")
@@ -86,7 +85,7 @@ def apply_image(options: argparse.Namespace) -> None:
 def _check_files(options: argparse.Namespace) -> CheckReport:
     from tritok.check.files.guard import Guard
     from tritok.check.report import CheckReport
-    from tritok.contract.runtime import Runtime
+    from tritok.contract.releases import Runtime
 
     has_files = options.engine is not None or bool(options.model_repository)
     names_runtime = options.image or options.runtime_version
@@ -112,7 +111,7 @@ def _check_log_and_server(options: argparse.Namespace, report: CheckReport) -> N
 def _guard(options: argparse.Namespace) -> Guard:
     from tritok.check.files.guard import Guard
     from tritok.check.findings import Finding
-    from tritok.contract.runtime import VERSION_VARIABLE, Runtime, find_runtime
+    from tritok.contract.releases import VERSION_VARIABLE, Runtime, find_runtime
 
     try:
         runtime = find_runtime(options.runtime_version or os.environ.get(VERSION_VARIABLE, ""), options.image or "")

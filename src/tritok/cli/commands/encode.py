@@ -35,7 +35,7 @@ def register(subcommands: Subcommands) -> None:
 def run(options: argparse.Namespace) -> None:
     if (options.text is None) == (options.request is None):
         options.parser.error("give either TEXT or --request FILE")
-    from tritok.preprocessing.body import rows_of_body
+    from tritok.preprocessing.request import rows_of_body
     from tritok.processor import Processor
 
     rows = rows_of_body(_body(options))

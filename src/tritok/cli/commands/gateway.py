@@ -8,8 +8,7 @@ import signal
 import sys
 from importlib.util import find_spec
 
-from tritok.cli import api_keys
-from tritok.cli.options import Subcommands, add_command, positive
+from tritok.cli.options import Subcommands, add_command, add_option, hide_keys, positive, read_keys
 from tritok.errors import TritokError
 from tritok.serving import access_log
 from tritok.settings import MIB
@@ -41,7 +40,7 @@ def register(subcommands: Subcommands) -> None:
 
 def add_shared_options(parser: argparse.ArgumentParser) -> None:
     """Those that `serve` has too."""
-    api_keys.add_option(parser)
+    add_option(parser)
     parser.add_argument(
         "--served-model-name",
         metavar="NAME",
@@ -113,8 +112,8 @@ def _address(text: str) -> str:
 def run(options: argparse.Namespace) -> None:
     if not (find_spec("starlette") and find_spec("uvicorn")):
         raise TritokError("The gateway needs starlette and uvicorn. Install tritok's `openai` extra.")
-    keys = api_keys.read_keys(options)
-    api_keys.hide_keys(keys)
+    keys = read_keys(options)
+    hide_keys(keys)
     # Uvicorn lets running requests finish, and then raises the signal again.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
@@ -122,8 +121,8 @@ def run(options: argparse.Namespace) -> None:
 
     from tritok.gateway import server
     from tritok.gateway.app import make_app
-    from tritok.gateway.cutoff import Cutoffs
     from tritok.gateway.middleware import with_outer_layers
+    from tritok.gateway.server import Cutoffs
 
     # Triton's models have said all that there is to say about the checkpoint.
     logging.getLogger("tritok.checkpoint").setLevel(logging.ERROR)

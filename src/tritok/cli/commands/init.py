@@ -1,12 +1,15 @@
+"""`tritok init`: writes a model repository, or puts our two stages into NVIDIA's."""
+
 from __future__ import annotations
 
 import argparse
 import logging
+from collections.abc import Collection
 from pathlib import Path
 
+from tritok.check.report import describe
 from tritok.cli.commands.check import IMAGE_HELP, apply_image
-from tritok.cli.init_into import init_into
-from tritok.cli.options import MODEL_HELP, Subcommands, add_command, add_settings, settings_of
+from tritok.cli.options import MODEL_HELP, Subcommands, add_command, add_settings, given_settings, settings_of
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +32,7 @@ def register(subcommands: Subcommands) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from tritok.check.files.guard import Guard
-    from tritok.contract.runtime import find_runtime
+    from tritok.contract.releases import find_runtime
     from tritok.repository.deployment import deployment_files, resolve
     from tritok.repository.model_sets import named_set
     from tritok.repository.writer import write_repository
@@ -51,4 +54,30 @@ def run(options: argparse.Namespace) -> int:
             log.warning("warning: %s%s", "As it is, this will not serve. " * (finding.level == "error"), finding)
     print(f"Wrote {options.output}, with the backend {settings.backend}. To serve it:")
     print(f"  tritok serve --model-repository {options.output}")
+    return 0
+
+
+def init_into(options: argparse.Namespace, passed_over: Collection[str]) -> int:
+    """1 if the repository still has an error. Findings with a code in `passed_over` are left out."""
+    from tritok.check.files.guard import Guard
+    from tritok.contract.releases import find_runtime
+    from tritok.repository.into import plan_stages, replace_stages
+
+    repository = options.into
+    guard = Guard(find_runtime(options.runtime_version or ""))
+    replacements = plan_stages(repository, given_settings(options))
+    backup = replace_stages(repository, replacements, options.backup)
+    names = " and ".join(replacement.old.name for replacement in replacements)
+    print(f"Replaced {names} in {repository}. The old folders are in {backup}.")
+    print("If you had patched their model.py, move what you still need to a --plugin.")
+
+    guard.check_repository(repository)
+    guard.check_loading(repository)
+    guard.findings = [finding for finding in guard.findings if finding.code not in passed_over]
+    for finding in sorted(guard.findings, key=lambda finding: finding.level):
+        print("", *describe(finding), sep="\n")
+    if guard.errors and not options.skip_version_check:
+        print("\nFAILED: the stages are in place, but the repository will not serve until that is mended.")
+        return 1
+    print("\nWith tritok installed in Triton's Python, restart Triton. Then run `tritok check --url HOST:PORT`.")
     return 0

@@ -18,7 +18,7 @@ def register(subcommands: Subcommands) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from tritok.preprocessing.engine_limits import engine_capacity
+    from tritok.preprocessing.engine import engine_capacity
     from tritok.processor import Processor
 
     settings = settings_of(options)

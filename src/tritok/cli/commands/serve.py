@@ -13,7 +13,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tritok.cli import api_keys
 from tritok.cli.commands.check import IMAGE_HELP, apply_image
 from tritok.cli.commands.gateway import add_shared_options, shared_options
 from tritok.cli.options import (
@@ -22,7 +21,9 @@ from tritok.cli.options import (
     add_command,
     add_settings,
     given_settings,
+    hide_keys,
     positive,
+    read_keys,
     settings_of,
 )
 from tritok.errors import TritokError
@@ -80,8 +81,8 @@ def run(options: argparse.Namespace) -> None:
         options.parser.error("--api-key protects only the gateway; give --openai-port too")
     if options.openai_port and not (find_spec("starlette") and find_spec("uvicorn")):
         raise TritokError("The gateway needs starlette and uvicorn. Install tritok's `openai` extra.")
-    keys = api_keys.read_keys(options)
-    api_keys.hide_keys(keys)
+    keys = read_keys(options)
+    hide_keys(keys)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
     from tritok.repository.read import read_models
@@ -142,7 +143,7 @@ def _repository(options: argparse.Namespace, scratch: Path) -> Path:
 def _guard(options: argparse.Namespace, repository: Path) -> dict[str, int]:
     """Refuses what cannot work, and has the models judge alike when they load. Returns each engine's ranks."""
     from tritok.check.files.guard import SKIP_VARIABLE, Guard
-    from tritok.contract.runtime import VERSION_VARIABLE, find_runtime
+    from tritok.contract.releases import VERSION_VARIABLE, find_runtime
     from tritok.contract.tensors import ENSEMBLE
     from tritok.repository.model_sets import role_of, set_of
 
@@ -189,8 +190,7 @@ def _first_failure(http: Probe, names: ModelSet) -> str:
     """Generates with the base model and each adapter, since most faults of an engine show only in a request."""
     from tritok.checkpoint.adapters import adapter_names
     from tritok.support.parsing import parse_strings
-    from tritok.triton.connection import NoAnswerError, TooSlowError
-    from tritok.triton.probe import UnhealthyError
+    from tritok.triton.probe import NoAnswerError, TooSlowError, UnhealthyError
 
     if not http.answers(f"/v2/models/{names.ensemble}/ready"):
         return ""
@@ -218,8 +218,7 @@ def _supervise(
     server: Server, endpoints: Endpoints, models: dict[str, ModelFolder], options: argparse.Namespace
 ) -> None:
     from tritok.repository.model_sets import set_of
-    from tritok.triton.launcher.activity import Activity
-    from tritok.triton.launcher.engine_watch import EngineWatch
+    from tritok.triton.launcher.monitor import Activity, EngineWatch
     from tritok.triton.probe import Probe
 
     http, metrics = Probe(endpoints.http.url), Probe(endpoints.metrics.url)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -10,17 +12,16 @@ import numpy as np
 import torch
 import transformers
 
+from tritok.checkpoint.adapters import Adapter, read_adapters
 from tritok.checkpoint.files import Folder
 from tritok.checkpoint.modality import find_modality
 from tritok.contract.backends import TRANSFORMERS
+from tritok.contract.media_tensor import model_inputs
 from tritok.contract.tensors import SCORE_PROMPT, TOP_COUNT
-from tritok.engines.hf.adapters import Adapters
-from tritok.engines.hf.logits import Bias, Guides, MinTokens, Penalties
+from tritok.engines.hf.logits import Bias, Guides, MinTokens, Penalties, Scores
 from tritok.engines.hf.round_robin import RoundRobin
-from tritok.engines.hf.scores import Scores
 from tritok.engines.job import SAMPLING_OPTIONS, Array, Chunk, Job, Sink, adapter_of
-from tritok.engines.media import model_inputs
-from tritok.errors import CheckpointError, RequestError, one_line
+from tritok.errors import CheckpointError, RequestError, TritokError, one_line
 from tritok.settings import MIB, Settings
 from tritok.support.parsing import as_path
 
@@ -278,3 +279,55 @@ class _Generation:
                 row[len(beam) :] = 0
             chunk.extras.update(output_log_probs=log_probs, cum_log_probs=log_probs.sum(axis=1))
         return chunk
+
+
+class Adapters:
+    """PEFT changes the model in place, so the one adapter that is on applies to whoever runs the model."""
+
+    def __init__(self, model: Any, entries: Iterable[str]) -> None:
+        self._peft: Any = None
+        # PEFT makes attributes of its names, so they cannot be the user's.
+        self.names: dict[str, str] = {}
+        for number, adapter in enumerate(read_adapters(entries).values()):
+            self.names[adapter.name] = f"adapter{number}"
+            self._load(model, adapter)
+        self._current = ""
+        if self._peft:
+            self._peft.base_model.disable_adapter_layers()
+
+    def switch_to(self, name: str) -> None:
+        """An empty name is the base model."""
+        if name == self._current:
+            return
+        self._current = name
+        if name:
+            self._peft.base_model.enable_adapter_layers()
+            self._peft.base_model.set_adapter(self.names[name])
+        else:
+            self._peft.base_model.disable_adapter_layers()
+
+    def _load(self, model: Any, adapter: Adapter) -> None:
+        try:
+            import peft
+        except ImportError:
+            raise TritokError(
+                "--lora on the transformers backend needs peft. Install tritok's `local` extra."
+            ) from None
+        if adapter.config.get("bias", "none") != "none":
+            raise CheckpointError(
+                f"The adapter {adapter.name} has trained the model's own biases, which would change every other reply. "
+                "Merge it into the model (PEFT's merge_and_unload), and serve that."
+            )
+        try:
+            with warnings.catch_warnings():
+                # PEFT would go on with random weights in their place.
+                warnings.filterwarnings("error", "Found missing adapter keys")
+                if self._peft is None:
+                    self._peft = peft.PeftModel.from_pretrained(model, str(adapter.path), self.names[adapter.name])
+                else:
+                    self._peft.load_adapter(str(adapter.path), self.names[adapter.name])
+        except Exception as error:
+            raise CheckpointError(
+                f"PEFT cannot put the adapter {adapter.name} on this model: {one_line(str(error), 400)} "
+                "Serve it on the model that it was trained on."
+            ) from None

@@ -1,8 +1,10 @@
-"""Logits processors for the engine's options that transformers lacks."""
+"""Logits processors for what transformers lacks: penalties, guides, and the model's own log-probabilities."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,12 +12,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from tritok.engines.hf.structural_tags import JSON_STYLE, as_lark
+from tritok.checkpoint.tokenizer.control_mask import any_of
 from tritok.engines.job import Array, Job
 from tritok.errors import RequestError, one_line
 
 # A guide that allows more first tokens than this starts with free text.
 _MOST_OPENINGS = 512
+
+Shape = dict[str, Any]
+
+# Free white space lets a small model fill its whole budget with it.
+JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 def _bad_guide(why: str) -> RequestError:
@@ -137,3 +144,105 @@ class Guides:
         if matcher.is_error():
             raise _bad_guide(f"cannot be used: {one_line(matcher.get_error(), 300)}")
         return matcher
+
+
+class Scores:
+    """Collects them place by place."""
+
+    def __init__(self, top_count: int) -> None:
+        self._top_count = top_count
+        self.total = 0.0
+        self._values: list[float] = []
+        self._top_ids: list[list[int]] = []
+        self._top_values: list[list[float]] = []
+
+    def add(self, logits: Any, tokens: Sequence[int]) -> None:
+        """`logits` has a row for each token, from the place before it."""
+        for row, token in zip(logits, tokens, strict=True):
+            values = row.float().log_softmax(-1)
+            self._values.append(float(values[token]))
+            self.total += self._values[-1]
+            if self._top_count:
+                top = values.topk(self._top_count)
+                self._top_ids.append(top.indices.tolist())
+                self._top_values.append(top.values.tolist())
+
+    def take(self, prefix: str = "") -> tuple[Array, dict[str, Array]]:
+        """Those since the last call: the tokens' own, and the outputs that hold the likeliest."""
+        values = np.array(self._values, dtype=np.float32)
+        top: dict[str, Array] = {}
+        if self._top_count:
+            shape = (len(values), self._top_count)
+            top[f"{prefix}top_log_prob_ids"] = np.array(self._top_ids, dtype=np.int32).reshape(shape)
+            top[f"{prefix}top_log_probs"] = np.array(self._top_values, dtype=np.float32).reshape(shape)
+        self._values, self._top_ids, self._top_values = [], [], []
+        return values, top
+
+
+def as_lark(structural_tag: str, special: Mapping[str, int]) -> str:
+    """`special` has the ids of the tokens that llguidance matches only by id, other than the end token."""
+    writer = _Writer(special)
+    start = writer.expression(json.loads(structural_tag)["format"])
+    return "\n".join([f"start: {start}", *writer.rules, "TEXT: /(?s:.*)/"])
+
+
+class _Writer:
+    def __init__(self, special: Mapping[str, int]) -> None:
+        self.rules: list[str] = []
+        self._special = special
+        self._special_text = re.compile(f"({any_of(special).pattern})")
+
+    def expression(self, shape: Shape) -> str:
+        from llguidance import gbnf_to_lark, regex_to_lark
+
+        kind = shape["type"]
+        if kind == "const_string":
+            return self._text(shape["value"])
+        if kind == "sequence":
+            return " ".join(map(self.expression, shape["elements"]))
+        if kind == "or":
+            return "(" + " | ".join(map(self.expression, shape["elements"])) + ")"
+        if kind == "json_schema":
+            return self._rule(f"%json {json.dumps({'x-guidance': JSON_STYLE} | shape['json_schema'])}")
+        if kind == "regex":
+            return f"/{regex_to_lark(shape['pattern'], '')}/"
+        if kind == "grammar":
+            return self._rule(f"%lark {{\n{gbnf_to_lark.any_to_lark(shape['grammar'])}\n}}")
+        if kind == "tags_with_separator":
+            item = self._rule(" | ".join(map(self.expression, shape["tags"])))
+            return f"{item} ({self._text(shape['separator'])} {item})*"
+        if kind == "triggered_tags":
+            return self._free_text_with(*shape["tags"])
+        if shape["content"]["type"] == "any_text":
+            return f"{self._text(shape['begin'])} {self._until(shape['end'])}"
+        return f"{self._text(shape['begin'])} {self.expression(shape['content'])} {self._text(shape['end'])}"
+
+    def _rule(self, body: str, options: str = "") -> str:
+        name = f"r{len(self.rules)}"
+        self.rules.append(f"{name}{options}: {body}")
+        return name
+
+    def _text(self, text: str) -> str:
+        parts = []
+        for n, part in enumerate(self._special_text.split(text)):
+            if n % 2:
+                parts.append(f"<[{self._special[part]}]>")
+            elif part:
+                parts.append(json.dumps(part, ensure_ascii=False))
+        return " ".join(parts) or '""'
+
+    def _until(self, end: str) -> str:
+        """Text without special tokens, and the first `end` that follows."""
+        plain = self._special_text.split(end)[0]
+        rest = self._text(end.removeprefix(plain))
+        if plain != end and not plain.strip():
+            return f"TEXT {rest}"
+        return f"{self._rule(f'TEXT {self._text(plain)}', '[lazy]')} {rest}"
+
+    def _free_text_with(self, tag: Shape) -> str:
+        trigger = tag["begin"]
+        choices = [f"{self._until(trigger)} {self.expression(tag['content'])} {self._text(tag['end'])}"]
+        others = sorted(token for text, token in self._special.items() if not trigger.startswith(text))
+        if others:
+            choices.append(f"TEXT <[{','.join(map(str, others))}]>")
+        return f"({' | '.join(choices)})* TEXT"

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import importlib
+import logging
+import os
+import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -14,18 +18,33 @@ from tritok.contract.backends import LLMAPI
 from tritok.contract.llm_args import fixed_beam_width, llm_abilities, wrong_beam_width
 from tritok.contract.tensors import TOP_COUNT
 from tritok.engines.job import SAMPLING_OPTIONS, Job, Load, Sink, adapter_of
-from tritok.engines.llmapi import api, request
+from tritok.engines.llmapi import request
 from tritok.engines.llmapi.arguments import llm_arguments
 from tritok.engines.llmapi.sequence import Sequence
-from tritok.engines.llmapi.statistics import Statistics
-from tritok.errors import RequestError
+from tritok.errors import RequestError, TritokError, one_line
 from tritok.settings import Settings
+from tritok.support.parsing import add_pythonpath
 
 _POLL_SECONDS = 0.05
 # Until some time in 1.3's previews, the PyTorch sampler accepted bad_token_ids and ignored them.
 _HEEDS_BAD_WORDS = (1, 4)
 # These come with every request, whether or not its client asked for them. Preprocessing can tell, and refuses them.
 _ALWAYS_SENT = frozenset(("seed", "runtime_top_k"))
+
+# If Triton was started by mpirun, these would make LLM's own workers take themselves for ranks of that job.
+_MPI_JOB_VARIABLE = re.compile(r"OMPI_(?!MCA_|ALLOW_|VERSION)|OMPI_MCA_orte_|ORTE_|PMIX_(?!MCA_)|PMI_")
+_ENVIRONMENT = {
+    # Open MPI would bind each worker to one core.
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "OMPI_MCA_rmaps_base_inherit": "1",
+    # Only its log says that it has lowered the window. `serve` reads that.
+    "TLLM_LOG_LEVEL": "INFO",
+}
+
+log = logging.getLogger(__name__)
+
+# How long LLM waits for the next record, and the pause before it is asked again.
+_WAIT_SECONDS, _PAUSE_SECONDS = 2.0, 0.2
 
 
 def start(settings: Settings) -> LlmApiBackend:
@@ -48,11 +67,11 @@ class LlmApiBackend:
         self._as_text = None
         if "multimodal_data" in self.honours and request.needs_text(checkpoint.folder, self._can):
             self._as_text = checkpoint.tokenizer
-        self._api = api.import_api()
+        self._api = import_api()
         self._adapters = {}
         for number, adapter in enumerate(read_adapters(settings.lora).values(), 1):
-            self._adapters[adapter.name] = api.lora_request_class()(adapter.name, number, str(adapter.path))
-        self._llm = api.start_llm(self._api, arguments)
+            self._adapters[adapter.name] = lora_request_class()(adapter.name, number, str(adapter.path))
+        self._llm = start_llm(self._api, arguments)
         self._statistics = Statistics()
         self.after_step: Callable[[], None] = lambda: None
         self._is_in_step = False
@@ -116,7 +135,7 @@ class LlmApiBackend:
             fields["embedding_bias"] = torch.tensor(bias, dtype=torch.float32)
         try:
             if guide := request.guide_fields(job):
-                fields["guided_decoding"] = api.guide_class()(**guide)
+                fields["guided_decoding"] = guide_class()(**guide)
             return self._api.SamplingParams(**fields)
         except ValueError as error:
             raise RequestError(f"TensorRT-LLM refused the request: {error}") from None
@@ -183,3 +202,93 @@ def _as_refusal(error: Exception) -> Exception:
     if "Guided decoding error" in str(error):
         return RequestError(f"TensorRT-LLM refused the guide: {error}", fields=["guided_decoding_guide"])
     return error
+
+
+def import_api() -> Any:
+    for name in list(filter(_MPI_JOB_VARIABLE.match, os.environ)):
+        del os.environ[name]
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    # `serve` may have found a build from source there.
+    add_pythonpath()
+    try:
+        return importlib.import_module("tensorrt_llm")
+    except ImportError as error:
+        raise TritokError(
+            f"The llmapi backend cannot import tensorrt_llm ({error}). "
+            "Serve in NVIDIA's TensorRT-LLM image with a GPU, or install tritok's `llmapi` extra."
+        ) from None
+
+
+def start_llm(api: Any, arguments: dict[str, Any]) -> Any:
+    model = arguments["model"]
+    try:
+        # It turns dictionaries, such as `speculative_config`, into the classes that LLM insists on.
+        if convert := _find("llmapi.llm_utils", "update_llm_args_with_extra_dict"):
+            arguments = convert({}, dict(arguments))
+        return api.LLM(**arguments)
+    except Exception as error:
+        raise TritokError(
+            f"tensorrt_llm.LLM did not start ({type(error).__name__}: {one_line(str(error), 400)}). "
+            f"Check the checkpoint {model}, and --llm-args."
+        ) from error
+
+
+def guide_class() -> Any:
+    return _find("llmapi", "GuidedDecodingParams") or _find("sampling_params", "GuidedDecodingParams")
+
+
+def lora_request_class() -> Any:
+    return importlib.import_module("tensorrt_llm.executor.request").LoRARequest
+
+
+def _find(module: str, name: str) -> Any:
+    """None on a release that lacks it."""
+    try:
+        return getattr(importlib.import_module(f"tensorrt_llm.{module}"), name, None)
+    except ImportError:
+        return None
+
+
+class Statistics:
+    """Use it on one event loop. `load` may be called from any thread."""
+
+    def __init__(self) -> None:
+        self._steps = 0
+        self._latest: Mapping[str, Any] = {}
+
+    def count_step(self) -> None:
+        self._steps += 1
+
+    def load(self, open_requests: int) -> Load:
+        # An idle LLM writes no record, so its last one is out of date.
+        if not open_requests:
+            return Load(steps=self._steps)
+        record = self._latest
+        active = record.get("numActiveRequests") or 0
+        # An active request is not scheduled while the KV cache has no room for it.
+        running = (record.get("inflightBatchingStats") or {}).get("numScheduledRequests", active)
+        waiting = (record.get("numQueuedRequests") or 0) + max(active - running, 0)
+        cache = record.get("kvCacheStats") or {}
+        cache_use = (cache.get("usedNumBlocks") or 0) / (cache.get("maxNumBlocks") or 1)
+        return Load(self._steps, open_requests, running, waiting, cache_use)
+
+    async def follow(self, llm: Any) -> None:
+        loop = asyncio.get_running_loop()
+        # On some releases the call blocks, and on others it makes a queue for the loop that seems to be running.
+        caller = ThreadPoolExecutor(1, "llmapi-statistics", asyncio._set_running_loop, (loop,))
+        has_warned = False
+        try:
+            while True:
+                try:
+                    records = await loop.run_in_executor(caller, lambda: llm.get_stats_async(timeout=_WAIT_SECONDS))
+                    async for record in records:
+                        self._latest = record
+                        self.count_step()
+                except Exception as error:
+                    if not has_warned:
+                        log.warning("warning: LLM's statistics cannot be read, so its load is not known: %r", error)
+                    has_warned = True
+                await asyncio.sleep(_PAUSE_SECONDS)
+        finally:
+            caller.shutdown(wait=False)

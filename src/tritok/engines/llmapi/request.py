@@ -9,10 +9,10 @@ import numpy as np
 from tritok.checkpoint.files import Folder
 from tritok.checkpoint.tokenizer.base import Tokenizer
 from tritok.contract.abilities import Abilities
+from tritok.contract.media_tensor import llm_inputs
 from tritok.contract.tensors import TOP_COUNT
 from tritok.contract.values import INT32_MAX
 from tritok.engines.job import Array, Job
-from tritok.engines.media import llm_inputs
 from tritok.errors import RequestError, show
 
 # Options that `SamplingParams` takes as they are: the engine's name, and its own.

@@ -13,11 +13,9 @@ import numpy as np
 
 from tritok.checkpoint.modality import Modality
 from tritok.checkpoint.template.chat_template import ChatTemplate, Message
-from tritok.checkpoint.template.probe import TemplateForms, probe_forms
-from tritok.checkpoint.template.seams import Seams
-from tritok.checkpoint.template.turn_end import find_turn_opener
+from tritok.checkpoint.template.probe import TemplateForms, find_turn_opener, probe_forms
 from tritok.checkpoint.tokenizer.base import Tokenizer
-from tritok.checkpoint.tokenizer.control_mask import ControlMask
+from tritok.checkpoint.tokenizer.control_mask import ControlMask, Seams
 from tritok.checkpoint.tokenizer.fast import Ids
 from tritok.contract.values import refuse
 from tritok.errors import RequestError, show

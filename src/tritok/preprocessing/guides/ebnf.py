@@ -7,8 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tritok.formats.literals import as_json
-from tritok.preprocessing.guides.schemas import Schema, alternatives, check_keywords
-from tritok.preprocessing.guides.shapes import NoGrammarError, Shape
+from tritok.preprocessing.guides.shapes import NoGrammarError, Schema, Shape, alternatives, check_keywords
 
 _JSON_RULES = r"""
 char ::= [^"\\\x00-\x1f] | "\\" ["\\/bfnrt] | "\\u" [0-9a-fA-F] [0-9a-fA-F] [0-9a-fA-F] [0-9a-fA-F]

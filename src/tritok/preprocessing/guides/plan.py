@@ -13,19 +13,62 @@ from tritok.checkpoint.tokenizer.control_mask import any_of
 from tritok.errors import RequestError
 from tritok.formats.known import PLAIN_JSON
 from tritok.formats.spec import CallForm, filled
+from tritok.preprocessing.chat.messages import Conversation, text_of
 from tritok.preprocessing.guides import shapes
 from tritok.preprocessing.guides.calls import calls_shape, list_schema, object_schema, opener_of
 from tritok.preprocessing.guides.ebnf import as_ebnf
 from tritok.preprocessing.guides.requested import Guide, requested_guide
-from tritok.preprocessing.guides.schemas import Schema
-from tritok.preprocessing.guides.shapes import NoGrammarError, Shape
+from tritok.preprocessing.guides.shapes import NoGrammarError, Schema, Shape
 from tritok.preprocessing.guides.tool_choice import allowed_tools, forces_a_call, schemas_of, strict_schemas
-from tritok.preprocessing.prompt_end import PromptEnd
 from tritok.preprocessing.request import Request
 from tritok.settings import Settings
 
 # What models write before a call.
 _GAPS = ("", " ", "\n", "\n\n")
+
+
+@dataclass(frozen=True)
+class PromptEnd:
+    # As `ReplyPlan.reasoning_start`.
+    reasoning_start: str = ""
+    # The prompt ends in the template's own opening of a turn.
+    starts_turn: bool = False
+    tail: str = ""
+
+    def without_overlap(self, text: str) -> str:
+        """What is left of `text`, where the prompt ends in a beginning of it."""
+        return text[max(n for n in range(len(text) + 1) if self.tail.endswith(text[:n])) :]
+
+
+def find_prompt_end(found: FoundFormat, conversation: Conversation | None, tail: str) -> PromptEnd:
+    """`tail` is the text of the prompt's last ids."""
+    starts_turn = conversation is not None and conversation.add_generation_prompt
+    return PromptEnd(_reasoning_start(found, conversation, tail.rstrip()), starts_turn, tail)
+
+
+def _reasoning_start(found: FoundFormat, conversation: Conversation | None, tail: str) -> str:
+    written = found.format
+    if not written.reasoning_open:
+        return ""
+    closers = tuple(closer.strip() for closer in written.reasoning_close)
+    if conversation and conversation.continue_final:
+        said = text_of(conversation.messages[-1]["content"])
+        for opener in written.reasoning_open:
+            _, opened, thought = said.rpartition(opener.strip())
+            if opened and not any(closer in thought for closer in closers):
+                if thought.strip():
+                    return "midway"
+                return "open"
+    if written.opens_reasoning(tail):
+        return "open"
+    if found.before_answer.strip() and tail.endswith(found.before_answer.strip()):
+        return ""
+    for closer in closers:
+        # Where reasoning is a message of its own, its closer may also be what comes before any turn.
+        is_header = found.samples.header.rstrip().endswith(closer) and not closer.startswith(("</", "[/"))
+        if tail.endswith(closer) and not is_header:
+            return ""
+    return "possible"
 
 
 @dataclass(frozen=True)

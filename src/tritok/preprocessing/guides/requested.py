@@ -14,7 +14,7 @@ import jsonschema_rs
 
 from tritok.contract.values import parse_json, refuse
 from tritok.errors import RequestError, blaming, show
-from tritok.formats.schema_types import subschemas
+from tritok.formats.schemas import subschemas
 from tritok.preprocessing.request import Request
 from tritok.settings import Settings
 from tritok.support.work_budget import before_slow_work

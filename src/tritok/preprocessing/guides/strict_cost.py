@@ -8,10 +8,9 @@ import re
 from typing import Any
 
 from tritok.errors import RequestError, show
-from tritok.formats.schema_types import subschemas
-from tritok.formats.strict import MAX_PATTERN_BYTES, compile_schema
+from tritok.formats.schemas import MAX_PATTERN_BYTES, compile_schema, subschemas
 from tritok.preprocessing.guides.requested import References, follow_references, parts_of
-from tritok.preprocessing.guides.schemas import Schema
+from tritok.preprocessing.guides.shapes import Schema
 
 # For one value, or one character, of a call. A step takes some nanoseconds.
 _MAX_STEPS = 2000

@@ -9,14 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from tritok.checkpoint.modality import part_spellings
 from tritok.checkpoint.model import Checkpoint
-from tritok.checkpoint.placeholder import part_spellings
 from tritok.contract.media_tensor import Array, is_media_name
 from tritok.errors import CheckpointError, RequestError, one_line
-from tritok.preprocessing.media.arrays import join_items
 from tritok.preprocessing.media.parts import Source
-from tritok.preprocessing.media.processor import Item, MediaProcessor
-from tritok.preprocessing.media.splice import Splicer
+from tritok.preprocessing.media.processor import Item, MediaProcessor, Splicer, join_items
 
 # The parts of a user's message. A number is an image, by its place in `_HEIGHTS_AND_WIDTHS`.
 _SEVERAL_IMAGES = ("Look:\n", 0, "\nand", 1, 2, "here")

@@ -21,11 +21,9 @@ from tritok.contract.backends import MEDIA_ADVICE
 from tritok.contract.media_tensor import Array
 from tritok.errors import CheckpointError, RequestError
 from tritok.preprocessing.media import files
-from tritok.preprocessing.media.arrays import join_items
 from tritok.preprocessing.media.compare import OutputForm, check_processor
 from tritok.preprocessing.media.parts import Source, check_given
-from tritok.preprocessing.media.processor import Item, MediaProcessor
-from tritok.preprocessing.media.splice import Expanded, Splicer
+from tritok.preprocessing.media.processor import Expanded, Item, MediaProcessor, Splicer, join_items
 from tritok.settings import MIB, Settings
 from tritok.support.work_budget import before_slow_work
 

@@ -1,4 +1,4 @@
-"""Reads a message's image and audio parts. Nothing is decoded yet."""
+"""Reads a request's image and audio parts, and its `mm_processor_kwargs`. Nothing is decoded yet."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tritok.contract.values import as_json_text
-from tritok.errors import RequestError
+from tritok.checkpoint.modality import Modality
+from tritok.contract.values import as_json_text, boolean, integer, refuse
+from tritok.errors import RequestError, show
+from tritok.settings import Settings
 
 # A part's type -> its kind. OpenAI's two APIs, vLLM and transformers each have their own.
 KINDS = {
@@ -21,6 +23,8 @@ _EXAMPLES = {
 }
 # A part's type in quotes, or a JSON escape that could spell one. Prose does not match, since its quotes are escaped.
 _MENTIONS = [*(f'"{kind}"'.encode() for kind in KINDS), b"\\u005", b"\\u006", b"\\u007"]
+
+_MOST_SIDE = 4096
 
 
 @dataclass(eq=False)
@@ -62,3 +66,26 @@ def mentions_media(rows: Sequence[Mapping[str, Any]]) -> bool:
     given = (as_json_text("messages", row["messages"]) for row in rows if "messages" in row)
     texts = (text if isinstance(text, bytes) else text.encode(errors="replace") for text in given)
     return any(mention in text for text in texts for mention in _MENTIONS)
+
+
+def check_options(options: Mapping[str, Any], modality: Modality, settings: Settings) -> None:
+    area = integer(1, min(_MOST_SIDE**2, settings.max_image_pixels))
+    side = integer(1, _MOST_SIDE)
+    edges = {"longest_edge": side} if modality.sized_by_side else {"shortest_edge": area, "longest_edge": area}
+    for key, value in options.items():
+        name = f"mm_processor_kwargs.{key}"
+        if key not in modality.options:
+            allowed = f"only {', '.join(modality.options)}" if modality.options else "none"
+            raise RequestError(f"mm_processor_kwargs cannot set {show(key)}. {modality.name} takes {allowed}.")
+        if key != "size":
+            (area if key.endswith("_pixels") else boolean)(name, value, settings)
+        elif isinstance(value, dict) and value.keys() == edges.keys():
+            for edge, check in edges.items():
+                check(f"{name}.{edge}", value[edge], settings)
+        else:
+            refuse(name, value, f"an object with {' and '.join(edges)}")
+    size = options.get("size", {})
+    least = options.get("min_pixels", size.get("shortest_edge", 0))
+    most = options.get("max_pixels", size.get("longest_edge", least))
+    if least > most:
+        raise RequestError(f"mm_processor_kwargs asks for at least {least} pixels and at most {most}. Swap them.")

@@ -1,9 +1,9 @@
-"""One image or clip -> its ids and arrays, through the checkpoint's transformers processor."""
+"""Runs the checkpoint's transformers processor on one image or clip, and puts its ids in the placeholder's place."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
@@ -12,11 +12,11 @@ import numpy as np
 
 from tritok.checkpoint.modality import Modality
 from tritok.checkpoint.model import Checkpoint
+from tritok.checkpoint.tokenizer.base import Tokenizer
 from tritok.checkpoint.tokenizer.fast import Ids
 from tritok.contract.media_tensor import Array
-from tritok.errors import RequestError, one_line
+from tritok.errors import EngineError, RequestError, one_line
 from tritok.preprocessing.media import files
-from tritok.preprocessing.media.arrays import is_per_token, normalise
 from tritok.preprocessing.media.load import load_processor
 from tritok.preprocessing.media.parts import Source
 from tritok.settings import Settings
@@ -114,3 +114,153 @@ class MediaProcessor:
             return 0, ids.index(tokenizer.bos_token_id)
         closer = tokenizer.encode(modality.closer, add_special_tokens=False) if modality.closer else []
         return int(modality.adds_bos and ids[0] == tokenizer.bos_token_id), len(ids) - len(closer)
+
+
+def is_per_token(name: str) -> bool:
+    return name in ("input_ids", "attention_mask", "labels") or name.endswith("token_type_ids")
+
+
+def normalise(output: Mapping[str, Any]) -> dict[str, Array]:
+    """Takes tensors, arrays, numbers, and lists of them to any depth. Ragged lists are padded with zeros.
+
+    `input_ids` is 2-D int32. Other arrays keep their type; Python's ints become int64, and its floats float32.
+    """
+    arrays = {}
+    for name, value in output.items():
+        if value is None:
+            continue
+        try:
+            array = np.atleast_1d(_array(value))
+            if is_per_token(name):
+                array = np.atleast_2d(array)
+                if array.ndim != 2 or (array.size and array.dtype.kind == "f"):
+                    raise ValueError(f"it is {array.dtype} of the shape {array.shape}, not rows of whole numbers")
+        except (TypeError, ValueError) as error:
+            raise EngineError(f"The processor's output {name} cannot be made an array: {error}.") from None
+        arrays[name] = array.astype(np.int32) if name == "input_ids" else array
+    return arrays
+
+
+def _array(value: Any) -> Array:
+    if hasattr(value, "detach"):
+        tensor = value.detach().cpu()
+        value = (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        value = value.tolist()
+    if isinstance(value, (list, tuple)):
+        if set(map(type, value)) <= {int}:
+            return np.array(value, dtype=np.int64)
+        items = [_array(item) for item in value]
+        # An empty list is a row without items, of whatever type and depth its neighbours have.
+        full = next((item for item in items if item.size), items[0])
+        return join([(item if item.size else np.empty((0,) * full.ndim, full.dtype))[None] for item in items])
+    array = np.asarray(value, dtype=np.float32 if type(value) is float else None)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return array
+
+
+def join_items(prompts: Sequence[Sequence[Mapping[str, Array]]], nested: bool) -> dict[str, Array]:
+    """Each item's arrays -> a batch's. With `nested`, the first axis counts prompts, and the second their items."""
+    items = [item for prompt in prompts for item in prompt]
+    arrays = {}
+    # An image that is too small to be tiled may have no array of tiles.
+    for name in dict.fromkeys(name for item in items for name in item):
+        found = [item[name] for item in items if name in item]
+        if nested:
+            rows = [[item[name] for item in prompt if name in item] or [found[0][:, :0]] for prompt in prompts]
+            arrays[name] = join([join(row, axis=1) for row in rows])
+        else:
+            arrays[name] = join(found)
+    return arrays
+
+
+def join(arrays: Sequence[Array], axis: int = 0) -> Array:
+    """Concatenates, and pads every other axis at its end with zeros."""
+    if len(arrays) == 1:
+        return arrays[0]
+    if len({array.ndim for array in arrays}) > 1:
+        raise ValueError("its items differ in their number of axes")
+    shape = [max(sizes) for sizes in zip(*(array.shape for array in arrays), strict=True)]
+    shape[axis] = sum(array.shape[axis] for array in arrays)
+    joined, start = np.zeros(shape, np.result_type(*{array.dtype for array in arrays})), 0
+    for array in arrays:
+        place = [slice(size) for size in array.shape]
+        place[axis] = slice(start, start := start + array.shape[axis])
+        joined[tuple(place)] = array
+    return joined
+
+
+@dataclass(frozen=True)
+class Expanded:
+    ids: Ids
+    # For each id before expansion: whether it was an anchor, and how many of `ids` it became.
+    anchors: Array
+    widths: Array
+    # Arrays with a value for each of `ids`, such as `mm_token_type_ids`.
+    marks: dict[str, Array]
+    items: list[Item]
+
+
+class Splicer:
+    """A processor expands text and then encodes it, so plain text at an item's edge merges with the text beside it.
+
+    Gemma 3 puts two line breaks before an image. After a template's own line break, the three are one token.
+    With `joins_text`, such text is encoded again together with its neighbour.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, anchor: int, joins_text: bool) -> None:
+        self._tokenizer = tokenizer
+        self._anchor = anchor
+        self._joins_text = joins_text
+        self._controls = {token.id: token.content for token in tokenizer.added.values() if token.is_control}
+
+    def splice(self, ids: Ids, items: list[Item]) -> Expanded:
+        anchors = ids == self._anchor
+        places = np.flatnonzero(anchors).tolist()
+        tokens = ids.tolist()
+        spliced: list[int] = tokens[: places[0]]
+        widths = np.ones(len(ids), dtype=np.int64)
+        spans = []
+        for item, place, following in zip(items, places, [*places[1:], len(ids)], strict=True):
+            own, after = item.ids.tolist(), tokens[place + 1 : following]
+            first, last = 0, len(own)
+            if self._joins_text:
+                first, last = self._plain_start(own), len(own) - self._plain_start(own[::-1])
+            length = len(spliced)
+            self._append_text(spliced, own[:first])
+            spans.append((len(spliced), first, last))
+            spliced += own[first:]
+            if last < len(own):
+                plain = self._plain_start(after)
+                self._append_text(spliced, after[:plain])
+                spliced += after[plain:]
+            else:
+                spliced += after
+            # What merging takes or adds is counted to the anchor.
+            widths[place] = len(spliced) - length - len(after)
+
+        marks: dict[str, Array] = {}
+        for item, (start, first, last) in zip(items, spans, strict=True):
+            for name, values in item.marks.items():
+                padded = marks.setdefault(name, np.zeros(len(spliced) + 2, dtype=np.int64))
+                padded[start : start + last - first + 2] |= values[first : last + 2]
+        marks = {name: padded[1:-1] for name, padded in marks.items()}
+        return Expanded(np.array(spliced, dtype=np.int32), anchors, widths, marks, items)
+
+    def _plain_start(self, tokens: list[int]) -> int:
+        """How many ids come before the first control token."""
+        return next((n for n, token in enumerate(tokens) if token in self._controls), len(tokens))
+
+    def _append_text(self, spliced: list[int], text_ids: list[int]) -> None:
+        """Encodes the plain text at the end of `spliced` again, with that of `text_ids` after it."""
+        if not text_ids:
+            return
+        start = len(spliced) - self._plain_start(spliced[::-1])
+        mask = self._tokenizer.control_mask()
+        text = mask.hide(self._tokenizer.decode(spliced[start:] + text_ids))
+        # After a control token, text is not encoded as it is at the start of a prompt.
+        if start:
+            start -= 1
+            text = self._controls[spliced[start]] + text
+        spliced[start:] = self._tokenizer.encode(text, mask).tolist()

@@ -24,8 +24,17 @@ from tritok.serving import origin, tensors
 from tritok.serving.engine_client import scores
 from tritok.serving.engine_client.feed import Feed, Preview
 from tritok.serving.engine_client.lora import EngineAdapters, is_not_cached
-from tritok.serving.engine_client.requests import add_scalar, as_type, infer_request, outputs_of, raw_outputs
-from tritok.serving.engine_client.triton import CONTROL_SECONDS, ModelInfo, Stream, TritonClient
+from tritok.serving.engine_client.triton import (
+    CONTROL_SECONDS,
+    ModelInfo,
+    Stream,
+    TritonClient,
+    add_scalar,
+    as_type,
+    infer_request,
+    outputs_of,
+    raw_outputs,
+)
 from tritok.serving.tensors import Array
 from tritok.support.parsing import parse_boolean
 from tritok.triton.processes import ModelProcesses

@@ -19,8 +19,7 @@ from typing import Any
 from tritok.contract.messages import OpenFeed, UseFeed
 from tritok.contract.values import INT32_MAX
 from tritok.errors import TritokError
-from tritok.serving.engine_client.requests import raw_outputs
-from tritok.serving.engine_client.triton import TritonClient
+from tritok.serving.engine_client.triton import TritonClient, raw_outputs
 
 # Triton keeps every response of a request until that ends. So after this many, new requests go to a new feed.
 MOST_RESPONSES = 1000

@@ -11,7 +11,7 @@ import numpy as np
 
 from tritok.checkpoint.adapters import WEIGHTS, Adapter, read_adapters
 from tritok.errors import EngineError
-from tritok.serving.engine_client.requests import as_type
+from tritok.serving.engine_client.triton import as_type
 from tritok.serving.tensors import Array, pad_rows
 
 _FLOATS = {"F32": np.float32, "F16": np.float16}

@@ -1,4 +1,4 @@
-"""Tells a model's process that has died from one that Triton has ended. See `quirks.LETS_REQUESTS_HANG`."""
+"""Monitors a running Triton for what it would not notice itself: a dead process, or an engine that hangs."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ import time
 import psutil
 
 from tritok.errors import TritokError
+from tritok.repository.model_sets import ModelSet
 from tritok.triton import processes
-from tritok.triton.probe import Probe
+from tritok.triton.probe import MetricValues, Probe, TooSlowError
 
 WORKER_DIED = "A worker process of TensorRT-LLM died. It may have run out of memory, on the GPU or on the host."
 # Under model control: how often to look for the processes of newly loaded models, and how long after its workers
@@ -16,6 +17,13 @@ WORKER_DIED = "A worker process of TensorRT-LLM died. It may have run out of mem
 _LOOK_SECONDS, _UNLOAD_SECONDS = 2.0, 10.0
 # So many questions in a row take about a minute.
 _MOST_UNANSWERED = 15
+
+_MOST_PAUSE_SECONDS = 5.0
+_CONFIRM_SECONDS = 10.0
+_NVIDIAS_OPEN = ("nv_trt_llm_request_metrics", 'request_type="active"')
+
+# The metrics are a moment late, and a request that is between two models is in none of them.
+_QUIET_SECONDS = 0.7
 
 
 class Lifelines:
@@ -78,3 +86,84 @@ class Lifelines:
         instances = sum(group["count"] for group in config.get("instance_group", ()))
         running = [stub for stub, name in self.stubs.items() if name == model and processes.is_alive(stub)]
         return len(running) < max(instances, 1)
+
+
+class EngineWatch:
+    def __init__(self, http: Probe, metrics: Probe, names: ModelSet) -> None:
+        self._names = names
+        self._http, self._metrics = http, metrics
+        self._progress: list[float] = []
+        self._looked_at = self._moved_at = time.monotonic()
+
+    def hangs(self, seconds: float) -> bool:
+        """Whether requests have been open for that long, and the engine has made no step. Call it often."""
+        now = time.monotonic()
+        if now - self._looked_at < min(seconds / 10, _MOST_PAUSE_SECONDS):
+            return False
+        self._looked_at = now
+        metrics = self._read_metrics()
+        if metrics is None or not open_requests(metrics) or _progress(metrics) != self._progress:
+            self._moved_at = now
+        if metrics:
+            self._progress = _progress(metrics)
+        if now - self._moved_at < seconds:
+            return False
+        # A client that was killed, such as another gateway, leaves its requests counted as open.
+        self._moved_at = now
+        try:
+            Probe(self._http.url, min(seconds, _CONFIRM_SECONDS)).check_engine(self._names)
+        except TritokError as error:
+            return isinstance(error, TooSlowError)
+        return False
+
+    def nvidias_backend_is_idle(self) -> bool:
+        metrics = self._read_metrics()
+        return metrics is not None and metrics.matching(*_NVIDIAS_OPEN) == [0]
+
+    def _read_metrics(self) -> MetricValues | None:
+        metrics = self._metrics.metrics()
+        if metrics is None:
+            return None
+        return metrics.of_models(self._names.by_role.values())
+
+
+def open_requests(metrics: MetricValues) -> float:
+    """By the count of tritok's own callers, or by the engine's, which also has its direct clients."""
+    opened = sum(metrics.matching("tritok_engine_calls_total", 'event="opened"'))
+    closed = sum(metrics.matching("tritok_engine_calls_total", 'event="closed"'))
+    own_count = metrics.matching(*_NVIDIAS_OPEN) + metrics.matching("tritok_engine_requests", 'state="open"')
+    return max(opened - closed, sum(own_count))
+
+
+def _progress(metrics: MetricValues) -> list[float]:
+    """Tokens are not enough, since a reply that does not stream shows none until its end."""
+    return [
+        *metrics.matching("nv_trt_llm_general_metrics", 'general_type="iteration_counter"'),
+        *metrics.matching("tritok_engine_steps_total"),
+        *metrics.matching("tritok_output_tokens_total"),
+    ]
+
+
+class Activity:
+    def __init__(self, metrics: Probe, has_foreign_models: bool) -> None:
+        """No metric shows the running requests of a model that is neither tritok's nor NVIDIA's engine."""
+        self._metrics = metrics
+        self._has_foreign_models = has_foreign_models
+        self._busy_at = time.monotonic()
+
+    def running_requests(self) -> int | None:
+        """None where that is not known."""
+        metrics = self._metrics.metrics()
+        if metrics is None or self._has_foreign_models:
+            return None
+        waiting = metrics.matching("nv_inference_pending_request_count")
+        return int(open_requests(metrics) + sum(metrics.matching("tritok_slow_requests")) + sum(waiting))
+
+    def start_watching(self) -> None:
+        self._busy_at = time.monotonic()
+
+    def is_idle(self) -> bool:
+        """Call it often."""
+        if self.running_requests() != 0:
+            self._busy_at = time.monotonic()
+        return time.monotonic() - self._busy_at > _QUIET_SECONDS

@@ -26,12 +26,10 @@ from tritok.errors import LOG_PREFIX, SHUTTING_DOWN, TritokError
 from tritok.serving import access_log
 from tritok.support.memory import STEADY_HEAP
 from tritok.triton import processes, quirks
-from tritok.triton.launcher.activity import Activity
 from tritok.triton.launcher.binary import find_triton
 from tritok.triton.launcher.endpoints import Address, Endpoints
 from tritok.triton.launcher.engine_log import EngineLog
-from tritok.triton.launcher.engine_watch import EngineWatch
-from tritok.triton.launcher.monitor import WORKER_DIED, Lifelines
+from tritok.triton.launcher.monitor import WORKER_DIED, Activity, EngineWatch, Lifelines
 from tritok.triton.launcher.scratch import Scratch
 from tritok.triton.probe import Probe
 

@@ -1,15 +1,16 @@
-"""What every adapter does: load, and read a request."""
+"""What every adapter does: load, read a request, and publish metrics."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import json
 import logging
 import os
 import textwrap
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,7 +19,7 @@ from typing import Any
 import psutil
 import triton_python_backend_utils as pb_utils
 
-from tritok.check.files.siblings import check_siblings
+from tritok.check.files.repository import check_siblings
 from tritok.checkpoint.model import Checkpoint
 from tritok.contract import messages
 from tritok.contract.tensors import ENSEMBLE_INPUT_NAMES
@@ -30,6 +31,7 @@ from tritok.processor import Processor
 from tritok.repository.deployment import check_at_load
 from tritok.repository.model_sets import ModelSet, set_of
 from tritok.repository.read import ModelFolder, read_models
+from tritok.serving.metrics import DESCRIPTIONS, FLUSH_SECONDS, GAUGES, SHARED_GAUGES, Series
 from tritok.serving.origin import Origin
 from tritok.serving.tensors import Array, check_undeclared
 from tritok.settings import Settings
@@ -37,6 +39,8 @@ from tritok.support.memory import settle_after_loading
 from tritok.triton.processes import descendants
 
 log = logging.getLogger("tritok")
+
+TakeChanges = Callable[[], Mapping[Series, float]]
 
 
 class _PrefixedLines(logging.Formatter):
@@ -174,3 +178,58 @@ def check_parameters(parameters: Mapping[str, Any]) -> None:
             unknown[key] = value
     if unknown:
         check_unread_fields(unknown, ENSEMBLE_INPUT_NAMES)
+
+
+class Publisher:
+    """Sends metrics to Triton on a timer, since each update is a round trip between processes."""
+
+    def __init__(self, model: str, take_changes: TakeChanges) -> None:
+        """`take_changes` gives what each counter has gained since it was last called, and each gauge's new value."""
+        self._model = model
+        self._take_changes = take_changes
+        self._families: dict[str, Any] = {}
+        self._counters: dict[Series, Any] = {}
+        self._has_warned = False
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="metrics", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+        # Python would delete them when it ends. See `quirks.FREES_SHARED_METRICS`.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+    def _run(self) -> None:
+        while not self._closing.wait(FLUSH_SECONDS):
+            self._publish()
+        self._publish()
+
+    def _publish(self) -> None:
+        try:
+            for series, amount in self._take_changes().items():
+                counter = self._counter(series)
+                if series.name in GAUGES:
+                    counter.set(amount)
+                elif amount:
+                    counter.increment(amount)
+        except Exception as error:  # Triton may run without metrics.
+            if not self._has_warned:
+                log.warning("The tritok_* metrics cannot be published: %s", error)
+            self._has_warned = True
+
+    def _counter(self, series: Series) -> Any:
+        if series not in self._counters:
+            name = f"tritok_{series.name}{series.suffix}"
+            if name not in self._families:
+                kind = pb_utils.MetricFamily.COUNTER
+                if series.name in GAUGES + SHARED_GAUGES:
+                    kind = pb_utils.MetricFamily.GAUGE
+                self._families[name] = pb_utils.MetricFamily(
+                    name=name, description=DESCRIPTIONS[series.name], kind=kind
+                )
+            labels = {"model": self._model}
+            if series.label:
+                labels[series.label] = series.label_value
+            self._counters[series] = self._families[name].Metric(labels=labels)
+        return self._counters[series]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tritok.contract.messages import OpenFeed, Question, UseFeed, question_in
-from tritok.engines.backends import start_backend
+from tritok.engines import start_backend
 from tritok.engines.job import Batching, Chunk, Job, Load, Measured, Runner, read_jobs
 from tritok.errors import SHUTTING_DOWN, EngineError, RequestError, one_line
 from tritok.serving import tensors
@@ -20,8 +20,8 @@ from tritok.serving.tensors import Array
 from tritok.support.memory import keep_large_blocks
 from tritok.support.parsing import parse_boolean
 from tritok.triton.models import common
+from tritok.triton.models.common import Publisher
 from tritok.triton.models.feeds import Feeds, Place
-from tritok.triton.models.metrics import Publisher
 from tritok.triton.models.responses import Responder
 
 # Asking Triton whether a request was cancelled is a round trip between processes. A front end that uses a feed sends

@@ -6,32 +6,42 @@ import asyncio
 import json
 import logging
 import os
+import socket
 import threading
 from collections.abc import Mapping
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
+import psutil
+
 from tritok.contract.messages import CheckHealth, EnsembleState, Identify, Identity, Notices, question_in
 from tritok.contract.tensors import PASSED_THROUGH
-from tritok.errors import SHUTTING_DOWN, EngineError, RequestError
+from tritok.errors import SHUTTING_DOWN, EngineError, RequestError, TritokError
 from tritok.processor import Processor
 from tritok.serving import access_log, origin, tensors
 from tritok.serving.admission import Admission
 from tritok.serving.engine_client.engine import Slot
+from tritok.serving.engine_client.triton import TritonClient
 from tritok.serving.metrics import FLUSH_SECONDS
 from tritok.serving.service import Service, repeat
-from tritok.serving.sharing import SharedFolder, fingerprint
+from tritok.serving.sharing import SharedFolder, fingerprint, identify
 from tritok.serving.tensors import Array
+from tritok.support.parsing import parse_boolean
+from tritok.triton.launcher.endpoints import Endpoints, read_flags
 from tritok.triton.models import common
 from tritok.triton.models.clients import Client, Clients
-from tritok.triton.models.metrics import Publisher
-from tritok.triton.models.own_server import OwnServer
+from tritok.triton.models.common import Model, Publisher
 from tritok.triton.models.responses import Responder
 
 log = logging.getLogger(__name__)
 
 _PASSED_THROUGH = frozenset(tensor.name for tensor in PASSED_THROUGH)
+
+_ADVICE = (
+    "ensemble reaches the engine through its own Triton's gRPC port. Turn that on (in NVIDIA's OpenAI front end, with "
+    "--enable-kserve-frontends), name it with `tritok init --grpc-address`, or use --no-streaming."
+)
 
 
 def _new_loop() -> asyncio.AbstractEventLoop:
@@ -176,3 +186,28 @@ class TritonPythonModel:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class OwnServer:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        parent = psutil.Process(os.getppid())
+        self.name = f"{socket.gethostname()}-{parent.pid}-{os.stat(f'/proc/{parent.pid}/ns/pid').st_ino}"
+        self.pid = parent.pid
+        address = model.settings.grpc_address or _address_in(parent.cmdline())
+        self.client = TritonClient(address, _ADVICE, self._check_server)
+
+    async def _check_server(self, client: TritonClient) -> None:
+        """The address may be only a guess, and another Triton there would answer with another model's ids."""
+        identity = await identify(client, self._model.name, self._model.decoupled)
+        if identity is None or identity.server != self.name:
+            raise EngineError(f"The gRPC port at {client.address} belongs to another server. {_ADVICE}")
+
+
+def _address_in(command: list[str]) -> str:
+    """From the command line of `tritonserver`, or of NVIDIA's OpenAI front end, which embeds it."""
+    flags = read_flags(command)
+    if parse_boolean(flags.get("--allow-grpc", "")) is False:
+        raise TritokError("ensemble reaches the engine over gRPC. Remove --allow-grpc=false, or use --no-streaming.")
+    port = flags.get("--kserve-grpc-port", "8001")
+    return str(Endpoints().overridden_by([f"--grpc-port={port}", *command]).grpc)

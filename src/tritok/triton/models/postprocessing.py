@@ -16,7 +16,7 @@ from tritok.serving import tensors
 from tritok.serving.metrics import Metrics, Series, is_known
 from tritok.serving.tensors import Array
 from tritok.triton.models import common
-from tritok.triton.models.metrics import Publisher
+from tritok.triton.models.common import Publisher
 from tritok.triton.models.responses import make_error_response, make_last_response
 
 log = logging.getLogger(__name__)

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import json
 import time
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tritok.contract.backends import MEDIA_ADVICE
 from tritok.contract.fields import Row
 from tritok.contract.messages import Notices, Prepare, question_in
 from tritok.contract.prompt import Prompt
-from tritok.contract.tensors import FIELD_NAMES, PROMPT_TABLE_IN, PROMPT_TABLE_OUT
+from tritok.contract.tensors import (
+    FIELD_NAMES,
+    PACKED_PROMPTS,
+    PREPARED_NAMES,
+    PROMPT_TABLE_IN,
+    PROMPT_TABLE_OUT,
+    REPLY_PLAN,
+    STOCK_OUTPUT_NAMES,
+)
 from tritok.errors import RequestError, TritokError
 from tritok.serving import tensors
 from tritok.serving.metrics import Metrics
@@ -19,15 +28,20 @@ from tritok.serving.offload.pool import POOL
 from tritok.serving.offload.preparer import Preparer
 from tritok.serving.service import is_held
 from tritok.serving.tensors import Array
+from tritok.settings import Settings
 from tritok.triton.models import common
+from tritok.triton.models.common import Publisher
 from tritok.triton.models.kept_tensors import KeptTensors
-from tritok.triton.models.metrics import Publisher
 from tritok.triton.models.responses import Responder, make_error_response, make_last_response
-from tritok.triton.prepared_outputs import is_for_serving, prepared_outputs
 
 _FIELDS = {inner: outer for outer, inner in FIELD_NAMES.items()}
 # Few, since they would split up the shared memory that media needs.
 _MOST_KEPT_TENSORS = 256
+
+_PACKED, _PLAN = PACKED_PROMPTS.name, REPLY_PLAN.name
+# The engine's inputs that NVIDIA's preprocessing always makes.
+_STOCK = STOCK_OUTPUT_NAMES.keys() - {"prompt_table_extra_ids"}
+_INPUT_NAMES = {output: name for name, output in PREPARED_NAMES.items()}
 
 
 @dataclass
@@ -125,3 +139,59 @@ def _read(request: Any, wanted: Collection[str], parameters: Mapping[str, Any]) 
     if isinstance(question, Prepare) and is_held(question.ticket):
         ticket = question.ticket
     return _Work(rows, wanted, table, ticket, is_counted)
+
+
+def is_for_serving(wanted: Collection[str]) -> bool:
+    """Whether the caller is the default `ensemble` or the gateway."""
+    return _PACKED in wanted and _PLAN not in wanted
+
+
+def prepared_outputs(prompts: Sequence[Prompt], wanted: Collection[str], settings: Settings) -> dict[str, Array]:
+    """Builds only the outputs that the caller asks for, which are also all that tells a true ensemble from others."""
+    if is_for_serving(wanted):
+        return {_PACKED: tensors.pack_prompts(prompts)}
+    needed: set[str] = set()
+    for prompt in prompts:
+        if prompt.reply.logprobs:
+            raise RequestError(
+                "logprobs needs the streaming ensemble. Use return_log_probs, or serve without --no-streaming.",
+                "unsupported",
+                fields=["logprobs"],
+            )
+        needed.update(tensors.needed_inputs(prompt))
+    if _PLAN in wanted and _PACKED not in wanted:
+        _check_true_ensemble(prompts, needed, wanted, settings)
+        plans = tensors.strings(json.dumps(vars(prompt.reply)) for prompt in prompts)
+        return _engine_inputs(prompts, needed | {"exclude_input_in_output"}, wanted) | {_PLAN: plans[:, None]}
+    # NVIDIA's ensemble, or a client. For a client that names no output, Triton asks for all, and it gets NVIDIA's.
+    if _PACKED in wanted:
+        needed -= prompts[0].options.keys()
+    else:
+        # There, postprocessing gets no plan, so only the engine can apply a stop.
+        prompts = [replace(prompt, stop_words=[*prompt.stop_words, *prompt.withheld_stop_words]) for prompt in prompts]
+    return _engine_inputs(prompts, needed | _STOCK, wanted)
+
+
+def _engine_inputs(prompts: Sequence[Prompt], names: set[str], wanted: Collection[str]) -> dict[str, Array]:
+    outputs = {}
+    for output in wanted:
+        if _INPUT_NAMES.get(output) in names:
+            outputs[output] = tensors.engine_input(_INPUT_NAMES[output], prompts)
+    return outputs
+
+
+def _check_true_ensemble(
+    prompts: Sequence[Prompt], needed: set[str], wanted: Collection[str], settings: Settings
+) -> None:
+    if prompts[0].stream:
+        raise RequestError("stream needs the streaming ensemble. Serve without --no-streaming.", "unsupported")
+    several = len(prompts) > 1 or ("num_return_sequences" in needed and "beam_width" not in needed)
+    if several and settings.backend_row.is_native:
+        raise RequestError(
+            "With --no-streaming, the engine takes one prompt and returns one sequence. "
+            "Send separate requests, or serve without --no-streaming.",
+            "unsupported",
+        )
+    for name in sorted(needed):
+        if PREPARED_NAMES[name] not in wanted:
+            raise tensors.cannot_honour(name)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 from tritok.check.findings import Finding, warning
-from tritok.checkpoint.files import Folder
-from tritok.checkpoint.locate import locate
-from tritok.errors import TritokError
+from tritok.checkpoint.families import recognise
+from tritok.checkpoint.files import Folder, damaged, locate, read_bytes, token_text
+from tritok.checkpoint.vocabulary_files import is_rank_file, read_pieces, read_ranks, read_tekken, single_file
+from tritok.errors import CheckpointError, TritokError
 from tritok.repository.engine import Engine
 
 # An engine's vocabulary is often padded, but not by this much.
@@ -68,3 +70,49 @@ def _other_architecture(engine: Engine, model: str, size: int) -> str:
 def _family(architecture: str) -> str:
     """Qwen2ForCausalLM, QWenLMHeadModel and qwen2_vl are all qwen."""
     return re.split(r"For[A-Z]|LMHead|Model|[^A-Za-z]", architecture)[0].lower()
+
+
+def read_vocabulary(path: Path) -> dict[int, str]:
+    """Each id's token, as its file spells it. Raises `CheckpointError`."""
+    folder = Folder(path)
+    try:
+        tokens = _base_tokens(folder)
+        tokens |= {int(number): text for text, number in folder.json("added_tokens.json").items()}
+        for number, entry in (folder.tokenizer_config.get("added_tokens_decoder") or {}).items():
+            tokens[int(number)] = token_text(entry) or ""
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+        raise damaged(path, f"its tokenizer files: {error!r}") from None
+    if not tokens:
+        raise damaged(path, "its tokenizer has no tokens")
+    return tokens
+
+
+def _base_tokens(folder: Folder) -> dict[int, str]:
+    if folder.has("tokenizer.json"):
+        whole = folder.json("tokenizer.json")
+        vocab = whole["model"]["vocab"]
+        pairs = vocab.items() if isinstance(vocab, dict) else ((entry[0], n) for n, entry in enumerate(vocab))
+        added = {int(entry["id"]): entry["content"] for entry in whole.get("added_tokens") or ()}
+        return {int(number): text for text, number in pairs} | added
+    single = single_file(folder) or min(folder.path.glob("*.model"), default=None)
+    if folder.has("vocab.json"):
+        kind = "vocab.json"
+        tokens = {int(number): text for text, number in folder.json("vocab.json").items()}
+    elif not single:
+        raise CheckpointError(
+            f"{folder.path} has no tokenizer.json, vocab.json, tokenizer.model, tekken.json or tiktoken file."
+        )
+    elif single.suffix == ".json":
+        tekken = read_tekken(single)
+        return dict(enumerate(tekken.specials)) | _spelt(tekken.ids)
+    elif single.suffix == ".tiktoken" or is_rank_file(read_bytes(single)):
+        kind = "tiktoken"
+        tokens = _spelt(read_ranks(single))
+    else:
+        kind = "sentencepiece"
+        tokens = dict(enumerate(read_pieces(read_bytes(single))))
+    return tokens | recognise(folder, kind, len(tokens)).control_tokens(len(tokens))
+
+
+def _spelt(ranks: dict[bytes, int]) -> dict[int, str]:
+    return {number: piece.decode("latin-1") for piece, number in ranks.items()}

@@ -1,11 +1,13 @@
-"""Refuses the requests that the engine would ignore in part, or be harmed by."""
+"""Fits a prompt to the engine: its limits, the outputs for logprobs, and what it would ignore or be harmed by."""
 
 from __future__ import annotations
 
 import contextlib
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tritok.check import findings
+from tritok.check.files.parameters import read_engine_parameters
 from tritok.checkpoint.adapters import adapter_names, unknown_adapter
 from tritok.contract import abilities
 from tritok.contract.abilities import Abilities
@@ -16,13 +18,16 @@ from tritok.contract.prompt import Prompt
 from tritok.contract.tensors import EXTRA_OPTIONS, SCORE_PROMPT, TOP_COUNT
 from tritok.contract.values import refuse
 from tritok.errors import RequestError, TritokError
-from tritok.preprocessing.engine_limits import find_slot
+from tritok.preprocessing.length import Capacity
 from tritok.preprocessing.request import Request
-from tritok.preprocessing.scoring import Scorer, plan_scores
 from tritok.repository.engine import read_engine
-from tritok.repository.read import ModelFolder, engine_folder
-from tritok.settings import Settings
+from tritok.repository.read import ModelFolder, engine_folder, stages_with
+from tritok.settings import MIB, Settings
 from tritok.support.parsing import parse_boolean
+
+_MOST_LOGITS_BYTES = 512 * MIB
+# With any of these, the token that a greedy request gets need not be the model's likeliest.
+_STEERING = ("repetition_penalty", "presence_penalty", "frequency_penalty", "min_tokens", "guided_decoding_guide_type")
 
 
 class EngineRules:
@@ -169,3 +174,120 @@ def _fit_window(request: Request, prompt: Prompt, window: int) -> None:
         refuse("min_tokens", request.min_tokens, f"at most {room}, the room left after the prompt")
     prompt.window = window
     prompt.options["request_output_len"] = prompt.reply.max_tokens = min(prompt.reply.max_tokens, room)
+
+
+def engine_capacity(settings: Settings, repository: Path | None = None) -> Capacity | None:
+    """The limits of a built engine. None without one."""
+    stages = _stages(settings, repository)
+    folder = engine_folder(stages) or settings.engine
+    if not folder:
+        return None
+    try:
+        engine = read_engine(Path(folder))
+    except TritokError as error:
+        # When a model of a repository loads, the guard reports it.
+        if repository:
+            return None
+        raise TritokError(str(findings.no_engine(str(error)))) from None
+    parameters, beams = read_engine_parameters(settings.engine_param), engine.max_beam_width
+    if slot := find_slot(settings, repository):
+        parameters = slot.stored()
+        if slot.is_native and not parameters.get("max_beam_width", "").isdecimal():
+            # Unless it is told otherwise, the C++ backend runs one beam.
+            beams = 1
+    if parameters.get("max_beam_width", "").isdecimal():
+        beams = max(1, min(int(parameters["max_beam_width"]), beams))
+    chunked_context = bool(parse_boolean(parameters.get("enable_chunked_context", "")))
+    return Capacity(
+        max_input=engine.prompt_limit(chunked_context),
+        window=engine.max_seq_len,
+        vocab_size=engine.vocab_size,
+        max_beam_width=beams,
+        encoder_decoder=bool(engine.max_encoder_input_len),
+    )
+
+
+def find_slot(settings: Settings, repository: Path | None) -> ModelFolder | None:
+    """The engine's model in the repository that these settings are served from."""
+    return next((stage for stage in _stages(settings, repository) if stage.is_slot), None)
+
+
+def _stages(settings: Settings, repository: Path | None) -> list[ModelFolder]:
+    if repository is None:
+        return []
+    return stages_with(repository, settings.model, settings.engine)
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """What an engine can say beyond the log-probability of each token that it chooses."""
+
+    # How to get the likeliest tokens at each place, and the prompt's own log-probabilities; empty where it has them.
+    lacks_top: str = ""
+    lacks_prompt: str = ""
+    # It gives only logits, from which `serving` works both out.
+    by_logits: bool = False
+
+
+def plan_scores(request: Request, prompt: Prompt, scorer: Scorer) -> None:
+    """Raises `RequestError`."""
+    if not request.logprobs:
+        return
+    if request.beam_width > 1:
+        raise _refusal("logprobs", "logprobs cannot be used with beam_width. Use return_log_probs.")
+    plan = prompt.reply
+    plan.logprobs, plan.top_logprobs = True, request.top_logprobs
+    wanted: dict[str, int] = {"return_log_probs": True}
+    if not request.exclude_input_in_output:
+        wanted |= _for_prompt(prompt, scorer)
+    if request.top_logprobs:
+        wanted |= _for_top(prompt, scorer)
+    prompt.scoring_options = [name for name in wanted if name not in prompt.options]
+    prompt.options |= wanted
+
+
+def _for_prompt(prompt: Prompt, scorer: Scorer) -> dict[str, int]:
+    if scorer.lacks_prompt:
+        message = "This engine cannot give logprobs for the prompt, which exclude_input_in_output asks for."
+        message += f" Leave one out, or {scorer.lacks_prompt}."
+        raise RequestError(message, "unsupported", fields=["exclude_input_in_output", "logprobs"])
+    if prompt.media or prompt.decoder_ids or prompt.ids.max() >= prompt.vocab_size:
+        raise _refusal("logprobs", "logprobs for the prompt need a prompt of plain text, for a decoder-only model.")
+    prompt.reply.scores_prompt = True
+    # Clients that score a prompt drop the last token listed, so even a reply that ends at once must list one. An
+    # engine leaves its end id out, and a stop word in.
+    if prompt.end_id >= 0 and not prompt.options.keys() & {"min_tokens", "guided_decoding_guide_type"}:
+        prompt.stop_words = [*prompt.stop_words, [prompt.end_id]]
+        prompt.options["end_id"] = -1
+    if scorer.by_logits:
+        _check_logits("logprobs", len(prompt.ids), prompt)
+        return {"return_context_logits": True}
+    return {SCORE_PROMPT.name: True}
+
+
+def _for_top(prompt: Prompt, scorer: Scorer) -> dict[str, int]:
+    if not scorer.lacks_top and not scorer.by_logits:
+        return {TOP_COUNT.name: prompt.reply.top_logprobs}
+    is_steered = prompt.biases or prompt.bad_words or prompt.options.keys() & _STEERING
+    if prompt.reply.top_logprobs == 1 and prompt.options.get("runtime_top_k") == 1 and not is_steered:
+        prompt.reply.chooses_likeliest = True
+        return {}
+    if scorer.lacks_top:
+        raise _refusal(
+            "top_logprobs",
+            "This engine cannot honour top_logprobs, but for 1 in a greedy request without penalties. "
+            f"Set it to 0, or {scorer.lacks_top}.",
+        )
+    _check_logits("top_logprobs", prompt.reply.max_tokens, prompt)
+    return {"return_generation_logits": True}
+
+
+def _check_logits(name: str, tokens: int, prompt: Prompt) -> None:
+    most = _MOST_LOGITS_BYTES // (4 * prompt.vocab_size * prompt.sequences)
+    if tokens > most:
+        message = f"For {name}, this engine sends all logits: those of at most {most} tokens, and this needs {tokens}."
+        raise RequestError(f"{message} Ask about fewer tokens.", "limit", fields=[name])
+
+
+def _refusal(name: str, message: str) -> RequestError:
+    return RequestError(message, "unsupported", fields=[name])

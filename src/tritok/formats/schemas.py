@@ -1,12 +1,17 @@
-"""Reads a JSON schema: its subschemas, and its arguments' types for the formats that write strings without quotes."""
+"""Reads a tool's JSON schema: its parts, its arguments' types, and whether a strict call fits it."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
+import jsonschema_rs
+
 from tritok.formats.tags import ITEM
+from tritok.support.parsing import unique_keys
 
 JSON_TYPES = {
     str: "string",
@@ -109,3 +114,32 @@ def _types(branches: list[dict[str, Any]]) -> list[str]:
 def _listed(schema: dict[str, Any], key: str) -> list[Any]:
     value = schema.get(key, [])
     return value[:_MOST_BRANCHES] if isinstance(value, list) else [value]
+
+
+# For all the patterns of one schema, once they are compiled.
+MAX_PATTERN_BYTES = 1 << 23
+
+
+def compile_schema(schema: Any, pattern_bytes: int = MAX_PATTERN_BYTES) -> jsonschema_rs.Validator:
+    """Builds a validator that fetches nothing and never backtracks. Raises `ValueError`."""
+    patterns = jsonschema_rs.RegexOptions(size_limit=pattern_bytes)
+    return jsonschema_rs.validator_for(schema, offline=True, validate_formats=True, pattern_options=patterns)
+
+
+def fits(arguments: str, schema: Any) -> bool:
+    """Whether a call's arguments, as JSON text, are valid under a strict tool's schema. No guide covers every keyword.
+
+    This runs between other replies' tokens. jsonschema-rs keeps its time linear in the call, since it never backtracks
+    and applies a referenced schema to a value only once. `strict_cost` bounds the constant factor beforehand.
+    """
+    validator = _validator(json.dumps(schema))
+    try:
+        return validator.is_valid(json.loads(arguments, object_pairs_hook=unique_keys))
+    except ValueError:
+        # A repeated key or half of a surrogate pair, which clients read in different ways.
+        return False
+
+
+@lru_cache(maxsize=32)
+def _validator(schema: str) -> jsonschema_rs.Validator:
+    return compile_schema(json.loads(schema))
