@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from tritok.formats.spec import PLACEHOLDER
 
-_GAP = r"\s{0,64}"
+_SPACE_PATTERN = r"\s{0,64}"
 _WORD = r"""[^\s<>\[\]{}()"',|=]{1,128}"""
 _PLACEHOLDERS = {
     "name": _WORD,
@@ -63,8 +63,8 @@ def _steps(text: str) -> list[str]:
             named.add(part)
             continue
         for k, run in enumerate(_GAP.split(part)):
-            if k and steps[-1:] != [_GAP]:
-                steps.append(_GAP)
+            if k and steps[-1:] != [_SPACE_PATTERN]:
+                steps.append(_SPACE_PATTERN)
             steps += map(re.escape, run)
     return steps
 

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from tritok.contract.fields import PROMPT_FIELDS, Row
 from tritok.errors import RequestError
-from tritok.gateway.catalog import Deployment
+from tritok.gateway.catalog import Deployment, ignore_outcome
 from tritok.gateway.errors import ApiError, as_api_error
 from tritok.gateway.middleware import entry_of
 from tritok.gateway.protocols.writer import ReplyWriter, encoded
@@ -229,9 +229,3 @@ def _seconds_to_refuse(row: Row) -> float:
 def _raise_first_failure(tasks: Sequence[asyncio.Task[None]]) -> None:
     for task in tasks:
         task.result()
-
-
-def ignore_outcome(task: asyncio.Task[Any]) -> None:
-    """asyncio logs an exception that nobody has looked at, and those who wait for this task may have left."""
-    if not task.cancelled():
-        task.exception()

@@ -19,7 +19,6 @@ from tritok.contract.fields import Row
 from tritok.contract.prompt import Prompt
 from tritok.contract.tensors import ENSEMBLE, MODELS, REPLY_NAMES
 from tritok.errors import EngineError, NotReadyError, TritokError, show
-from tritok.gateway.answer import ignore_outcome
 from tritok.gateway.errors import ApiError
 from tritok.gateway.transports import Transport, choose_transport
 from tritok.repository.model_sets import ModelSet, role_of, set_of
@@ -306,3 +305,9 @@ class Upstream:
 def _is_ours(model: ModelInfo) -> bool:
     """`ensemble_unary` has the same tensors, and is neither decoupled nor a true ensemble."""
     return {"text_output", "finish_reason"} <= model.outputs and (model.decoupled or bool(model.steps))
+
+
+def ignore_outcome(task: asyncio.Task[Any]) -> None:
+    """asyncio logs an exception that nobody has looked at, and those who wait for this task may have left."""
+    if not task.cancelled():
+        task.exception()
