@@ -16,7 +16,6 @@ from tritok.serving.access_log import Entry
 from tritok.serving.events import Event, Tally, merge
 from tritok.serving.origin import Origin
 from tritok.serving.tensors import Array
-from tritok.triton.models.kept_tensors import KeptTensors
 from tritok.triton.models.responses import Responder
 
 # How often Triton is asked whether a client is still there: after a response, and while there is none.
@@ -24,7 +23,6 @@ from tritok.triton.models.responses import Responder
 _BUSY_POLL_SECONDS = 0.015
 _QUIET_POLL_SECONDS = 0.2
 _MOST_POLL_SECONDS = 0.5
-_MOST_KEPT_TENSORS = 4096
 
 
 @dataclass(eq=False)
@@ -72,7 +70,6 @@ class Clients:
 
     def __init__(self) -> None:
         self.open: set[Client] = set()
-        self.kept = KeptTensors(_MOST_KEPT_TENSORS)
         self._with_pending: list[Client] = []
 
     def emit(self, client: Client, event: Event) -> None:
@@ -90,11 +87,11 @@ class Clients:
         *earlier, last = _merged([*client.pending, *closing])
         client.pending = earlier
         self._send_pending(client)
-        client.responder.finish(_streamed_outputs(client, last), self.kept)
+        client.responder.finish(_streamed_outputs(client, last))
 
     def finish_whole(self, client: Client, events: Sequence[Event]) -> None:
         client.note_reply(events)
-        client.responder.finish(_whole_outputs(client, events), self.kept)
+        client.responder.finish(_whole_outputs(client, events))
 
     def fail(self, client: Client, error: BaseException) -> None:
         """The text so far goes first."""
@@ -120,10 +117,7 @@ class Clients:
         events, client.pending = client.pending, []
         try:
             for event in _merged(events):
-                if _is_only_text(client, event):
-                    client.responder.send_text(event.delta.text, self.kept)
-                else:
-                    client.responder.send(_streamed_outputs(client, event))
+                client.responder.send(_streamed_outputs(client, event))
         except Exception as error:
             client.fail(error)
 
@@ -146,13 +140,6 @@ def _merged(events: Sequence[Event]) -> list[Event]:
     for event in events:
         by_sequence.setdefault((event.row, event.sequence), []).append(event)
     return [merge(own) for own in by_sequence.values()]
-
-
-def _is_only_text(client: Client, event: Event) -> bool:
-    delta = event.delta
-    if delta.reasoning or delta.logprobs or delta.finish_reason or event.extras:
-        return False
-    return not client.wants_details and client.prompts == 1 and event.sequences == 1
 
 
 def _streamed_outputs(client: Client, event: Event) -> dict[str, Array]:

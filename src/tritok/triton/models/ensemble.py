@@ -86,7 +86,6 @@ class TritonPythonModel:
         asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
-        self._clients.kept.release()
         self._publisher.close()
         self._access_log.close()
         self._service.admission.close()

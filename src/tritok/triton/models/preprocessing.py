@@ -31,12 +31,10 @@ from tritok.serving.tensors import Array
 from tritok.settings import Settings
 from tritok.triton.models import common
 from tritok.triton.models.common import Publisher
-from tritok.triton.models.kept_tensors import KeptTensors
 from tritok.triton.models.responses import Responder, make_error_response, make_last_response
 
 _FIELDS = {inner: outer for outer, inner in FIELD_NAMES.items()}
-# Few, since they would split up the shared memory that media needs.
-_MOST_KEPT_TENSORS = 256
+
 
 _PACKED, _PLAN = PACKED_PROMPTS.name, REPLY_PLAN.name
 # The engine's inputs that NVIDIA's preprocessing always makes.
@@ -62,7 +60,6 @@ class TritonPythonModel:
             if self._preprocessor.validator.editors:
                 _check_prompt_is_not_echoed(model)
             self._preparer = Preparer(self._preprocessor, Notices.from_environment())
-            self._kept = KeptTensors(_MOST_KEPT_TENSORS)
             self._metrics = Metrics()
             self._publisher = Publisher(model.name, self._metrics.take)
 
@@ -72,7 +69,6 @@ class TritonPythonModel:
     def finalize(self) -> None:
         POOL.threads.shutdown()
         self._publisher.close()
-        self._kept.release()
 
     def _take(self, request: Any) -> Any:
         """The response, or None for a slow request: that is answered from a thread, and holds up no other."""
@@ -83,7 +79,7 @@ class TritonPythonModel:
             work = _read(request, wanted, parameters)
             started = time.monotonic()
             if prompts := self._preparer.prepare_if_quick(work.rows):
-                return make_last_response(self._outputs(work, prompts, started), self._kept)
+                return make_last_response(self._outputs(work, prompts, started))
             POOL.threads.submit(self._answer_later, Responder(request), work, started)
             return None
         except Exception as error:

@@ -12,7 +12,6 @@ import triton_python_backend_utils as pb_utils
 from tritok.contract import messages
 from tritok.errors import FAILURE_PREFIX, EngineError, RequestError, one_line
 from tritok.serving.tensors import Array
-from tritok.triton.models.kept_tensors import KeptTensors, size_of
 
 log = logging.getLogger(__name__)
 
@@ -22,20 +21,21 @@ _LEAST_FREE_BYTES = 4 << 20
 _NO_SUCH_MODEL = "tritok-no-such-model"
 
 
-def make_response(outputs: Mapping[str, Array]) -> Any:
-    tensors = [pb_utils.Tensor(name, array) for name, array in outputs.items()]
-    return pb_utils.InferenceResponse(tensors)
-
-
-def make_last_response(outputs: Mapping[str, Array], kept: KeptTensors | None = None) -> Any:
+def make_last_response(outputs: Mapping[str, Array]) -> Any:
     """Raises `EngineError` where shared memory has no room for it."""
-    make_tensor = kept.of if kept else pb_utils.Tensor
-    tensors = [make_tensor(name, array) for name, array in outputs.items()]
-    size = sum(map(size_of, outputs.values()))
+    tensors = [pb_utils.Tensor(name, array) for name, array in outputs.items()]
+    size = sum(map(_size_of, outputs.values()))
     disk = os.statvfs("/dev/shm")
     if size > _SMALL_RESPONSE_BYTES or disk.f_bavail * disk.f_frsize < _LEAST_FREE_BYTES:
         _copy_to_shared_memory(tensors, size)
     return pb_utils.InferenceResponse(tensors)
+
+
+def _size_of(array: Array) -> int:
+    if array.dtype.kind == "O":
+        # Each string is sent with four bytes for its length.
+        return sum(map(len, array.flat)) + 4 * array.size
+    return array.nbytes
 
 
 def _copy_to_shared_memory(tensors: list[Any], size: int) -> None:
@@ -104,24 +104,15 @@ class Responder:
         if self.ended:
             return
         try:
-            self._sender.send(make_response(outputs))
+            self._sender.send(pb_utils.InferenceResponse([pb_utils.Tensor(*output) for output in outputs.items()]))
         except Exception as error:
             self.fail(error)
 
-    def send_text(self, text: str, kept: KeptTensors) -> None:
-        """As `send`, for a response that has only a piece of text."""
+    def finish(self, outputs: Mapping[str, Array]) -> None:
         if self.ended:
             return
         try:
-            self._sender.send(pb_utils.InferenceResponse([kept.of_text("text_output", text)]))
-        except Exception as error:
-            self.fail(error)
-
-    def finish(self, outputs: Mapping[str, Array], kept: KeptTensors | None = None) -> None:
-        if self.ended:
-            return
-        try:
-            self._end_with(make_last_response(outputs, kept))
+            self._end_with(make_last_response(outputs))
         except Exception as error:
             self.fail(error)
 
