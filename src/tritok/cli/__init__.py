@@ -1,4 +1,4 @@
-"""The `tritok` command. Each module under `commands` adds one subcommand, and imports what is heavy only to run."""
+"""The `tritok` command. Each module under `commands` is one subcommand, with `add_arguments` and `run`."""
 
 from __future__ import annotations
 
@@ -7,14 +7,23 @@ import importlib
 import io
 import logging
 import os
-import pkgutil
 import sys
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from tritok import __version__
-from tritok.cli import commands
 from tritok.errors import TritokError, closest
+
+_COMMANDS = {
+    "serve": "check a model and run Triton on it",
+    "gateway": "serve OpenAI's and Anthropic's APIs for a running Triton",
+    "init": "write a Triton model repository",
+    "check": "find what is wrong with a server, a log, an engine or a repository",
+    "health": "check that a running server can answer",
+    "inspect": "show what is resolved from a checkpoint, and from which file",
+    "encode": "show the ids that the engine would get",
+    "chat": "chat with a running server in the terminal",
+}
 
 
 class _CommandParser(argparse.ArgumentParser):
@@ -34,8 +43,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="tritok", description="The text front end for Triton + TensorRT-LLM.")
     parser.add_argument("--version", action="version", version=f"tritok {__version__}")
     subcommands = parser.add_subparsers(metavar="COMMAND", required=True, parser_class=_CommandParser)
-    for module in pkgutil.iter_modules(commands.__path__):
-        importlib.import_module(f"{commands.__name__}.{module.name}").register(subcommands)
+    if arguments is None:
+        arguments = sys.argv[1:]
+    for name, about in _COMMANDS.items():
+        description = f"{about[0].upper()}{about[1:]}."
+        command = subcommands.add_parser(name, help=about, description=description, allow_abbrev=False)
+        # Only the chosen one is imported, since `check` must run on a bare Python.
+        if name in arguments[:1]:
+            module = importlib.import_module(f"tritok.cli.commands.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run, parser=command)
     options, unknown = parser.parse_known_args(arguments)
     if unknown:
         advice = suggestion(unknown, options.parser._option_string_actions)

@@ -8,13 +8,11 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import Field, fields
-from typing import Any, TypeAlias
+from typing import Any
 
 from tritok.errors import TritokError
 from tritok.repository.flags import settings_from_flags
 from tritok.settings import Settings
-
-Subcommands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 MODEL_HELP = "a checkpoint folder or a Hugging Face id"
 
@@ -22,14 +20,6 @@ MODEL_HELP = "a checkpoint folder or a Hugging Face id"
 VARIABLE = "TRITOK_API_KEY"
 _FLAG = "--api-key"
 _BLANK = "is blank, which would let everyone in. Give a key, or leave it out to serve without one"
-
-
-def add_command(
-    subcommands: Subcommands, name: str, about: str, run: Callable[[argparse.Namespace], int | None]
-) -> argparse.ArgumentParser:
-    parser = subcommands.add_parser(name, help=about, description=f"{about[0].upper()}{about[1:]}.", allow_abbrev=False)
-    parser.set_defaults(run=run, parser=parser)
-    return parser
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:

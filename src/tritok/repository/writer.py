@@ -13,33 +13,8 @@ from typing import Any
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as pb
 
-from tritok.contract.tensors import (
-    ENGINE,
-    ENSEMBLE,
-    ENSEMBLE_INPUTS,
-    ENSEMBLE_OUTPUTS,
-    ENSEMBLE_UNARY,
-    FIELD_NAMES,
-    MAX_BATCH_SIZE,
-    MODELS,
-    OLD_NAMES,
-    PASSED_THROUGH,
-    POSTPROCESSING,
-    POSTPROCESSING_INPUTS,
-    POSTPROCESSING_OUTPUTS,
-    PREPARED_NAMES,
-    PREPROCESSING,
-    PREPROCESSING_INPUTS,
-    PREPROCESSING_OUTPUTS,
-    PYTHON_ENGINE_INPUTS,
-    PYTHON_ENGINE_OUTPUTS,
-    RELAYED_OUTPUTS,
-    REPLY_NAMES,
-    REPLY_OUTPUTS,
-    REPLY_PLAN,
-    REQUEST_FIELDS,
-    Tensor,
-)
+from tritok.contract import tensors
+from tritok.contract.tensors import Tensor
 from tritok.errors import TritokError
 from tritok.repository.model_sets import USUAL, ModelSet
 from tritok.settings import Settings
@@ -52,7 +27,7 @@ _HEADER = "# Written by `tritok init`. Its parameters are that command's options
 _CHECKSUM = "# By this checksum, `tritok init --force` can tell that the file was edited: "
 # These import paths are stored in every repository: keep them.
 _MODEL_PY = "from tritok.triton.models.{} import TritonPythonModel  # noqa: F401\n"
-_ADAPTERS = {ENGINE: "engine", ENSEMBLE_UNARY: "ensemble"}
+_ADAPTERS = {tensors.ENGINE: "engine", tensors.ENSEMBLE_UNARY: "ensemble"}
 
 
 @dataclass(frozen=True)
@@ -63,14 +38,14 @@ class Slot:
     outputs: Sequence[Tensor]
     parameters: Mapping[str, str]
     backend: str = "python"
-    max_batch_size: int = MAX_BATCH_SIZE
+    max_batch_size: int = tensors.MAX_BATCH_SIZE
 
 
 def model_config(
     name: str,
     inputs: Iterable[Tensor],
     outputs: Iterable[Tensor],
-    max_batch_size: int = MAX_BATCH_SIZE,
+    max_batch_size: int = tensors.MAX_BATCH_SIZE,
 ) -> Any:
     config = pb.ModelConfig(name=name, max_batch_size=max_batch_size)
     for tensor in inputs:
@@ -94,44 +69,44 @@ def _run_on(config: Any, parameters: Mapping[str, str], backend: str = "python",
 def _true_ensemble(slot: Slot) -> Any:
     """preprocessing -> tensorrt_llm -> postprocessing, wired by Triton."""
     inputs = {t.name: t for t in slot.inputs}
-    passed = [Tensor(t.name, inputs[t.name].type, t.dims) for t in PASSED_THROUGH if t.name in inputs]
-    relayed = [t for t in slot.outputs if t.name in {known.name for known in RELAYED_OUTPUTS}]
+    passed = [Tensor(t.name, inputs[t.name].type, t.dims) for t in tensors.PASSED_THROUGH if t.name in inputs]
+    relayed = [t for t in slot.outputs if t.name in {known.name for known in tensors.RELAYED_OUTPUTS}]
     config = model_config(
-        ENSEMBLE,
-        [*REQUEST_FIELDS, *passed],
-        [*REPLY_OUTPUTS, *relayed],
+        tensors.ENSEMBLE,
+        [*tensors.REQUEST_FIELDS, *passed],
+        [*tensors.REPLY_OUTPUTS, *relayed],
         slot.max_batch_size,
     )
     config.platform = "ensemble"
     first, engine, last = (
         config.ensemble_scheduling.step.add(model_name=name, model_version=-1)
-        for name in (PREPROCESSING, ENGINE, POSTPROCESSING)
+        for name in (tensors.PREPROCESSING, tensors.ENGINE, tensors.POSTPROCESSING)
     )
-    first.input_map.update({inner: outer for outer, inner in FIELD_NAMES.items()})
-    for name, output in PREPARED_NAMES.items():
+    first.input_map.update({inner: outer for outer, inner in tensors.FIELD_NAMES.items()})
+    for name, output in tensors.PREPARED_NAMES.items():
         spelling = name
         if name not in inputs:
-            spelling = OLD_NAMES.get(name, name)
+            spelling = tensors.OLD_NAMES.get(name, name)
         if spelling in inputs:
             first.output_map[output] = engine.input_map[spelling] = f"_{name}"
-        if slot.backend != "python" and OLD_NAMES.get(name) in inputs:
-            engine.input_map[OLD_NAMES[name]] = f"_{name}"
+        if slot.backend != "python" and tensors.OLD_NAMES.get(name) in inputs:
+            engine.input_map[tensors.OLD_NAMES[name]] = f"_{name}"
     engine.input_map.update({t.name: t.name for t in passed})
     engine.output_map.update({t.name: t.name for t in relayed})
     engine.output_map["output_ids"] = last.input_map["TOKENS_BATCH"] = "_output_ids"
     engine.output_map["sequence_length"] = last.input_map["SEQUENCE_LENGTH"] = "_sequence_length"
-    first.output_map[REPLY_PLAN.name] = last.input_map[REPLY_PLAN.name] = "_reply_plan"
-    last.output_map.update({inner: outer for outer, inner in REPLY_NAMES.items()})
+    first.output_map[tensors.REPLY_PLAN.name] = last.input_map[tensors.REPLY_PLAN.name] = "_reply_plan"
+    last.output_map.update({inner: outer for outer, inner in tensors.REPLY_NAMES.items()})
     return config
 
 
 def model_configs(settings: Settings, slot: Slot | None = None) -> list[Any]:
     """`slot` defaults to the Python model that runs `settings.backend`."""
     stored = settings.to_parameters()
-    slot = slot or Slot(PYTHON_ENGINE_INPUTS, PYTHON_ENGINE_OUTPUTS, stored)
-    first = model_config(PREPROCESSING, PREPROCESSING_INPUTS, PREPROCESSING_OUTPUTS)
-    last = model_config(POSTPROCESSING, POSTPROCESSING_INPUTS, POSTPROCESSING_OUTPUTS)
-    engine = model_config(ENGINE, slot.inputs, slot.outputs, slot.max_batch_size)
+    slot = slot or Slot(tensors.PYTHON_ENGINE_INPUTS, tensors.PYTHON_ENGINE_OUTPUTS, stored)
+    first = model_config(tensors.PREPROCESSING, tensors.PREPROCESSING_INPUTS, tensors.PREPROCESSING_OUTPUTS)
+    last = model_config(tensors.POSTPROCESSING, tensors.POSTPROCESSING_INPUTS, tensors.POSTPROCESSING_OUTPUTS)
+    engine = model_config(tensors.ENGINE, slot.inputs, slot.outputs, slot.max_batch_size)
     engine.model_transaction_policy.decoupled = settings.streaming
     configs = [
         _run_on(first, stored, instances=settings.preprocessing_instances),
@@ -139,9 +114,9 @@ def model_configs(settings: Settings, slot: Slot | None = None) -> list[Any]:
         _run_on(engine, slot.parameters, slot.backend),
     ]
     if settings.streaming:
-        for name in (ENSEMBLE, ENSEMBLE_UNARY):
-            adapter = model_config(name, ENSEMBLE_INPUTS, ENSEMBLE_OUTPUTS)
-            adapter.model_transaction_policy.decoupled = name == ENSEMBLE
+        for name in (tensors.ENSEMBLE, tensors.ENSEMBLE_UNARY):
+            adapter = model_config(name, tensors.ENSEMBLE_INPUTS, tensors.ENSEMBLE_OUTPUTS)
+            adapter.model_transaction_policy.decoupled = name == tensors.ENSEMBLE
             configs.append(_run_on(adapter, stored))
     # Without a queue delay, this only hands over in one go the requests that are waiting anyway.
     for config in configs:
@@ -171,18 +146,13 @@ def repository_files(settings: Settings, slot: Slot | None = None, names: ModelS
 def _text(config: Any) -> str:
     """Protobuf's text, with one line for each tensor."""
     lines = []
-    for descriptor, _ in config.ListFields():
-        part = pb.ModelConfig()
-        part.CopyFrom(config)
-        for other, _ in config.ListFields():
-            if other is not descriptor:
-                part.ClearField(other.name)
+    for descriptor, value in config.ListFields():
         if descriptor.name in ("input", "output"):
-            for entry in getattr(part, descriptor.name):
+            for entry in value:
                 fields = text_format.MessageToString(entry, as_one_line=True, use_short_repeated_primitives=True)
                 lines.append(f"{descriptor.name} {{ {fields} }}\n")
         else:
-            lines.append(text_format.MessageToString(part, as_utf8=True))
+            lines.append(text_format.MessageToString(pb.ModelConfig(**{descriptor.name: value}), as_utf8=True))
     return "".join(lines)
 
 
@@ -237,6 +207,6 @@ def _may_be_edited(path: Path) -> bool:
         return True
     text = path.read_text(encoding="utf-8", errors="replace")
     if path.name == "model.py":
-        return text not in [_MODEL_PY.format(_ADAPTERS.get(model, model)) for model in MODELS]
+        return text not in [_MODEL_PY.format(_ADAPTERS.get(model, model)) for model in tensors.MODELS]
     checksum, _, body = text.removeprefix(_HEADER).partition("\n")
     return f"{checksum}\n" != _checksum_line(body)

@@ -57,9 +57,7 @@ class Series(NamedTuple):
     label_value: str = ""
 
 
-_INPUT_TOKENS, _OUTPUT_TOKENS = Series("input_tokens_total"), Series("output_tokens_total")
 _BUCKETS = {name: [Series(name, "_bucket", "le", label) for label in _BUCKET_LABELS] for name in _HISTOGRAMS}
-_ENGINE_CALLS = {event: Series("engine_calls_total", "", "event", event) for event in ("opened", "closed")}
 
 
 class Metrics:
@@ -71,20 +69,20 @@ class Metrics:
 
     def prepared(self, prompts: Iterable[Prompt], seconds: float) -> None:
         amounts = _observation("preprocessing_seconds", seconds)
-        amounts[_INPUT_TOKENS] = sum(prompt.reply.num_input_tokens for prompt in prompts)
+        amounts[Series("input_tokens_total")] = sum(prompt.reply.num_input_tokens for prompt in prompts)
         self.add(amounts)
 
     def first_text(self, seconds: float) -> None:
         self.add(_observation("time_to_first_token_seconds", seconds))
 
     def finished(self, reply: Delta) -> None:
-        amounts: dict[Series, float] = {_OUTPUT_TOKENS: reply.num_output_tokens}
+        amounts: dict[Series, float] = {Series("output_tokens_total"): reply.num_output_tokens}
         if reply.finish_reason:
             amounts[_finished(reply.finish_reason)] = 1
         self.add(amounts)
 
     def engine_call(self, event: str) -> None:
-        self.add({_ENGINE_CALLS[event]: 1})
+        self.add({Series("engine_calls_total", label="event", label_value=event): 1})
 
     @contextlib.contextmanager
     def counting_as_slow(self) -> Iterator[None]:

@@ -91,7 +91,7 @@ class Service:
                     for row, prompt in enumerate(prompts):
                         emit(Event(Delta(), row, 0, prompt.sequences, input_tokens=prompt.reply.num_input_tokens))
                 delivery = _Delivery(prompts, emit, self.metrics, arrived)
-                await _run_all([self._read(row, one, delivery.add) for row, one in enumerate(generations)])
+                await run_all(lambda row: self._read(row, generations[row], delivery.add), len(generations))
                 return delivery.closing_events()
 
     def uncounted(self) -> Service:
@@ -206,12 +206,12 @@ def _no_fields() -> dict[str, Array]:
     return {FIELD_NAMES["stream"]: tensors.arrays_of([{"stream": False}])["stream"]}
 
 
-async def _run_all(coroutines: Sequence[Coroutine[Any, Any, None]]) -> None:
-    """The first that fails ends the others."""
-    if len(coroutines) == 1:
-        await coroutines[0]
+async def run_all(run: Callable[[int], Coroutine[Any, Any, None]], count: int) -> None:
+    """Calls `run` for each prompt's number, all at once. The first that fails ends the others."""
+    if count == 1:
+        await run(0)
         return
-    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    tasks = [asyncio.create_task(run(number)) for number in range(count)]
     try:
         await asyncio.gather(*tasks)
     finally:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection
 from dataclasses import replace
 from urllib.parse import SplitResult
@@ -10,13 +11,15 @@ from tritok.check.files.tokenizer import check_tokenizer_fits
 from tritok.check.findings import Finding
 from tritok.check.server.client import Answer, Triton
 from tritok.check.server.decoding import check_chunks, check_decoding, decodes_each_chunk
-from tritok.check.server.engine import check_engine, engine_files
-from tritok.check.server.models import Model, Pipeline, find_pipelines
+from tritok.check.server.models import Model, Pipeline, beam_fields, find_pipelines
 from tritok.check.server.prompts import TEXT, Outcome, PromptCheck
 from tritok.check.server.replies import ReplyCheck
 from tritok.check.server.report import Reference, Report, failure
+from tritok.contract.messages import Generate, as_parameters
+from tritok.contract.releases import image_with
 from tritok.contract.tensors import ENGINE, MODELS
 from tritok.errors import TritokError
+from tritok.repository.engine import Engine, read_engine
 from tritok.support.parsing import as_path
 
 _USUAL_NAMES = (*MODELS, f"{ENGINE}_bls")
@@ -193,3 +196,34 @@ def _is_folder(name: str) -> bool:
 
 def _same_folder(one: str, other: str) -> bool:
     return _is_folder(one) and _is_folder(other) and as_path(one).samefile(as_path(other))
+
+
+def engine_files(pipeline: Pipeline) -> Engine | None:
+    """The engine that the model names, if that folder is on this machine too."""
+    if pipeline.engine and (folder := pipeline.engine.parameters.get("gpt_model_path")):
+        with contextlib.suppress(OSError, RuntimeError, TritokError, ValueError):
+            return read_engine(as_path(folder))
+    return None
+
+
+def check_engine(triton: Triton, report: Report, pipeline: Pipeline, engine: Model) -> bool:
+    """Sends it one id, so that a fault here is found even behind one in preprocessing. False if it fails."""
+    fields: dict[str, object] = {"input_ids": [1], "input_lengths": 1, "request_output_len": 1, **beam_fields(pipeline)}
+    fields = {name: value for name, value in fields.items() if name in engine.inputs}
+    if engine.is_ours:
+        fields |= as_parameters(Generate())
+    answer = triton.generate(engine, fields, engine.is_decoupled)
+    if answer.refused:
+        report.skip(engine.name, "an answer", f"it turned the request down: {answer.error}")
+        return True
+    report.looked_at(engine.name, "an answer")
+    if not answer.error:
+        return True
+    finding = failure(f"The engine {engine.name} fails a request of one id", answer)
+    if files := engine_files(pipeline):
+        fix = finding.fix.replace("--engine DIR", f"--engine {files.path}")
+        if fix != finding.fix and (image := image_with(files.version)):
+            fix += f" As it is, it belongs in {image.name}."
+        finding = replace(finding, fix=fix)
+    report.add(finding)
+    return False

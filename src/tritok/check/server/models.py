@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tritok.contract.llm_args import fixed_beam_width
 from tritok.contract.tensors import ENGINE, POSTPROCESSING, PREPROCESSING, REPLY_PLAN, STOCK_OUTPUT_NAMES
+from tritok.errors import TritokError
 from tritok.repository.model_sets import set_of
 from tritok.support.parsing import parse_boolean
 
@@ -200,3 +203,14 @@ def _with_stock_names(front: Model | None, first: Model | None, engine: Model | 
     takes = {outer: inner for outer, inner in _STOCK_INPUTS.items() if inner in first.inputs}
     feeds = {name: output for name, output in STOCK_OUTPUT_NAMES.items() if output in first.outputs}
     return Pipeline(front, first, engine, last, takes, feeds)
+
+
+def beam_fields(pipeline: Pipeline) -> dict[str, int]:
+    """The LLM API takes only requests of the beam width that it was started with."""
+    text = next((model.parameters["llm_args"] for model in pipeline.models if "llm_args" in model.parameters), "{}")
+    with contextlib.suppress(ImportError, TritokError):
+        if (width := fixed_beam_width(text)) > 1:
+            return {"beam_width": width}
+    return {}
+
+

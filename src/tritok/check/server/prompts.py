@@ -9,8 +9,7 @@ from typing import Any
 from tritok.check.findings import Finding
 from tritok.check.known_errors import WHOLE
 from tritok.check.server.client import Answer, Triton
-from tritok.check.server.engine import beam_fields
-from tritok.check.server.models import Model, Pipeline
+from tritok.check.server.models import Model, Pipeline, beam_fields
 from tritok.check.server.report import Reference, Report, failure, into, right_ids
 from tritok.support.parsing import parse_boolean
 from tritok.triton.probe import parse_json

@@ -10,8 +10,7 @@ from tritok.check.findings import Finding
 from tritok.check.known_errors import WHOLE
 from tritok.check.server.client import Answer, Triton
 from tritok.check.server.decoding import compare_stream, has_long_character
-from tritok.check.server.engine import beam_fields
-from tritok.check.server.models import Model, Pipeline
+from tritok.check.server.models import Model, Pipeline, beam_fields
 from tritok.check.server.report import Reference, Report
 from tritok.contract.messages import Generate, as_parameters
 from tritok.contract.releases import DISPUTED_NAMES, Version

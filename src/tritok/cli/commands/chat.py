@@ -6,14 +6,19 @@ import argparse
 import json
 import queue
 import re
+import readline
 import select
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-from tritok.cli.options import Subcommands, add_command, positive
+import numpy as np
+import tritonclient.grpc as triton
+
+from tritok.cli.options import positive
 from tritok.contract.tensors import ENSEMBLE
 from tritok.errors import RequestError, TritokError
+from tritok.repository.model_sets import role_of
 
 _HELP = """\
 /clear  forgets the conversation
@@ -27,8 +32,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _PASTE_SECONDS = 0.03
 
 
-def register(subcommands: Subcommands) -> None:
-    parser = add_command(subcommands, "chat", "chat with a running server in the terminal", run)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--url", default="127.0.0.1:8001", help="Triton's gRPC address (default: %(default)s)")
     parser.add_argument("--model", metavar="NAME", default="", help="one of several, as given to `init --name`")
     parser.add_argument("--system", help="a system message")
@@ -37,7 +41,6 @@ def register(subcommands: Subcommands) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    import tritonclient.grpc as triton
 
     url = options.url.rpartition("://")[2].rstrip("/")
     client = triton.InferenceServerClient(url)
@@ -80,7 +83,6 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _choose_model(client: Any, asked: str) -> str:
-    from tritok.repository.model_sets import role_of
 
     if not asked and client.is_model_ready(ENSEMBLE, client_timeout=5):
         return ENSEMBLE
@@ -126,8 +128,6 @@ def _text(result: Any, name: str) -> str:
 def _ask(
     client: Any, model: str, messages: list[dict[str, str]], options: argparse.Namespace, stream: bool
 ) -> Iterator[Any]:
-    import numpy as np
-    import tritonclient.grpc as triton
 
     values = {
         "messages": ("BYTES", json.dumps(messages).encode()),
@@ -161,7 +161,6 @@ def turns() -> Iterator[str]:
     """From a pipe, each line is a turn. On a terminal, so is all that is pasted at once."""
     if sys.stdin.isatty():
         # Importing it gives `input` editing and history.
-        import readline
 
         readline.parse_and_bind("set enable-bracketed-paste on")
         readline.parse_and_bind("tab: self-insert")

@@ -1,3 +1,5 @@
+"""`tritok check`: finds what is wrong with a server, a log, an engine or a repository."""
+
 from __future__ import annotations
 
 import argparse
@@ -5,23 +7,21 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from tritok.check.files.guard import OVERRIDDEN, Guard, skipped_by_environment
+from tritok.check.findings import Finding
+from tritok.check.log import explain_log, read_log
+from tritok.check.report import CheckReport
+from tritok.check.server.examine import examine
 from tritok.cli.commands.health import address
-from tritok.cli.options import MODEL_HELP, Subcommands, add_command, positive
+from tritok.cli.options import MODEL_HELP, positive
+from tritok.contract.releases import VERSION_VARIABLE, Runtime, find_runtime, parse_image
 from tritok.errors import TritokError
-
-if TYPE_CHECKING:
-    from tritok.check.files.guard import Guard
-    from tritok.check.report import CheckReport
 
 IMAGE_HELP = "the runtime as one of NVIDIA's Triton images: 25.02, or its full name"
 
 
-def register(subcommands: Subcommands) -> None:
-    parser = add_command(
-        subcommands, "check", "find what is wrong with a server, a log, an engine or a repository", run
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--url", metavar="HOST:PORT", type=address, help="a running Triton's HTTP address")
     parser.add_argument("--log", metavar="FILE", help="a log or an error reply to explain; - is standard input")
     parser.add_argument("--engine", metavar="DIR", help="a built TensorRT-LLM engine folder")
@@ -46,8 +46,6 @@ def register(subcommands: Subcommands) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from tritok.check.files.guard import OVERRIDDEN, skipped_by_environment
-    from tritok.check.findings import Finding
 
     if options.only and not options.url:
         options.parser.error("--only chooses among a server's models; give --url too")
@@ -73,7 +71,6 @@ def run(options: argparse.Namespace) -> int:
 
 def apply_image(options: argparse.Namespace) -> None:
     """For `init` and `serve`, where --image is another way to say --runtime-version."""
-    from tritok.contract.releases import VERSION_VARIABLE, parse_image
 
     if options.image and options.runtime_version:
         options.parser.error("give --image or --runtime-version, not both")
@@ -83,9 +80,6 @@ def apply_image(options: argparse.Namespace) -> None:
 
 
 def _check_files(options: argparse.Namespace) -> CheckReport:
-    from tritok.check.files.guard import Guard
-    from tritok.check.report import CheckReport
-    from tritok.contract.releases import Runtime
 
     has_files = options.engine is not None or bool(options.model_repository)
     names_runtime = options.image or options.runtime_version
@@ -97,11 +91,9 @@ def _check_files(options: argparse.Namespace) -> CheckReport:
 
 def _check_log_and_server(options: argparse.Namespace, report: CheckReport) -> None:
     if options.log is not None:
-        from tritok.check.log import explain_log, read_log
 
         report.add_log(explain_log(read_log(options.log), options.model or ""))
     if options.url:
-        from tritok.check.server.examine import examine
 
         report.add_server(
             options.url.netloc, examine(options.url, options.model or "", options.only or (), options.timeout)
@@ -109,9 +101,6 @@ def _check_log_and_server(options: argparse.Namespace, report: CheckReport) -> N
 
 
 def _guard(options: argparse.Namespace) -> Guard:
-    from tritok.check.files.guard import Guard
-    from tritok.check.findings import Finding
-    from tritok.contract.releases import VERSION_VARIABLE, Runtime, find_runtime
 
     try:
         runtime = find_runtime(options.runtime_version or os.environ.get(VERSION_VARIABLE, ""), options.image or "")

@@ -1,3 +1,5 @@
+"""`tritok encode`: shows the ids that the engine would get."""
+
 from __future__ import annotations
 
 import argparse
@@ -6,24 +8,26 @@ import os
 import sys
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tritok.checkpoint.files import read_bytes
-from tritok.cli.options import MODEL_HELP, Subcommands, add_command, add_settings, settings_of
+from tritok.cli.options import MODEL_HELP, add_settings, settings_of
+from tritok.contract.media_tensor import unpack
+from tritok.contract.prompt import Prompt
 from tritok.errors import RequestError
+from tritok.preprocessing.pipeline import Preprocessor
+from tritok.preprocessing.request import rows_of_body
+from tritok.processor import Processor
+from tritok.serving.tensors import engine_input, pad_rows
 from tritok.support.parsing import decode_text
-
-if TYPE_CHECKING:
-    from tritok.contract.prompt import Prompt
-    from tritok.preprocessing.pipeline import Preprocessor
+from tritok.training.examples import IGNORED, for_training
 
 _BACKGROUNDS = ("48;5;153;30", "48;5;222;30", "48;5;157;30", "48;5;218;30")
 _CONTROL = "1;97;48;5;90"
 _LABELLED, _IGNORED = "1;30;42", "30;47"
 
 
-def register(subcommands: Subcommands) -> None:
-    parser = add_command(subcommands, "encode", "show the ids that the engine would get", run)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("text", metavar="TEXT", nargs="?", help="a text_input; - is standard input")
     parser.add_argument("--request", metavar="FILE", help="a /generate body; - is standard input")
@@ -35,8 +39,6 @@ def register(subcommands: Subcommands) -> None:
 def run(options: argparse.Namespace) -> None:
     if (options.text is None) == (options.request is None):
         options.parser.error("give either TEXT or --request FILE")
-    from tritok.preprocessing.request import rows_of_body
-    from tritok.processor import Processor
 
     rows = rows_of_body(_body(options))
     processor = Processor(settings_of(options))
@@ -82,7 +84,6 @@ def _body(options: argparse.Namespace) -> Any:
 
 def _as_json(prompts: list[Prompt]) -> dict[str, Any]:
     """Word lists and ids in the engine's layouts. The ends and limit are the first prompt's."""
-    from tritok.serving.tensors import engine_input
 
     names = ("input_ids", "input_lengths", "stop_words_list", "bad_words_list")
     first = prompts[0]
@@ -96,15 +97,12 @@ def _as_json(prompts: list[Prompt]) -> dict[str, Any]:
 
 
 def _media_shapes(prompt: Prompt) -> dict[str, Any]:
-    from tritok.contract.media_tensor import unpack
 
     arrays = unpack(prompt.media)[0] if prompt.media else {}
     return {name: {"dtype": str(array.dtype), "shape": list(array.shape)} for name, array in sorted(arrays.items())}
 
 
 def _show_labels(preprocessor: Preprocessor, rows: list[dict[str, Any]], as_json: bool) -> None:
-    from tritok.serving.tensors import pad_rows
-    from tritok.training.examples import IGNORED, for_training
 
     examples = [for_training(preprocessor, request) for request in preprocessor.validator.validate(rows)]
     if as_json:

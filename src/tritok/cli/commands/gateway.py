@@ -1,3 +1,5 @@
+"""`tritok gateway`: serves OpenAI's and Anthropic's APIs for a running Triton."""
+
 from __future__ import annotations
 
 import argparse
@@ -8,7 +10,7 @@ import signal
 import sys
 from importlib.util import find_spec
 
-from tritok.cli.options import Subcommands, add_command, add_option, hide_keys, positive, read_keys
+from tritok.cli.options import add_option, hide_keys, positive, read_keys
 from tritok.errors import TritokError
 from tritok.serving import access_log
 from tritok.settings import MIB
@@ -17,8 +19,7 @@ from tritok.triton.launcher.endpoints import Address, check_ports
 log = logging.getLogger(__name__)
 
 
-def register(subcommands: Subcommands) -> None:
-    parser = add_command(subcommands, "gateway", "serve OpenAI's and Anthropic's APIs for a running Triton", run)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--url",
         metavar="HOST:PORT",

@@ -6,11 +6,11 @@ import argparse
 import contextlib
 from urllib.parse import SplitResult, urlsplit
 
-from tritok.cli.options import Subcommands, add_command, positive
+from tritok.cli.options import positive
+from tritok.triton.probe import Probe
 
 
-def register(subcommands: Subcommands) -> None:
-    parser = add_command(subcommands, "health", "check that a running server can answer", run)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--url", type=address, default="127.0.0.1:8000", help="Triton's HTTP address (default: %(default)s)"
     )
@@ -26,7 +26,6 @@ def register(subcommands: Subcommands) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from tritok.triton.probe import Probe
 
     triton = Probe(options.url, options.timeout)
     triton.ask("Triton", "/v2/health/ready")

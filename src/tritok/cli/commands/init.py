@@ -7,9 +7,15 @@ import logging
 from collections.abc import Collection
 from pathlib import Path
 
+from tritok.check.files.guard import Guard
 from tritok.check.report import describe
 from tritok.cli.commands.check import IMAGE_HELP, apply_image
-from tritok.cli.options import MODEL_HELP, Subcommands, add_command, add_settings, given_settings, settings_of
+from tritok.cli.options import MODEL_HELP, add_settings, given_settings, settings_of
+from tritok.contract.releases import find_runtime
+from tritok.repository.deployment import deployment_files, resolve
+from tritok.repository.into import plan_stages, replace_stages
+from tritok.repository.model_sets import named_set
+from tritok.repository.writer import write_repository
 
 log = logging.getLogger(__name__)
 
@@ -17,8 +23,7 @@ log = logging.getLogger(__name__)
 _ELSEWHERE = ("no-runtime", "gpus-unknown", "too-few-gpus")
 
 
-def register(subcommands: Subcommands) -> None:
-    parser = add_command(subcommands, "init", "write a Triton model repository", run)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", nargs="?", help=MODEL_HELP)
     parser.add_argument("--name", default="", help="write NAME_ensemble and so on, beside the repository's others")
     where = parser.add_mutually_exclusive_group(required=True)
@@ -31,11 +36,6 @@ def register(subcommands: Subcommands) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from tritok.check.files.guard import Guard
-    from tritok.contract.releases import find_runtime
-    from tritok.repository.deployment import deployment_files, resolve
-    from tritok.repository.model_sets import named_set
-    from tritok.repository.writer import write_repository
 
     apply_image(options)
     names = named_set(options.name)
@@ -59,9 +59,6 @@ def run(options: argparse.Namespace) -> int:
 
 def init_into(options: argparse.Namespace, passed_over: Collection[str]) -> int:
     """1 if the repository still has an error. Findings with a code in `passed_over` are left out."""
-    from tritok.check.files.guard import Guard
-    from tritok.contract.releases import find_runtime
-    from tritok.repository.into import plan_stages, replace_stages
 
     repository = options.into
     guard = Guard(find_runtime(options.runtime_version or ""))

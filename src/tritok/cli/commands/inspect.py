@@ -1,25 +1,25 @@
+"""`tritok inspect`: shows what is resolved from a checkpoint, and from which file."""
+
 from __future__ import annotations
 
 import argparse
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tritok.cli.options import MODEL_HELP, Subcommands, add_command, add_settings, settings_of
+from tritok.checkpoint.reply_format import FoundFormat
+from tritok.cli.options import MODEL_HELP, add_settings, settings_of
+from tritok.formats.samples import read_turn
+from tritok.preprocessing.engine import engine_capacity
+from tritok.processor import Processor
 
-if TYPE_CHECKING:
-    from tritok.checkpoint.reply_format import FoundFormat
 
-
-def register(subcommands: Subcommands) -> None:
-    parser = add_command(subcommands, "inspect", "show what is resolved from a checkpoint, and from which file", run)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", nargs="?", help=MODEL_HELP)
     parser.add_argument("--json", action="store_true", help="print JSON")
     add_settings(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    from tritok.preprocessing.engine import engine_capacity
-    from tritok.processor import Processor
 
     settings = settings_of(options)
     engine = engine_capacity(settings)
@@ -92,7 +92,6 @@ def run(options: argparse.Namespace) -> None:
 
 def _sample(found: FoundFormat) -> dict[str, Any] | None:
     """The fullest turn that the template wrote, and how it is read."""
-    from tritok.formats.samples import read_turn
 
     samples = found.samples
     turns = [samples.turns.get(kind) for kind in ("thought_call", "call", "thought_answer", "answer")]

@@ -1,3 +1,5 @@
+"""`tritok serve`: checks a model and runs Triton on it."""
+
 from __future__ import annotations
 
 import argparse
@@ -11,14 +13,15 @@ from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from tritok.check.files.guard import SKIP_VARIABLE, Guard, skipped_by_environment
+from tritok.checkpoint.adapters import adapter_names
+from tritok.checkpoint.files import Folder
+from tritok.checkpoint.template.chat_template import load_template
 from tritok.cli.commands.check import IMAGE_HELP, apply_image
 from tritok.cli.commands.gateway import add_shared_options, shared_options
 from tritok.cli.options import (
     MODEL_HELP,
-    Subcommands,
-    add_command,
     add_settings,
     given_settings,
     hide_keys,
@@ -26,17 +29,22 @@ from tritok.cli.options import (
     read_keys,
     settings_of,
 )
+from tritok.contract.releases import VERSION_VARIABLE, find_runtime
+from tritok.contract.tensors import ENSEMBLE
 from tritok.errors import TritokError
+from tritok.repository.deployment import deployment_files, resolve
+from tritok.repository.model_sets import USUAL, ModelSet, role_of, set_of
+from tritok.repository.read import ModelFolder, read_models, served_sets
+from tritok.repository.writer import write_repository
 from tritok.serving import access_log
 from tritok.settings import DEFAULT_MODEL
 from tritok.support.memory import settle_after_loading
+from tritok.support.parsing import parse_strings
 from tritok.triton.launcher.endpoints import LOOPBACK, Address, Endpoints, check_ports
-
-if TYPE_CHECKING:
-    from tritok.repository.model_sets import ModelSet
-    from tritok.repository.read import ModelFolder
-    from tritok.triton.launcher.server import Server
-    from tritok.triton.probe import Probe
+from tritok.triton.launcher.monitor import Activity, EngineWatch
+from tritok.triton.launcher.scratch import scratch_space
+from tritok.triton.launcher.server import Server
+from tritok.triton.probe import NoAnswerError, Probe, TooSlowError, UnhealthyError
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +52,7 @@ log = logging.getLogger(__name__)
 _GUARD_SETTINGS = {"skip_version_check", "runtime_version"}
 
 
-def register(subcommands: Subcommands) -> None:
-    parser = add_command(subcommands, "serve", "check a model and run Triton on it", run)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     port = positive(int, 65535)
     parser.add_argument("model", metavar="MODEL", nargs="?", help=f"{MODEL_HELP} (default: {DEFAULT_MODEL})")
     parser.add_argument("--model-repository", metavar="DIR", type=Path, help="serve a repository that exists")
@@ -85,9 +92,6 @@ def run(options: argparse.Namespace) -> None:
     hide_keys(keys)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
-    from tritok.repository.read import read_models
-    from tritok.triton.launcher.scratch import scratch_space
-    from tritok.triton.launcher.server import Server
 
     endpoints = _endpoints(options, has_key=bool(keys))
     addresses = {f"--{name}-port": address for name, address in vars(endpoints).items()}
@@ -124,8 +128,6 @@ def _endpoints(options: argparse.Namespace, has_key: bool) -> Endpoints:
 
 
 def _repository(options: argparse.Namespace, scratch: Path) -> Path:
-    from tritok.repository.deployment import deployment_files, resolve
-    from tritok.repository.writer import write_repository
 
     if options.model_repository:
         repository = Path(options.model_repository)
@@ -142,10 +144,6 @@ def _repository(options: argparse.Namespace, scratch: Path) -> Path:
 
 def _guard(options: argparse.Namespace, repository: Path) -> dict[str, int]:
     """Refuses what cannot work, and has the models judge alike when they load. Returns each engine's ranks."""
-    from tritok.check.files.guard import SKIP_VARIABLE, Guard
-    from tritok.contract.releases import VERSION_VARIABLE, find_runtime
-    from tritok.contract.tensors import ENSEMBLE
-    from tritok.repository.model_sets import role_of, set_of
 
     runtime = find_runtime(options.runtime_version or "")
     if not runtime.installed and runtime.version and (here := find_runtime().version):
@@ -167,9 +165,6 @@ def _guard(options: argparse.Namespace, repository: Path) -> dict[str, int]:
 
 def _warm_up(server: Server, endpoints: Endpoints, models: dict[str, ModelFolder], options: argparse.Namespace) -> bool:
     """Raises if a first generation fails, unless that is overridden. False if a signal came first."""
-    from tritok.check.files.guard import skipped_by_environment
-    from tritok.repository.read import served_sets
-    from tritok.triton.probe import Probe
 
     http = Probe(endpoints.http.url, options.stall_seconds)
     is_waived = skipped_by_environment() or any(model.is_on("skip_version_check") for model in models.values())
@@ -188,9 +183,6 @@ def _warm_up(server: Server, endpoints: Endpoints, models: dict[str, ModelFolder
 
 def _first_failure(http: Probe, names: ModelSet) -> str:
     """Generates with the base model and each adapter, since most faults of an engine show only in a request."""
-    from tritok.checkpoint.adapters import adapter_names
-    from tritok.support.parsing import parse_strings
-    from tritok.triton.probe import NoAnswerError, TooSlowError, UnhealthyError
 
     if not http.answers(f"/v2/models/{names.ensemble}/ready"):
         return ""
@@ -217,9 +209,6 @@ def _first_failure(http: Probe, names: ModelSet) -> str:
 def _supervise(
     server: Server, endpoints: Endpoints, models: dict[str, ModelFolder], options: argparse.Namespace
 ) -> None:
-    from tritok.repository.model_sets import set_of
-    from tritok.triton.launcher.monitor import Activity, EngineWatch
-    from tritok.triton.probe import Probe
 
     http, metrics = Probe(endpoints.http.url), Probe(endpoints.metrics.url)
     watches = []
@@ -243,8 +232,6 @@ def _gateway(server: Server, endpoints: Endpoints, address: Address | None, opti
 
 
 def _welcome(endpoints: Endpoints, models: dict[str, ModelFolder], gateway: Address | None) -> str:
-    from tritok.repository.model_sets import USUAL
-    from tritok.repository.read import served_sets
 
     names = next(iter(served_sets(models)), USUAL)
     body: dict[str, object] = {"text_input": "The capital of France is", "max_tokens": 20}
@@ -260,8 +247,6 @@ def _welcome(endpoints: Endpoints, models: dict[str, ModelFolder], gateway: Addr
 
 
 def _has_chat(parameters: dict[str, str]) -> bool:
-    from tritok.checkpoint.files import Folder
-    from tritok.checkpoint.template.chat_template import load_template
 
     folder = Folder(Path(parameters["tokenizer_dir"]))
     chatml = folder.generation_config.get("chat_format") == "chatml"

@@ -94,12 +94,6 @@ class Call:
     def take_data(self, data: bytes) -> None:
         if self._ignores_messages:
             return
-        size = len(data) - _PREFIX_BYTES
-        if not self._partial and size >= 0 and size == int.from_bytes(data[1:_PREFIX_BYTES], "big"):
-            # Nearly always, a frame is one whole message.
-            self.messages.append(data[_PREFIX_BYTES:])
-            self.changed.set()
-            return
         self._partial += data
         while len(self._partial) >= _PREFIX_BYTES:
             end = _PREFIX_BYTES + int.from_bytes(self._partial[1:_PREFIX_BYTES], "big")

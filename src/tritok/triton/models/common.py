@@ -163,9 +163,7 @@ def parameters_of(request: Any) -> dict[str, Any]:
 
 
 def _json_object(text: str | None) -> dict[str, Any]:
-    if not text or text == "{}":
-        return {}
-    return dict(json.loads(text))
+    return dict(json.loads(text or "{}"))
 
 
 def check_parameters(parameters: Mapping[str, Any]) -> None:
