@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tritok import RequestError
-from tritok.serving.admission import Admission
+from tritok.serving.sharing import Admission
 
 HOLDER = """
 import pathlib, sys

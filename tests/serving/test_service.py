@@ -16,7 +16,6 @@ from tritok.errors import EngineError, NotReadyError
 from tritok.gateway.errors import as_api_error
 from tritok.repository.writer import model_config
 from tritok.serving import origin, service
-from tritok.serving.admission import Admission
 from tritok.serving.engine_client import channel
 from tritok.serving.engine_client.engine import Slot
 from tritok.serving.engine_client.triton import TritonClient
@@ -24,6 +23,7 @@ from tritok.serving.metrics import Series
 from tritok.serving.offload.preparer import Preparer
 from tritok.serving.origin import Origin
 from tritok.serving.service import Service, repeat
+from tritok.serving.sharing import Admission
 from tritok.serving.tensors import pack_prompts
 
 HI = {"text_input": b"Hi", "stream": True}

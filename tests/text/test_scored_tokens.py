@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.support.data import ROOT, preprocessor
 from tritok import Processor, RequestError
 from tritok.postprocessing.reader import Postprocessor
-from tritok.postprocessing.scored_tokens import Score
+from tritok.postprocessing.tokens import Score
 
 WORDS = [" tide", "Low", "潮", "🦩", " é", "\n", "  ", "."]
 STOPS = ["ide", "🦩", "w t", "潮潮", "\n\n", "é."]

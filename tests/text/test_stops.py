@@ -12,7 +12,7 @@ from tritok import Processor, RequestError
 from tritok.contract.prompt import ReplyPlan
 from tritok.contract.tensors import PREPARED_NAMES, REPLY_PLAN
 from tritok.postprocessing.reader import whole_reply
-from tritok.postprocessing.scored_tokens import Score
+from tritok.postprocessing.tokens import Score
 from tritok.triton.models.preprocessing import prepared_outputs
 
 TOOLS = [tool("tide", {"port": {"type": "string"}})]

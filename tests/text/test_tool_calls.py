@@ -13,9 +13,8 @@ from hypothesis import strategies as st
 from tritok.checkpoint.tokenizer.token_bytes import TokenBytes
 from tritok.contract.prompt import ReplyPlan
 from tritok.formats.cursor import End
-from tritok.formats.known import CALL_FORMATS, PLAIN_JSON, REASONING_FORMATS
 from tritok.formats.parser import ReplyParser
-from tritok.formats.spec import ReplyFormat
+from tritok.formats.spec import CALL_FORMATS, PLAIN_JSON, REASONING_FORMATS, ReplyFormat
 from tritok.postprocessing.reader import Reader
 
 TOKEN = re.compile(r"(</?(?:think|tool_call|arg_key|arg_value)>|<\|\w+\|>|\[[A-Z_]+\])")

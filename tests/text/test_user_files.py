@@ -2,7 +2,7 @@
 
 import pytest
 
-from tritok.check.files.llm_options import parse
+from tritok.check.files.parameters import parse
 from tritok.contract.llm_args import read_llm_args
 from tritok.errors import TritokError
 from tritok.formats.files import read_format

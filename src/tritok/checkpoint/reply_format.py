@@ -12,11 +12,9 @@ from tritok.checkpoint.template.probe import probe_forms
 from tritok.checkpoint.template.sample_turns import before_user_turn, dropped_up_to, prompt_with_tools, write_samples
 from tritok.errors import TritokError
 from tritok.formats.derive import after_reasoning, derive_calls, derive_reasoning, described_calls, with_answer_markers
-from tritok.formats.files import read_format
-from tritok.formats.known import CALL_FORMATS, REASONING_FORMATS, Known
-from tritok.formats.response_template import from_response_template
+from tritok.formats.files import from_response_template, read_format
 from tritok.formats.samples import ANSWER, THOUGHT, Comparer, Fit, Samples, fit_of_calls, reads_answers
-from tritok.formats.spec import CallForm, ReplyFormat, filled
+from tritok.formats.spec import CALL_FORMATS, REASONING_FORMATS, CallForm, Known, ReplyFormat, filled
 from tritok.settings import Settings
 
 log = logging.getLogger(__name__)

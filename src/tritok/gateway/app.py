@@ -21,7 +21,7 @@ from tritok.errors import RequestError, TritokError, blaming, show
 from tritok.gateway.answer import Answer, error_response, generate, is_anthropic, json_response
 from tritok.gateway.catalog import Deployment, Model, Upstream
 from tritok.gateway.errors import ApiError, as_api_error
-from tritok.gateway.middleware import entry_of
+from tritok.gateway.middleware import Uploads, entry_of, unless_client_leaves
 from tritok.gateway.protocols import openai_requests
 from tritok.gateway.protocols.anthropic import MessageWriter, read_count_tokens, read_message
 from tritok.gateway.protocols.body import ApiRequest
@@ -29,7 +29,6 @@ from tritok.gateway.protocols.openai_replies import ChatWriter, CompletionWriter
 from tritok.gateway.protocols.responses import ResponseWriter, read_response
 from tritok.gateway.protocols.writer import Json, ReplyWriter
 from tritok.gateway.server import Cutoffs
-from tritok.gateway.uploads import Uploads, unless_client_leaves
 from tritok.preprocessing.chat.messages import AcceptedMedia
 from tritok.preprocessing.validate import check_row_count, check_size, size_of, with_size_limits
 

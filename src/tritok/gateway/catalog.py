@@ -22,9 +22,9 @@ from tritok.errors import EngineError, NotReadyError, TritokError, show
 from tritok.gateway.errors import ApiError
 from tritok.gateway.transports import Transport, choose_transport
 from tritok.repository.model_sets import ModelSet, role_of, set_of
-from tritok.serving.admission import Admission
 from tritok.serving.engine_client.triton import ModelInfo, TritonClient, infer_request, outputs_of
 from tritok.serving.service import PREPARE_SECONDS
+from tritok.serving.sharing import Admission
 from tritok.serving.tensors import check_undeclared
 from tritok.settings import Settings
 from tritok.support.parsing import parse_strings

@@ -1,15 +1,23 @@
-"""What is done around every route: the request's id, its line in the access log, and CORS."""
+"""What every route shares: the request's id, the access log, CORS, and reading the body within its limits."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import asyncio
+import importlib
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import TypeVar, cast
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tritok.gateway.errors import ApiError
+from tritok.gateway.server import Cutoff
 from tritok.serving import origin
 from tritok.serving.access_log import AccessLog, Entry
+from tritok.serving.offload.pool import POOL
 from tritok.serving.origin import Origin
 
 # Anthropic's SDKs read the second.
@@ -56,3 +64,72 @@ class _Following:
             # Probes would drown the rest.
             if scope["path"] != "/health" and scope["method"] != "OPTIONS":
                 self._access_log.add(entry)
+
+
+T = TypeVar("T")
+
+# A larger body may take over a few milliseconds to read.
+_SMALL_BODY_BYTES = 1 << 18
+# Each value of the JSON takes some tens of bytes, and a list or an object four times that.
+_MOST_VALUES = 6_000_000
+_READ_SECONDS = 20.0
+_IMPORT_READERS = partial(importlib.import_module, "tritok.gateway.app")
+
+
+class Uploads:
+    def __init__(self, max_body_bytes: int, cutoff: Cutoff) -> None:
+        self._max_body_bytes = max_body_bytes
+        self._cutoff = cutoff
+        # Few, so that the memory of large bodies does not add up.
+        self._large_bodies = asyncio.Semaphore(2)
+
+    async def read(self, request: Request, read: Callable[[bytes], T]) -> T:
+        """`read` is a module's own function, so that a worker can find it."""
+        self._check_size(int(request.headers.get("content-length", 0)))
+        parts, size = [], 0
+        with self._cutoff.applying():
+            async for part in request.stream():
+                size += len(part)
+                self._check_size(size)
+                parts.append(part)
+        if size <= _SMALL_BODY_BYTES:
+            return read(b"".join(parts))
+        return await unless_client_leaves(request, self._read_in_worker(read, parts))
+
+    async def _read_in_worker(self, read: Callable[[bytes], T], parts: Sequence[bytes]) -> T:
+        try:
+            async with self._large_bodies:
+                job = partial(POOL.run, _IMPORT_READERS, _read_large, (read, parts), _READ_SECONDS)
+                return cast(T, await POOL.in_thread(job))
+        except TimeoutError:
+            message = f"The body took over {_READ_SECONDS:g} s to read. Send less."
+            raise ApiError(413, message, code="request_too_large") from None
+
+    def _check_size(self, size: int) -> None:
+        limit = self._max_body_bytes
+        if size > limit:
+            message = f"The body is over the limit of {limit} bytes. Send less, or raise --max-body-bytes."
+            raise ApiError(413, message, code="request_too_large")
+
+
+async def unless_client_leaves(request: Request, work: Awaitable[T]) -> T:
+    """Awaits work for a request whose body has been read. If the client leaves, it raises `ClientDisconnect`."""
+    working = asyncio.ensure_future(work)
+    # The next message can only say that the client has left.
+    leaving = asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientDisconnect
+        return working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()
+
+
+def _read_large(_: object, read: Callable[[bytes], T], parts: Sequence[bytes]) -> T:
+    """Runs in a worker. What makes a body large by right is media, which has no commas or brackets."""
+    source = b"".join(parts)
+    if source.count(b",") + 4 * (source.count(b"[") + source.count(b"{")) > _MOST_VALUES:
+        raise ApiError(413, "The body has millions of values. Send less.", code="request_too_large")
+    return read(source)

@@ -22,14 +22,13 @@ from tritok.postprocessing.reader import Delta
 from tritok.processor import Processor
 from tritok.repository.model_sets import ModelSet
 from tritok.serving import origin
-from tritok.serving.admission import Admission
 from tritok.serving.engine_client.engine import Slot
 from tritok.serving.engine_client.triton import CONTROL_SECONDS, ModelInfo, TritonClient, infer_request, outputs_of
 from tritok.serving.events import Emit, Event
 from tritok.serving.metrics import FLUSH_SECONDS, Metrics
 from tritok.serving.offload.pool import POOL
 from tritok.serving.service import Service, call_preprocessing, repeat
-from tritok.serving.sharing import SharedFolder, fingerprint, identify
+from tritok.serving.sharing import Admission, SharedFolder, fingerprint, identify
 from tritok.serving.tensors import Array, arrays_of
 from tritok.settings import Settings
 from tritok.support.memory import settle_after_loading

@@ -14,8 +14,7 @@ from tritok.formats.parser import ReplyParser
 from tritok.formats.stop_strings import StopStrings
 from tritok.plugins import Plugin, ReplyFilter
 from tritok.postprocessing.call_stream import CallPart, CallStream
-from tritok.postprocessing.decoder import make_decoder
-from tritok.postprocessing.scored_tokens import Score, ScoredToken, ScoredTokens
+from tritok.postprocessing.tokens import Score, ScoredToken, ScoredTokens, make_decoder
 
 
 @dataclass(slots=True)

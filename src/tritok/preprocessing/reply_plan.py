@@ -8,9 +8,8 @@ from tritok.checkpoint.reply_format import FoundFormat
 from tritok.checkpoint.tokenizer.base import Tokenizer
 from tritok.checkpoint.tokenizer.fast import Ids
 from tritok.contract.prompt import ReplyPlan
-from tritok.formats.known import ID_WITH_NAME
 from tritok.formats.schemas import argument_types
-from tritok.formats.spec import ReplyFormat
+from tritok.formats.spec import ID_WITH_NAME, ReplyFormat
 from tritok.preprocessing.chat.messages import Conversation
 from tritok.preprocessing.guides.plan import GuidePlan, PromptEnd, find_prompt_end
 from tritok.preprocessing.request import Request

@@ -22,13 +22,13 @@ from tritok.postprocessing.reader import Delta, Postprocessor
 from tritok.preprocessing.pipeline import Preprocessor
 from tritok.preprocessing.validate import check_row_count
 from tritok.serving import origin, tensors
-from tritok.serving.admission import Admission
 from tritok.serving.engine_client.engine import Generation, Slot
 from tritok.serving.engine_client.triton import TritonClient, infer_request, raw_outputs
 from tritok.serving.events import Emit, Event, merge
 from tritok.serving.metrics import Metrics
 from tritok.serving.offload.pool import POOL
 from tritok.serving.offload.preparer import Preparer
+from tritok.serving.sharing import Admission
 from tritok.serving.tensors import Array
 from tritok.settings import Settings
 from tritok.support.memory import trim_heap

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from tritok.check import findings
-from tritok.check.files import llm_options
 from tritok.check.files.folders import check_program_exists
 from tritok.check.files.loading import check_loading
-from tritok.check.files.parameters import check_required, check_values
+from tritok.check.files.parameters import check_arguments, check_required, check_values, count_ranks, parse, sources
 from tritok.check.files.repository import (
     check_native_tensors,
     check_paths,
@@ -137,13 +136,13 @@ class Guard:
         self.add(check_loading(repository, self._count_gpus))
 
     def _check_llm_arguments(self, model: ModelFolder) -> None:
-        for where, text in llm_options.sources(model):
-            arguments = llm_options.parse(where, text)
+        for where, text in sources(model):
+            arguments = parse(where, text)
             if isinstance(arguments, Finding):
                 self.add([arguments])
                 continue
-            self.add(llm_options.check_arguments(where, arguments))
-            ranks = llm_options.count_ranks(arguments)
+            self.add(check_arguments(where, arguments))
+            ranks = count_ranks(arguments)
             if ranks > 1 and (gpus := self._count_gpus()) is not None:
                 self.add(findings.check_gpus(ranks, where, gpus, "lower tensor_parallel_size and its like"))
 

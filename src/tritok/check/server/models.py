@@ -212,5 +212,3 @@ def beam_fields(pipeline: Pipeline) -> dict[str, int]:
         if (width := fixed_beam_width(text)) > 1:
             return {"beam_width": width}
     return {}
-
-

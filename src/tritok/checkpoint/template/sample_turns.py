@@ -8,9 +8,8 @@ from typing import Any
 
 from tritok.checkpoint.template.chat_template import ChatTemplate
 from tritok.checkpoint.template.probe import ASKED, RESULT, Probe, probe_forms
-from tritok.formats.known import ID_WITH_NAME
 from tritok.formats.samples import ANSWER, IDS, NAMES, SAID, SIMPLE, THOUGHT, Comparer, Said, Samples
-from tritok.formats.spec import filled
+from tritok.formats.spec import ID_WITH_NAME, filled
 
 # Some templates write reasoning only when it is switched on, under one of these names.
 _THINKING_ON = {"enable_thinking": True, "thinking": True, "reasoning": True, "thinking_mode": "thinking"}

@@ -8,8 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from tritok.check.files.guard import Guard
-from tritok.check.report import describe
-from tritok.cli.commands.check import IMAGE_HELP, apply_image
+from tritok.cli.commands.check import IMAGE_HELP, apply_image, describe
 from tritok.cli.options import MODEL_HELP, add_settings, given_settings, settings_of
 from tritok.contract.releases import find_runtime
 from tritok.repository.deployment import deployment_files, resolve

@@ -20,15 +20,7 @@ from tritok.checkpoint.files import Folder
 from tritok.checkpoint.template.chat_template import load_template
 from tritok.cli.commands.check import IMAGE_HELP, apply_image
 from tritok.cli.commands.gateway import add_shared_options, shared_options
-from tritok.cli.options import (
-    MODEL_HELP,
-    add_settings,
-    given_settings,
-    hide_keys,
-    positive,
-    read_keys,
-    settings_of,
-)
+from tritok.cli.options import MODEL_HELP, add_settings, given_settings, hide_keys, positive, read_keys, settings_of
 from tritok.contract.releases import VERSION_VARIABLE, find_runtime
 from tritok.contract.tensors import ENSEMBLE
 from tritok.errors import TritokError
@@ -91,7 +83,6 @@ def run(options: argparse.Namespace) -> None:
     keys = read_keys(options)
     hide_keys(keys)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-
 
     endpoints = _endpoints(options, has_key=bool(keys))
     addresses = {f"--{name}-port": address for name, address in vars(endpoints).items()}

@@ -20,7 +20,7 @@ from tritok.contract.tensors import TOP_COUNT
 from tritok.engines.job import SAMPLING_OPTIONS, Job, Load, Sink, adapter_of
 from tritok.engines.llmapi import request
 from tritok.engines.llmapi.arguments import llm_arguments
-from tritok.engines.llmapi.sequence import Sequence
+from tritok.engines.llmapi.request import Sequence
 from tritok.errors import RequestError, TritokError, one_line
 from tritok.settings import Settings
 from tritok.support.parsing import add_pythonpath

@@ -21,7 +21,7 @@ from tritok.gateway.protocols.body import (
 )
 from tritok.gateway.protocols.openai_requests import SHARED_OPTIONS, keys_for, set_guide
 from tritok.gateway.protocols.writer import Block, BlockWriter, Json, Kind
-from tritok.postprocessing.scored_tokens import ScoredToken
+from tritok.postprocessing.tokens import ScoredToken
 from tritok.preprocessing.chat.messages import OPENS_MESSAGE
 
 # What cannot be honoured -> the values that ask for nothing, and what to do.

@@ -13,7 +13,7 @@ from tritok.gateway.protocols.body import ApiRequest
 from tritok.gateway.protocols.writer import Json, ReplyWriter
 from tritok.postprocessing.call_stream import CallPart
 from tritok.postprocessing.reader import Delta
-from tritok.postprocessing.scored_tokens import ScoredToken
+from tritok.postprocessing.tokens import ScoredToken
 from tritok.serving.events import Event
 
 

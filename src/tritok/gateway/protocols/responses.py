@@ -16,7 +16,7 @@ from tritok.gateway.protocols.body import ApiRequest, Body, read_boolean, read_o
 from tritok.gateway.protocols.openai_replies import chat_logprobs
 from tritok.gateway.protocols.openai_requests import SHARED_OPTIONS, set_guide, take_logprobs_count
 from tritok.gateway.protocols.writer import Block, BlockWriter, Json, Kind
-from tritok.postprocessing.scored_tokens import ScoredToken
+from tritok.postprocessing.tokens import ScoredToken
 from tritok.preprocessing.chat.messages import OPENS_MESSAGE, parts_of
 
 _SEND_HISTORY = "This server stores nothing, so send the earlier items in input, and set store to false."

@@ -13,7 +13,7 @@ from tritok.gateway.errors import ApiError
 from tritok.gateway.protocols.body import ApiRequest
 from tritok.postprocessing.call_stream import CallPart, parts_of
 from tritok.postprocessing.reader import Delta
-from tritok.postprocessing.scored_tokens import ScoredToken
+from tritok.postprocessing.tokens import ScoredToken
 from tritok.serving.events import Event, Tally
 
 Json = dict[str, Any]

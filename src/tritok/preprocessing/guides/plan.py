@@ -11,8 +11,7 @@ from tritok.checkpoint.template.chat_template import Message
 from tritok.checkpoint.tokenizer.base import Tokenizer
 from tritok.checkpoint.tokenizer.control_mask import any_of
 from tritok.errors import RequestError
-from tritok.formats.known import PLAIN_JSON
-from tritok.formats.spec import CallForm, filled
+from tritok.formats.spec import PLAIN_JSON, CallForm, filled
 from tritok.preprocessing.chat.messages import Conversation, text_of
 from tritok.preprocessing.guides import shapes
 from tritok.preprocessing.guides.calls import calls_shape, list_schema, object_schema, opener_of

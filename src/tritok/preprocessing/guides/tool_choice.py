@@ -9,9 +9,8 @@ from typing import Any
 from tritok.checkpoint.template.chat_template import Message
 from tritok.contract.values import refuse
 from tritok.errors import RequestError, blaming, show
-from tritok.preprocessing.guides.requested import check_schema, with_known_draft
+from tritok.preprocessing.guides.requested import check_schema, check_strict_cost, with_known_draft
 from tritok.preprocessing.guides.shapes import Schema
-from tritok.preprocessing.guides.strict_cost import check_strict_cost
 from tritok.preprocessing.request import Request
 
 # Keywords by which an object may have properties that its `properties` does not list.

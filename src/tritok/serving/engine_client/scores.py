@@ -8,7 +8,7 @@ import numpy as np
 
 from tritok.contract.prompt import Prompt, ReplyPlan
 from tritok.errors import EngineError
-from tritok.postprocessing.scored_tokens import Score
+from tritok.postprocessing.tokens import Score
 from tritok.serving.tensors import Array
 
 

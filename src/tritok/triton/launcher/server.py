@@ -28,8 +28,7 @@ from tritok.support.memory import STEADY_HEAP
 from tritok.triton import processes, quirks
 from tritok.triton.launcher.binary import find_triton
 from tritok.triton.launcher.endpoints import Address, Endpoints
-from tritok.triton.launcher.engine_log import EngineLog
-from tritok.triton.launcher.monitor import WORKER_DIED, Activity, EngineWatch, Lifelines
+from tritok.triton.launcher.monitor import WORKER_DIED, Activity, EngineLog, EngineWatch, Lifelines
 from tritok.triton.launcher.scratch import Scratch
 from tritok.triton.probe import Probe
 

@@ -20,12 +20,11 @@ from tritok.contract.tensors import PASSED_THROUGH
 from tritok.errors import SHUTTING_DOWN, EngineError, RequestError, TritokError
 from tritok.processor import Processor
 from tritok.serving import access_log, origin, tensors
-from tritok.serving.admission import Admission
 from tritok.serving.engine_client.engine import Slot
 from tritok.serving.engine_client.triton import TritonClient
 from tritok.serving.metrics import FLUSH_SECONDS
 from tritok.serving.service import Service, repeat
-from tritok.serving.sharing import SharedFolder, fingerprint, identify
+from tritok.serving.sharing import Admission, SharedFolder, fingerprint, identify
 from tritok.serving.tensors import Array
 from tritok.support.parsing import parse_boolean
 from tritok.triton.launcher.endpoints import Endpoints, read_flags
