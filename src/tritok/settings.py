@@ -59,7 +59,7 @@ class Settings:
     )
     request_defaults: str = _setting("", "fields of /generate for requests that leave them out", metavar="JSON")
 
-    backend: str = _setting("auto", "what fills the tensorrt_llm slot", "engine", choices=("auto", *BACKENDS))
+    backend: str = _setting("auto", "what runs the model", "engine", choices=("auto", *BACKENDS))
     engine: str = _setting("", "a built TensorRT-LLM engine folder", "engine", parameter="gpt_model_path")
     runtime_version: str = _setting("", "the TensorRT-LLM release to write for, if not the one here", "engine")
     skip_version_check: bool = _setting(False, "go on although the guard fails", "engine")

@@ -40,7 +40,7 @@ def declared(config, side):
 
 
 @pytest.mark.parametrize("version", nvidia.VERSIONS)
-def test_the_slot_declares_exactly_the_releases_tensors(init, tmp_path, version):
+def test_the_engine_model_declares_exactly_the_releases_tensors(init, tmp_path, version):
     config = read_config(init("--engine", make_engine(tmp_path / "engine", version)), "tensorrt_llm")
     assert (config.backend, config.max_batch_size, parameters_of(config)["max_beam_width"]) == ("tensorrtllm", 8, "3")
     assert declared(config, "input") == nvidia.tensors(nvidia.ENGINE_INPUTS, version)

@@ -244,10 +244,10 @@ def stock(tmp_path, mistral):
 
     def write(version="1.2.1", ensemble=None, tokenizers=(mistral, mistral), **parameters):
         repository = tmp_path / "models"
-        slot = {"gpt_model_path": make_engine(tmp_path / "engine"), "gpt_model_type": "inflight_fused_batching"}
-        slot |= dict.fromkeys(("tokenizer_dir", "guided_decoding_backend", "xgrammar_tokenizer_info_path"), "")
-        slot = {key: value for key, value in (slot | parameters).items() if value is not None}
-        write_model(repository, "tensorrt_llm", nvidia.engine_config(version, slot, "tensorrtllm"))
+        stored = {"gpt_model_path": make_engine(tmp_path / "engine"), "gpt_model_type": "inflight_fused_batching"}
+        stored |= dict.fromkeys(("tokenizer_dir", "guided_decoding_backend", "xgrammar_tokenizer_info_path"), "")
+        stored = {key: value for key, value in (stored | parameters).items() if value is not None}
+        write_model(repository, "tensorrt_llm", nvidia.engine_config(version, stored, "tensorrtllm"))
         write_model(repository, "ensemble", nvidia.ensemble_config(ensemble or version))
         for name, model in zip(("preprocessing", "postprocessing"), tokenizers, strict=True):
             write_stage(repository, name, model, add_special_tokens="true", skip_special_tokens="true")

@@ -95,7 +95,7 @@ class TestQwen2VL:
             release.set()
             assert [request.result() for request in waiting] == [inline] * 4
 
-    def test_the_lanes_work_side_by_side(self, server):
+    def test_the_workers_run_side_by_side(self, server):
         prompts = [asking(noise(56, 28 * n), "Hi") for n in (2, 3, 4)] + [asking("Hi")]
 
         def ask(messages):

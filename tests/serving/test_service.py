@@ -17,7 +17,7 @@ from tritok.gateway.errors import as_api_error
 from tritok.repository.writer import model_config
 from tritok.serving import origin, service
 from tritok.serving.engine_client import channel
-from tritok.serving.engine_client.engine import Slot
+from tritok.serving.engine_client.engine import EngineClient
 from tritok.serving.engine_client.triton import TritonClient
 from tritok.serving.metrics import Series
 from tritok.serving.offload.preparer import Preparer
@@ -114,9 +114,9 @@ async def rig_for(model, our_engine=True, version="2.51.0", is_edited=False, not
     processor = Processor.from_pretrained(model, **flags)
     rig, settings = Rig(processor, version), processor.preprocessor.settings
     async with Peer(rig.answer) as rig.peer:
-        slot, admission = Slot(TritonClient(rig.peer.address), our_engine), Admission(settings.max_requests)
+        engine, admission = EngineClient(TritonClient(rig.peer.address), our_engine), Admission(settings.max_requests)
         preprocessor = None if is_edited else processor.preprocessor
-        rig.service = Service(settings, slot, admission, processor.postprocessor, preprocessor, Notices(notices))
+        rig.service = Service(settings, engine, admission, processor.postprocessor, preprocessor, Notices(notices))
         yield rig
         # However its requests ended, none keeps its place.
         assert admission.own == 0
@@ -144,25 +144,25 @@ async def test_a_worn_feed_serves_its_streams_and_takes_no_new_one(byte_model, m
     monkeypatch.setattr("tritok.serving.engine_client.feed.MOST_RESPONSES", 1)
     async with rig_for(byte_model) as rig:
         rig.has_feed = True
-        trips = [rig.start(HI)]
+        tasks = [rig.start(HI)]
         await until(lambda: rig.requests)
         worn = rig.feed
         worn.send(step("\0l"))
         await until(lambda: rig.text == "l")
-        trips.append(rig.start(HI))
+        tasks.append(rig.start(HI))
         await until(lambda: len(rig.requests) == 2)
         assert rig.feed is not worn
         worn.send(step("\0o"))
         await until(lambda: rig.text == "lo")
-        for trip in trips:
-            trip.cancel()
-        await asyncio.wait(trips)
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
 
 
 async def test_tokens_come_early_by_the_feed_and_none_is_lost_when_it_fails(byte_model):
     async with rig_for(byte_model) as rig:
         rig.has_feed = True
-        trip = rig.start(HI)
+        task = rig.start(HI)
         await until(lambda: rig.requests)
         # Pairs of a request's number and a token. Number 1 is nobody's.
         rig.feed.send(step("\0l\1x\0o"))
@@ -170,7 +170,7 @@ async def test_tokens_come_early_by_the_feed_and_none_is_lost_when_it_fails(byte
         rig.feed.send(failure("std::bad_alloc"))
         rig.calls[-1].send(step("low"))
         rig.calls[-1].send(step("!", last=True))
-        [closing] = await trip
+        [closing] = await task
         assert rig.text + closing.delta.text == "low!"
 
 
@@ -199,11 +199,11 @@ async def test_an_error_in_mid_stream_keeps_its_kind_and_the_text_before_it(byte
 async def test_a_lost_connection_is_an_error_and_the_next_request_connects_again(byte_model):
     async with rig_for(byte_model) as rig:
         rig.script = [step("low")]
-        trip = rig.start(HI)
+        task = rig.start(HI)
         await until(lambda: rig.events)
         rig.peer.hang_up()
         with pytest.raises(NotReadyError, match="connection was lost"):
-            await trip
+            await task
         rig.script = [step("next", last=True)]
         assert (await rig.start(HI))[0].delta.text == "next"
         assert rig.counted() == {"error": 1, "stop": 1}
@@ -212,19 +212,19 @@ async def test_a_lost_connection_is_an_error_and_the_next_request_connects_again
 async def test_a_stream_that_triton_closes_early_is_no_reply(byte_model):
     async with rig_for(byte_model) as rig:
         rig.script = [step("low")]
-        trip = rig.start(HI)
+        task = rig.start(HI)
         await until(lambda: rig.events)
         rig.calls[-1].end()
         with pytest.raises(EngineError, match="without an answer"):
-            await trip
+            await task
 
 
 async def test_our_engine_is_stopped_for_a_client_that_leaves_and_for_a_stop_string(byte_model):
     async with rig_for(byte_model) as rig:
         rig.script = [step("low tide")]
-        trip = rig.start(HI)
+        task = rig.start(HI)
         await until(lambda: rig.events)
-        trip.cancel()
+        task.cancel()
         [closing] = await rig.start(HI | {"stop_words": [b" t"]})
         assert closing.delta.text == "low"
         await until(lambda: len(rig.stops) == 2)
@@ -267,11 +267,11 @@ async def test_a_traced_request_has_a_stream_of_its_own_and_two_with_one_id_are_
 
 async def test_one_prompt_that_fails_stops_the_others(byte_model):
     async with rig_for(byte_model) as rig:
-        trip = rig.start(HI, HI, HI)
+        task = rig.start(HI, HI, HI)
         await until(lambda: len(rig.requests) == 3)
         rig.calls[-1].send(failure("out of memory"))
         with pytest.raises(EngineError, match="out of memory"):
-            await trip
+            await task
         await until(lambda: set(rig.stops) == set(rig.requests))
 
 
@@ -301,11 +301,11 @@ async def test_a_host_or_a_filter_that_raises_still_stops_the_engine(byte_model,
 
 async def test_preprocessing_can_tell_that_a_client_has_left(byte_model):
     async with rig_for(byte_model, is_edited=True) as rig:
-        trip = rig.start(LONG)
+        task = rig.start(LONG)
         await until(lambda: rig.ticket)
         assert service.is_held(rig.ticket)
-        trip.cancel()
-        await until(trip.done)
+        task.cancel()
+        await until(task.done)
         assert (service.is_held(rig.ticket), rig.requests, rig.counted()) == (False, [], {"cancelled": 1})
 
 
@@ -320,13 +320,13 @@ async def test_a_silent_connection_fails_its_streams_and_is_replaced(byte_model,
     monkeypatch.setattr(channel, "PROBE_SECONDS", 1)
     monkeypatch.setattr(channel, "SILENT_SECONDS", 2)
     async with rig_for(byte_model) as rig:
-        trip = rig.start(HI)
+        task = rig.start(HI)
         # A server that answers the question may be silent otherwise for any time.
         await until(lambda: sum(call.method == "ServerLive" for call in rig.calls) == 2)
-        assert not trip.done()
+        assert not task.done()
         rig.is_silent = True
         with pytest.raises(NotReadyError, match="silent"):
-            await trip
+            await task
         rig.is_silent, rig.script = False, [step("next", last=True)]
         assert (await rig.start(HI))[0].delta.text == "next"
         assert len(rig.peer.connections) == 2
@@ -338,11 +338,11 @@ async def test_each_new_connection_is_checked_before_it_carries_a_request(byte_m
             raise NotReadyError("another server")
 
     async with rig_for(byte_model, version="2.71.0") as rig:
-        rig.service.slot.client = TritonClient(rig.peer.address, check_server=check_server)
+        rig.service.engine.client = TritonClient(rig.peer.address, check_server=check_server)
         rig.script = [step("low", last=True)]
         await rig.start(HI)
         rig.peer.hang_up()
-        await until(lambda: not rig.service.slot.client.connection)
+        await until(lambda: not rig.service.engine.client.connection)
         rig.version = "2.51.0"
         with pytest.raises(NotReadyError, match="another server"):
             await rig.start(HI)
@@ -358,13 +358,13 @@ async def test_an_answer_that_preprocessing_lost_ends_in_an_error(byte_model, mo
 
 async def test_a_fault_that_serve_reports_ends_every_request(byte_model, tmp_path):
     async with rig_for(byte_model, notices=str(tmp_path)) as rig:
-        trips = [rig.start(HI), rig.start(HI)]
+        tasks = [rig.start(HI), rig.start(HI)]
         await until(lambda: len(rig.requests) == 2)
         Notices(str(tmp_path)).post_fault("The process of the model tensorrt_llm died.")
         rig.service.fail_on_fault()
-        for trip in trips:
+        for task in tasks:
             with pytest.raises(EngineError, match="tensorrt_llm died"):
-                await trip
+                await task
 
 
 async def test_a_periodic_task_that_fails_is_tried_again_and_each_new_failure_is_logged(caplog):

@@ -254,7 +254,7 @@ def write_model(repository, name, config):
 
 
 def put_stand_in(repository, version, parameters=None):
-    """Replaces the slot's tensors and code. Unless others are given, the parameters that tritok wrote stay."""
+    """Replaces the engine model's tensors and code. Unless others are given, the parameters that tritok wrote stay."""
     options = {}
     if parameters is None:
         written = read_config(repository, "tensorrt_llm")

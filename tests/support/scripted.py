@@ -1,4 +1,4 @@
-"""A real Triton whose `tensorrt_llm` slot says what a test tells it to, and records what it was sent."""
+"""A real Triton whose `tensorrt_llm` model says what a test tells it to, and records what it was sent."""
 
 import json
 import shutil

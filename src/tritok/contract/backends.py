@@ -1,4 +1,4 @@
-"""What can fill the `tensorrt_llm` slot: a row for each backend. Standard library only.
+"""The backends that can run as the model `tensorrt_llm`, a row for each. Standard library only.
 
 Other modules ask a row how its backend works, and never go by its name. `abilities` has the options that each acts on.
 """

@@ -118,7 +118,7 @@ class Sink(Protocol):
 
 @dataclass(frozen=True)
 class Load:
-    """What a backend feels at the moment."""
+    """A backend's current load: its requests and its KV cache."""
 
     # It rises for as long as the backend gets anywhere.
     steps: int = 0

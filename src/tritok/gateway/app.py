@@ -103,7 +103,7 @@ class _Routes:
         return json_response({"prompt": await self._triton.detokenize(ids, skip_special_tokens, model.deployment)})
 
     async def refuse(self, request: Request, error: Any) -> Response:
-        """For whatever a route raises. A trip's own refusals are counted by `serving`, and sent by `Answer`."""
+        """For whatever a route raises. A prompt's own refusals are counted by `serving`, and sent by `Answer`."""
         if isinstance(error, ClientDisconnect):
             return Response(status_code=400)
         headers = None

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tritok.gateway.errors import ApiError
 from tritok.gateway.server import Cutoff
 from tritok.serving import origin
-from tritok.serving.access_log import AccessLog, Entry
+from tritok.serving.access_log import AccessLog, AccessRecord
 from tritok.serving.offload.pool import POOL
 from tritok.serving.origin import Origin
 
@@ -32,9 +32,9 @@ def with_outer_layers(app: ASGIApp, allowed_origins: Sequence[str], access_log: 
     return _Following(app, access_log)
 
 
-def entry_of(scope: Scope) -> Entry:
+def entry_of(scope: Scope) -> AccessRecord:
     """The request's line, for its route to fill in."""
-    entry: Entry = scope.setdefault(_ENTRY, Entry("", ""))
+    entry: AccessRecord = scope.setdefault(_ENTRY, AccessRecord("", ""))
     return entry
 
 

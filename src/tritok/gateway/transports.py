@@ -22,7 +22,7 @@ from tritok.postprocessing.reader import Delta
 from tritok.processor import Processor
 from tritok.repository.model_sets import ModelSet
 from tritok.serving import origin
-from tritok.serving.engine_client.engine import Slot
+from tritok.serving.engine_client.engine import EngineClient
 from tritok.serving.engine_client.triton import CONTROL_SECONDS, ModelInfo, TritonClient, infer_request, outputs_of
 from tritok.serving.events import Emit, Event
 from tritok.serving.metrics import FLUSH_SECONDS, Metrics
@@ -143,7 +143,7 @@ class Direct(Transport):
         self._own_client = TritonClient(client.address, check_server=self._check_server)
         self._service = Service(
             settings,
-            Slot(self._own_client, state.runs_our_engine, settings.lora, names, state.triton_pid),
+            EngineClient(self._own_client, state.runs_our_engine, settings.lora, names, state.triton_pid),
             Admission(settings.max_requests, shared.in_flight),
             processor.postprocessor,
             processor.preprocessor,

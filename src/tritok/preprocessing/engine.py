@@ -32,10 +32,10 @@ _STEERING = ("repetition_penalty", "presence_penalty", "frequency_penalty", "min
 
 class EngineRules:
     def __init__(self, settings: Settings, repository: Path | None = None) -> None:
-        slot = find_slot(settings, repository)
-        self._is_native = settings.backend_row.is_native or bool(slot and slot.is_native)
+        engine_model = find_engine_model(settings, repository)
+        self._is_native = settings.backend_row.is_native or bool(engine_model and engine_model.is_native)
         # Whether the engine is one of tritok's Python backends.
-        self.is_ours = not self._is_native and (slot is None or slot.imports_our_adapter())
+        self.is_ours = not self._is_native and (engine_model is None or engine_model.imports_our_adapter())
         self._adapters = adapter_names(settings.lora)
         # What `tensorrt_llm.LLM` acts on; None for any other backend.
         self._llm: Abilities | None = None
@@ -45,11 +45,11 @@ class EngineRules:
         self._is_tensorrt_llm = self._is_native or self._llm is not None
         # Unless it is told, the C++ backend gives log-probabilities among the top_k likeliest tokens.
         self._normalises_log_probs = False
-        if self._is_native and slot:
-            self._normalises_log_probs = parse_boolean(slot.config.parameter("normalize_log_probs")) is None
-        self._scorer = self._find_scorer(settings, slot)
+        if self._is_native and engine_model:
+            self._normalises_log_probs = parse_boolean(engine_model.config.parameter("normalize_log_probs")) is None
+        self._scorer = self._find_scorer(settings, engine_model)
         # Each option that this engine cannot act on, and what would change that.
-        self.missing_options = self._find_missing_options(slot)
+        self.missing_options = self._find_missing_options(engine_model)
         # Whether a guide may be one of xgrammar's structural tags. Every engine that has guides takes EBNF.
         self.takes_structural_tags = bool(self._llm and self._llm.has("structural_tags"))
 
@@ -71,7 +71,7 @@ class EngineRules:
         if self._is_tensorrt_llm and "guided_decoding_guide_type" in prompt.options:
             self._check_guide(request, prompt)
 
-    def _find_missing_options(self, slot: ModelFolder | None) -> dict[str, str]:
+    def _find_missing_options(self, engine_model: ModelFolder | None) -> dict[str, str]:
         missing = {}
         engines = Abilities(abilities.ENGINE, abilities.LAST_WITH_ENGINES)
         for row in OPTIONS:
@@ -83,11 +83,11 @@ class EngineRules:
             elif self._is_native:
                 if not engines.has(row.engine_name) or not abilities.lists(row.engine_name):
                     missing[row.name] = f"serve with --backend {LLMAPI.name} or {TRANSFORMERS.name}"
-            elif slot and row.engine_name not in slot.input_names():
+            elif engine_model and row.engine_name not in engine_model.input_names():
                 missing[row.name] = "write the repository again with `tritok init`"
         return missing
 
-    def _find_scorer(self, settings: Settings, slot: ModelFolder | None) -> Scorer:
+    def _find_scorer(self, settings: Settings, engine_model: ModelFolder | None) -> Scorer:
         if self._llm:
             top, prompt = TOP_COUNT.name, SCORE_PROMPT.name
             if self._llm.has(top):
@@ -99,8 +99,8 @@ class EngineRules:
             "build the engine with --gather_generation_logits", "build the engine with --gather_context_logits", True
         )
         folder = settings.engine
-        if slot:
-            folder = engine_folder([slot]) or folder
+        if engine_model:
+            folder = engine_folder([engine_model]) or folder
         # The guard reports an engine that cannot be read.
         with contextlib.suppress(TritokError):
             engine = read_engine(Path(folder))
@@ -130,12 +130,12 @@ class EngineRules:
     def _check_guide(self, request: Request, prompt: Prompt) -> None:
         """An error in a guide ends every request that is running beside it, or the engine itself."""
         # Past its end, a guide allows no token at all. The others can ban the only tokens that it allows.
-        rivals = {"ignore_eos": request.ignore_eos, "beam_width": request.beam_width > 1}
+        conflicts = {"ignore_eos": request.ignore_eos, "beam_width": request.beam_width > 1}
         # With min_tokens, an engine is not given the other stop ids, and would run on where the guide ends in one.
-        rivals["min_tokens"] = request.min_tokens > 0 and len(prompt.stop_ids) > 1
+        conflicts["min_tokens"] = request.min_tokens > 0 and len(prompt.stop_ids) > 1
         if self._llm:
-            rivals |= {"min_tokens": request.min_tokens > 0, "bad_words": bool(prompt.bad_words)}
-        for name, is_given in rivals.items():
+            conflicts |= {"min_tokens": request.min_tokens > 0, "bad_words": bool(prompt.bad_words)}
+        for name, is_given in conflicts.items():
             if is_given:
                 raise RequestError(
                     f"{name} cannot be used with a guide, or with a forced or strict call: the pair can end "
@@ -190,9 +190,9 @@ def engine_capacity(settings: Settings, repository: Path | None = None) -> Capac
             return None
         raise TritokError(str(findings.no_engine(str(error)))) from None
     parameters, beams = read_engine_parameters(settings.engine_param), engine.max_beam_width
-    if slot := find_slot(settings, repository):
-        parameters = slot.stored()
-        if slot.is_native and not parameters.get("max_beam_width", "").isdecimal():
+    if engine_model := find_engine_model(settings, repository):
+        parameters = engine_model.stored()
+        if engine_model.is_native and not parameters.get("max_beam_width", "").isdecimal():
             # Unless it is told otherwise, the C++ backend runs one beam.
             beams = 1
     if parameters.get("max_beam_width", "").isdecimal():
@@ -207,9 +207,9 @@ def engine_capacity(settings: Settings, repository: Path | None = None) -> Capac
     )
 
 
-def find_slot(settings: Settings, repository: Path | None) -> ModelFolder | None:
+def find_engine_model(settings: Settings, repository: Path | None) -> ModelFolder | None:
     """The engine's model in the repository that these settings are served from."""
-    return next((stage for stage in _stages(settings, repository) if stage.is_slot), None)
+    return next((stage for stage in _stages(settings, repository) if stage.is_engine_model), None)
 
 
 def _stages(settings: Settings, repository: Path | None) -> list[ModelFolder]:

@@ -226,7 +226,7 @@ def _refuse_losses(stage: ModelFolder, models: Mapping[str, ModelFolder], settin
     folder = stage.path.parent
     paths = [settings.model, *settings.plugin]
     paths += [model.config.parameter("EXECUTION_ENV_PATH") for model in models.values()]
-    paths += [value for model in models.values() if model.is_slot for value in model.stored().values()]
+    paths += [value for model in models.values() if model.is_engine_model for value in model.stored().values()]
     if stage.config.parameter("EXECUTION_ENV_PATH").startswith("$$TRITON_MODEL_DIRECTORY"):
         paths.append(
             stage.config.parameter("EXECUTION_ENV_PATH").replace("$$TRITON_MODEL_DIRECTORY", str(folder.absolute()))

@@ -37,7 +37,7 @@ class ModelFolder:
         return any(parse_boolean(policy.text("decoupled")) for policy in policies)
 
     @property
-    def is_slot(self) -> bool:
+    def is_engine_model(self) -> bool:
         if self.is_native or self.name.endswith(ENGINE):
             return True
         return self.is_ours and "input_ids" in self.input_names()
@@ -50,7 +50,7 @@ class ModelFolder:
 
     @property
     def runs_tensorrt_llm(self) -> bool:
-        return self.is_native or (self.is_slot and self.config.parameter("backend") == LLMAPI.name)
+        return self.is_native or (self.is_engine_model and self.config.parameter("backend") == LLMAPI.name)
 
     def input_names(self) -> set[str]:
         return {entry.text("name") for entry in self.config.messages("input")}
@@ -135,7 +135,7 @@ def stages_with(repository: Path, checkpoint: str, engine: str) -> list[ModelFol
     for stages in pipelines(models):
         named = {(stage.config.parameter("tokenizer_dir"), engine_folder([stage])) for stage in stages}
         if (checkpoint, engine) in named:
-            return sorted(stages, key=lambda stage: not stage.is_slot)
+            return sorted(stages, key=lambda stage: not stage.is_engine_model)
     return []
 
 

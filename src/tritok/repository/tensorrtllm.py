@@ -22,7 +22,7 @@ from tritok.contract.tensors import NATIVE_INPUTS, NATIVE_OUTPUTS, OLD_NAMES, Te
 from tritok.errors import TritokError
 from tritok.repository.engine import Engine, read_engine
 from tritok.repository.model_sets import USUAL, ModelSet
-from tritok.repository.writer import TOKENIZER_INFO, Slot, repository_files
+from tritok.repository.writer import TOKENIZER_INFO, EngineModel, repository_files
 from tritok.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -68,8 +68,8 @@ def native_files(settings: Settings, target: Path, names: ModelSet = USUAL) -> d
         else:
             inputs = [tensor for tensor in inputs if not tensor.name.startswith("guided_")]
     outputs = _tensors(NATIVE_OUTPUTS, engine, release)
-    slot = Slot(inputs, outputs, parameters, TENSORRTLLM.name, engine.max_batch_size)
-    return repository_files(settings, slot, names) | files
+    engine_model = EngineModel(inputs, outputs, parameters, TENSORRTLLM.name, engine.max_batch_size)
+    return repository_files(settings, engine_model, names) | files
 
 
 def _parameters(engine: Engine) -> dict[str, str]:

@@ -31,7 +31,7 @@ _ADAPTERS = {tensors.ENGINE: "engine", tensors.ENSEMBLE_UNARY: "ensemble"}
 
 
 @dataclass(frozen=True)
-class Slot:
+class EngineModel:
     """What fills `tensorrt_llm`."""
 
     inputs: Sequence[Tensor]
@@ -66,16 +66,16 @@ def _run_on(config: Any, parameters: Mapping[str, str], backend: str = "python",
     return config
 
 
-def _true_ensemble(slot: Slot) -> Any:
+def _true_ensemble(engine_model: EngineModel) -> Any:
     """preprocessing -> tensorrt_llm -> postprocessing, wired by Triton."""
-    inputs = {t.name: t for t in slot.inputs}
+    inputs = {t.name: t for t in engine_model.inputs}
     passed = [Tensor(t.name, inputs[t.name].type, t.dims) for t in tensors.PASSED_THROUGH if t.name in inputs]
-    relayed = [t for t in slot.outputs if t.name in {known.name for known in tensors.RELAYED_OUTPUTS}]
+    relayed = [t for t in engine_model.outputs if t.name in {known.name for known in tensors.RELAYED_OUTPUTS}]
     config = model_config(
         tensors.ENSEMBLE,
         [*tensors.REQUEST_FIELDS, *passed],
         [*tensors.REPLY_OUTPUTS, *relayed],
-        slot.max_batch_size,
+        engine_model.max_batch_size,
     )
     config.platform = "ensemble"
     first, engine, last = (
@@ -89,7 +89,7 @@ def _true_ensemble(slot: Slot) -> Any:
             spelling = tensors.OLD_NAMES.get(name, name)
         if spelling in inputs:
             first.output_map[output] = engine.input_map[spelling] = f"_{name}"
-        if slot.backend != "python" and tensors.OLD_NAMES.get(name) in inputs:
+        if engine_model.backend != "python" and tensors.OLD_NAMES.get(name) in inputs:
             engine.input_map[tensors.OLD_NAMES[name]] = f"_{name}"
     engine.input_map.update({t.name: t.name for t in passed})
     engine.output_map.update({t.name: t.name for t in relayed})
@@ -100,18 +100,18 @@ def _true_ensemble(slot: Slot) -> Any:
     return config
 
 
-def model_configs(settings: Settings, slot: Slot | None = None) -> list[Any]:
-    """`slot` defaults to the Python model that runs `settings.backend`."""
+def model_configs(settings: Settings, engine_model: EngineModel | None = None) -> list[Any]:
+    """`engine_model` defaults to the Python model that runs `settings.backend`."""
     stored = settings.to_parameters()
-    slot = slot or Slot(tensors.PYTHON_ENGINE_INPUTS, tensors.PYTHON_ENGINE_OUTPUTS, stored)
+    engine_model = engine_model or EngineModel(tensors.PYTHON_ENGINE_INPUTS, tensors.PYTHON_ENGINE_OUTPUTS, stored)
     first = model_config(tensors.PREPROCESSING, tensors.PREPROCESSING_INPUTS, tensors.PREPROCESSING_OUTPUTS)
     last = model_config(tensors.POSTPROCESSING, tensors.POSTPROCESSING_INPUTS, tensors.POSTPROCESSING_OUTPUTS)
-    engine = model_config(tensors.ENGINE, slot.inputs, slot.outputs, slot.max_batch_size)
+    engine = model_config(tensors.ENGINE, engine_model.inputs, engine_model.outputs, engine_model.max_batch_size)
     engine.model_transaction_policy.decoupled = settings.streaming
     configs = [
         _run_on(first, stored, instances=settings.preprocessing_instances),
         _run_on(last, stored),
-        _run_on(engine, slot.parameters, slot.backend),
+        _run_on(engine, engine_model.parameters, engine_model.backend),
     ]
     if settings.streaming:
         for name in (tensors.ENSEMBLE, tensors.ENSEMBLE_UNARY):
@@ -122,14 +122,16 @@ def model_configs(settings: Settings, slot: Slot | None = None) -> list[Any]:
     for config in configs:
         config.dynamic_batching.SetInParent()
     if not settings.streaming:
-        configs.append(_true_ensemble(slot))
+        configs.append(_true_ensemble(engine_model))
     return configs
 
 
-def repository_files(settings: Settings, slot: Slot | None = None, names: ModelSet = USUAL) -> dict[str, str]:
+def repository_files(
+    settings: Settings, engine_model: EngineModel | None = None, names: ModelSet = USUAL
+) -> dict[str, str]:
     """Each file's path in the repository, and its text."""
     files = {}
-    for config in model_configs(settings, slot):
+    for config in model_configs(settings, engine_model):
         role, config.name = config.name, names.by_role[config.name]
         for step in config.ensemble_scheduling.step:
             step.model_name = names.by_role[step.model_name]

@@ -23,7 +23,7 @@ _MOST_WAITING_LINES = 10_000
 
 
 @dataclass
-class Entry:
+class AccessRecord:
     id: str
     route: str
     model: str = ""
@@ -67,17 +67,17 @@ class AccessLog:
 
     def __init__(self, form: str, prefix: str = "") -> None:
         self._form, self._prefix = form, prefix
-        self._lines: queue.SimpleQueue[Entry | str | None] = queue.SimpleQueue()
+        self._lines: queue.SimpleQueue[AccessRecord | str | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="access-log", daemon=True)
         self._thread.start()
         atexit.register(self.close)
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: AccessRecord) -> None:
         if self._form != "off":
             entry.ended = time.monotonic()
             self.add_line(entry)
 
-    def add_line(self, line: Entry | str) -> None:
+    def add_line(self, line: AccessRecord | str) -> None:
         if self._lines.qsize() < _MOST_WAITING_LINES:
             self._lines.put(line)
 
@@ -87,7 +87,7 @@ class AccessLog:
 
     def _run(self) -> None:
         while (line := self._lines.get()) is not None:
-            if isinstance(line, Entry):
+            if isinstance(line, AccessRecord):
                 line = line.line(self._form)
             # One write a line, so that the lines of several processes do not mix.
             with contextlib.suppress(OSError):

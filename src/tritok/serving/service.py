@@ -22,7 +22,7 @@ from tritok.postprocessing.reader import Delta, Postprocessor
 from tritok.preprocessing.pipeline import Preprocessor
 from tritok.preprocessing.validate import check_row_count
 from tritok.serving import origin, tensors
-from tritok.serving.engine_client.engine import Generation, Slot
+from tritok.serving.engine_client.engine import EngineClient, Generation
 from tritok.serving.engine_client.triton import TritonClient, infer_request, raw_outputs
 from tritok.serving.events import Emit, Event, merge
 from tritok.serving.metrics import Metrics
@@ -47,7 +47,7 @@ class Service:
     def __init__(
         self,
         settings: Settings,
-        slot: Slot,
+        engine: EngineClient,
         admission: Admission,
         postprocessor: Postprocessor,
         preprocessor: Preprocessor | None,
@@ -56,7 +56,7 @@ class Service:
         """Without a `preprocessor`, every request goes to the model `preprocessing`."""
         self.metrics = Metrics()
         self.admission = admission
-        self.slot = slot
+        self.engine = engine
         self._settings, self._notices = settings, notices
         self._postprocessor = postprocessor
         self._preparer = None
@@ -86,7 +86,7 @@ class Service:
                 generations = []
                 for row, prompt in enumerate(prompts):
                     own = {name: array[row : row + 1] for name, array in (passed or {}).items()}
-                    generations.append(await self.slot.generation(prompt, own))
+                    generations.append(await self.engine.generation(prompt, own))
                 if announce and prompts[0].stream:
                     for row, prompt in enumerate(prompts):
                         emit(Event(Delta(), row, 0, prompt.sequences, input_tokens=prompt.reply.num_input_tokens))
@@ -107,12 +107,12 @@ class Service:
     def fail_on_fault(self) -> None:
         """Fails every running request once `serve` has posted a fault. Call it several times a second."""
         if self.admission.own and (fault := self._notices.fault()):
-            self.slot.client.fail_all(fault)
+            self.engine.client.fail_all(fault)
 
     async def prepare(self, rows: Sequence[Row]) -> list[Prompt]:
         """Makes a request's prompts: here while that is quick, and otherwise in a worker."""
         if self._preparer is None:
-            return await call_preprocessing(self.slot.client, rows, self._settings, self.slot.names.preprocessing)
+            return await call_preprocessing(self.engine.client, rows, self._settings, self.engine.names.preprocessing)
         if prompts := self._preparer.prepare_if_quick(rows):
             return prompts
         with self.metrics.counting_as_slow():

@@ -149,7 +149,9 @@ class Guard:
     def _runs_engine(self, model: ModelFolder) -> bool:
         """NVIDIA's C++ backend does, and so does its Python one, which needs the runtime."""
         has_engine = "gpt_model_path" in model.config.parameters()
-        return model.is_native or (model.is_slot and not model.is_ours and has_engine and self.runtime.installed)
+        return model.is_native or (
+            model.is_engine_model and not model.is_ours and has_engine and self.runtime.installed
+        )
 
     def _check_pipeline(self, stages: list[ModelFolder], model: str) -> None:
         # The C++ backend ignores its tokenizer_dir.
@@ -163,22 +165,24 @@ class Guard:
                 fix = "Set tokenizer_dir to the same checkpoint in every config.pbtxt."
                 self.add([Finding("tokenizers-differ", found, "one tokenizer, or ids turn into other text.", fix)])
 
-        slots = [stage for stage in stages if stage.is_slot]
-        for slot in slots or stages[:1]:
-            runs, version = self._runs_engine(slot), self.runtime.version
-            folder = engine_folder([slot, *(stage for stage in stages if not stage.is_slot)])
+        engine_models = [stage for stage in stages if stage.is_engine_model]
+        for engine_model in engine_models or stages[:1]:
+            runs, version = self._runs_engine(engine_model), self.runtime.version
+            folder = engine_folder([engine_model, *(stage for stage in stages if not stage.is_engine_model)])
             if folder and (engine := self.check_engine(folder, tokenizers.values(), runs)):
                 version = version or (engine.version if runs else None)
                 if runs:
-                    self.ranks[slot.name] = engine.ranks
-                    self.add(_check_beams(slot, engine))
-            elif slot.is_native and not folder and not slot.is_unfilled("gpt_model_path"):
-                self.add([findings.no_engine(f"{slot.path} names no engine in gpt_model_path.")])
-            if version and slot.is_slot and not slot.is_ours:
-                self.add(check_tensor_names(slot, version))
-            if slot.is_native:
-                self.add(check_required(str(slot.path), slot.stored(), version.release if version else None))
-                self.add(check_native_tensors(slot))
+                    self.ranks[engine_model.name] = engine.ranks
+                    self.add(_check_beams(engine_model, engine))
+            elif engine_model.is_native and not folder and not engine_model.is_unfilled("gpt_model_path"):
+                self.add([findings.no_engine(f"{engine_model.path} names no engine in gpt_model_path.")])
+            if version and engine_model.is_engine_model and not engine_model.is_ours:
+                self.add(check_tensor_names(engine_model, version))
+            if engine_model.is_native:
+                self.add(
+                    check_required(str(engine_model.path), engine_model.stored(), version.release if version else None)
+                )
+                self.add(check_native_tensors(engine_model))
 
     def enforce(self, skip: bool, warnings: bool = True) -> None:
         """Logs the findings, and raises `TritokError` if one is an error and nothing overrides it."""
@@ -210,10 +214,13 @@ class Guard:
         }
 
 
-def _check_beams(slot: ModelFolder, engine: Engine) -> Iterable[Finding]:
-    width = slot.config.parameter("max_beam_width")
+def _check_beams(engine_model: ModelFolder, engine: Engine) -> Iterable[Finding]:
+    width = engine_model.config.parameter("max_beam_width")
     if width.isdecimal() and int(width) > engine.max_beam_width:
-        found, needed = f"max_beam_width in {slot.path} is {width}.", f"at most {engine.max_beam_width}, as built."
+        found, needed = (
+            f"max_beam_width in {engine_model.path} is {width}.",
+            f"at most {engine.max_beam_width}, as built.",
+        )
         yield Finding("beam-width", found, needed, "Lower it, or build the engine again with --max-beam-width.")
 
 

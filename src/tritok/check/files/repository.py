@@ -28,7 +28,7 @@ def check_variables(model: ModelFolder, runs_engine: bool) -> Iterator[Finding]:
     required = {"tokenizer_dir"}
     if runs_engine and not model.is_ours:
         required = {"gpt_model_path", "gpt_model_type"}
-    elif model.is_slot and not model.is_ours:
+    elif model.is_engine_model and not model.is_ours:
         required = set()
     harmless = []
     for value in model.config.values():
@@ -176,7 +176,7 @@ def check_postprocessing_is_used(models: dict[str, ModelFolder], names: ModelSet
 def check_plugins_agree(models: dict[str, ModelFolder], names: ModelSet) -> Iterator[Finding]:
     """Each model loads the plugins for itself, so one that only some of them name would run on only some requests."""
     in_set = [models[name] for name in names.by_role.values() if name in models]
-    ours = [model for model in in_set if model.is_ours and not model.is_slot]
+    ours = [model for model in in_set if model.is_ours and not model.is_engine_model]
     if len({model.config.parameter("plugin") for model in ours}) > 1:
         yield Finding(
             "plugins-differ",

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import SplitResult, quote
 
-from tritok.check.server.models import Model, Tensor
+from tritok.check.server.models import ModelConfig, TensorConfig
 from tritok.contract.messages import PARAMETER, Generate, as_parameters, from_wire
 from tritok.errors import RequestError, one_line
 from tritok.triton import quirks
@@ -19,7 +19,7 @@ _BLANKS: dict[str, object] = {"BYTES": "", "BOOL": False}
 
 
 @dataclass(frozen=True)
-class Answer:
+class Exchange:
     # The request, for a person to read.
     sent: str
     # Each response's outputs by name. On /infer, an output has its datatype, shape and data.
@@ -61,16 +61,16 @@ class Triton:
         keys = ("name", "state", "reason")
         return [{key: str(entry.get(key, "")) for key in keys} for entry in entries if isinstance(entry, dict)]
 
-    def model(self, name: str) -> Model | None:
+    def model(self, name: str) -> ModelConfig | None:
         response = call("Triton", self.url, _path(name, "config"), self.seconds)
         if response.status != 200:
             return None
         try:
-            return Model.from_config(name, response.json())
+            return ModelConfig.from_config(name, response.json())
         except (AttributeError, KeyError, TypeError, ValueError):
             return None
 
-    def infer(self, model: Model, values: Mapping[str, list[Any]], outputs: Iterable[str]) -> Answer:
+    def infer(self, model: ModelConfig, values: Mapping[str, list[Any]], outputs: Iterable[str]) -> Exchange:
         """One row. Any other required input is sent blank."""
         inputs = [
             _input(name, tensor, values.get(name))
@@ -82,7 +82,7 @@ class Triton:
             body["parameters"] = as_parameters(Generate())
         return self._ask(model, "infer", body, values, self.seconds)
 
-    def generate(self, model: Model, fields: Mapping[str, Any], decoupled: bool, patience: float = 1) -> Answer:
+    def generate(self, model: ModelConfig, fields: Mapping[str, Any], decoupled: bool, patience: float = 1) -> Exchange:
         blanks = {name: _BLANKS.get(tensor.type, 0) for name, tensor in model.inputs.items() if tensor.required}
         body = blanks | dict(fields)
         shown = {name: value for name, value in body.items() if name != PARAMETER}
@@ -91,7 +91,7 @@ class Triton:
             route = "generate_stream"
         return self._ask(model, route, body, shown, self.seconds * patience)
 
-    def _ask(self, model: Model, route: str, body: object, shown: object, seconds: float) -> Answer:
+    def _ask(self, model: ModelConfig, route: str, body: object, shown: object, seconds: float) -> Exchange:
         """Raises `NoAnswerError` if the server has gone."""
         sent = f"{model.name}/{route} {json.dumps(shown, ensure_ascii=False)}"
         self.requests += 1
@@ -99,7 +99,7 @@ class Triton:
             response = call("Triton", self.url, _path(model.name, route), seconds, body)
         except TooSlowError:
             self.timeouts += 1
-            return Answer(sent, error=f"nothing, in {seconds:g} s", timed_out=True)
+            return Exchange(sent, error=f"nothing, in {seconds:g} s", timed_out=True)
         except NoAnswerError:
             raise NoAnswerError(
                 f"Triton at {self.url.netloc} stopped answering at a request to {model.name}. See its log."
@@ -109,19 +109,19 @@ class Triton:
         if errors:
             ours = from_wire(errors[0])
             error = one_line(str(ours or quirks.bare_error(errors[0])), 2000) or "an empty error"
-            return Answer(sent, error=error, refused=isinstance(ours, RequestError))
+            return Exchange(sent, error=error, refused=isinstance(ours, RequestError))
         if response.status != 200 or not replies:
-            return Answer(sent, error=f"status {response.status}, and no reply: {one_line(response.text, 200)}")
+            return Exchange(sent, error=f"status {response.status}, and no reply: {one_line(response.text, 200)}")
         if route == "infer":
             replies = [_outputs(replies[0])]
-        return Answer(sent, replies)
+        return Exchange(sent, replies)
 
 
 def _path(model: str, route: str) -> str:
     return f"/v2/models/{quote(model, safe='', errors='replace')}/{route}"
 
 
-def _input(name: str, tensor: Tensor, values: list[Any] | None) -> dict[str, Any]:
+def _input(name: str, tensor: TensorConfig, values: list[Any] | None) -> dict[str, Any]:
     shape = [max(size, 1) for size in tensor.dims]
     if values is None:
         values = [_BLANKS.get(tensor.type, 0)] * math.prod(shape)

@@ -7,8 +7,8 @@ from typing import Any
 
 from tritok.check.findings import Finding
 from tritok.check.known_errors import WHOLE
-from tritok.check.server.client import Answer, Triton
-from tritok.check.server.models import Model, Pipeline
+from tritok.check.server.client import Exchange, Triton
+from tritok.check.server.models import ModelConfig, Pipeline
 from tritok.check.server.prompts import TEXT
 from tritok.check.server.report import Reference, Report, failure, into
 
@@ -22,7 +22,7 @@ _PLAIN_WORDS = "low tide"
 def check_decoding(
     triton: Triton,
     report: Report,
-    stage: Model,
+    stage: ModelConfig,
     ids: Sequence[int],
     reference: Reference | None,
     is_known_to_work: bool,
@@ -118,12 +118,12 @@ def has_long_character(text: str) -> bool:
     return any(ord(letter) > 0xFFFF for letter in text)
 
 
-def _decode(triton: Triton, stage: Model, ids: Sequence[int]) -> Answer:
+def _decode(triton: Triton, stage: ModelConfig, ids: Sequence[int]) -> Exchange:
     values: dict[str, list[Any]] = {"TOKENS_BATCH": list(ids)}
     if "SEQUENCE_LENGTH" in stage.inputs:
         values["SEQUENCE_LENGTH"] = [len(ids)]
     return triton.infer(stage, values, ["OUTPUT"])
 
 
-def _text(answer: Answer) -> str:
+def _text(answer: Exchange) -> str:
     return "".join(map(str, answer.responses[0].get("OUTPUT", {}).get("data", ())))

@@ -9,9 +9,9 @@ from urllib.parse import SplitResult
 
 from tritok.check.files.tokenizer import check_tokenizer_fits
 from tritok.check.findings import Finding
-from tritok.check.server.client import Answer, Triton
+from tritok.check.server.client import Exchange, Triton
 from tritok.check.server.decoding import check_chunks, check_decoding, decodes_each_chunk
-from tritok.check.server.models import Model, Pipeline, beam_fields, find_pipelines
+from tritok.check.server.models import ModelConfig, Pipeline, beam_fields, find_pipelines
 from tritok.check.server.prompts import TEXT, Outcome, PromptCheck
 from tritok.check.server.replies import ReplyCheck
 from tritok.check.server.report import Reference, Report, failure
@@ -52,7 +52,7 @@ def examine(url: SplitResult, model: str, only: Collection[str], seconds: float)
     return report
 
 
-def _read_models(triton: Triton, report: Report, only: Collection[str]) -> dict[str, Model]:
+def _read_models(triton: Triton, report: Report, only: Collection[str]) -> dict[str, ModelConfig]:
     """Those that are ready. One that failed to load is a finding."""
     entries = triton.index()
     if entries is None:
@@ -69,7 +69,7 @@ def _read_models(triton: Triton, report: Report, only: Collection[str]) -> dict[
         if name in ready or (only and name not in only):
             continue
         if entry["state"] == "UNAVAILABLE" and reason not in ("", "unloaded"):
-            report.add(failure(f"{name} failed to load", Answer("the repository's index", error=reason)))
+            report.add(failure(f"{name} failed to load", Exchange("the repository's index", error=reason)))
         else:
             report.skip(name, "anything", "it is not loaded")
     if len(ready) > _MOST_MODELS:
@@ -120,7 +120,7 @@ class _Examination:
             works = not first_answer.error
         if not first_answer.refused:
             self._report.looked_at(front.name, "an answer")
-        failed: Answer | None = first_answer
+        failed: Exchange | None = first_answer
         if works:
             has_streamed = False
             if decodes_each_chunk(pipeline) and check_chunks(self._triton, self._report, pipeline, ids, reference):
@@ -206,7 +206,7 @@ def engine_files(pipeline: Pipeline) -> Engine | None:
     return None
 
 
-def check_engine(triton: Triton, report: Report, pipeline: Pipeline, engine: Model) -> bool:
+def check_engine(triton: Triton, report: Report, pipeline: Pipeline, engine: ModelConfig) -> bool:
     """Sends it one id, so that a fault here is found even behind one in preprocessing. False if it fails."""
     fields: dict[str, object] = {"input_ids": [1], "input_lengths": 1, "request_output_len": 1, **beam_fields(pipeline)}
     fields = {name: value for name, value in fields.items() if name in engine.inputs}

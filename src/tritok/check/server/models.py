@@ -18,7 +18,7 @@ _STOCK_INPUTS = {"text_input": "QUERY", "max_tokens": "REQUEST_OUTPUT_LEN", "sto
 
 
 @dataclass(frozen=True)
-class Tensor:
+class TensorConfig:
     # As requests spell it, such as INT32 or BYTES.
     type: str
     # With the batch axis, if the model has one.
@@ -27,7 +27,7 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Step:
+class EnsembleStep:
     model: str
     # The model's tensor -> the ensemble's.
     inputs: dict[str, str]
@@ -35,24 +35,24 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelConfig:
     name: str
-    inputs: dict[str, Tensor]
-    outputs: dict[str, Tensor]
+    inputs: dict[str, TensorConfig]
+    outputs: dict[str, TensorConfig]
     parameters: dict[str, str]
-    steps: list[Step]
+    steps: list[EnsembleStep]
     is_decoupled: bool
 
     @classmethod
-    def from_config(cls, name: str, config: Any) -> Model:
+    def from_config(cls, name: str, config: Any) -> ModelConfig:
         """Raises `AttributeError`, `KeyError`, `TypeError` or `ValueError` for what is no config."""
         batch_axis = []
         if int(config.get("max_batch_size", 0)):
             batch_axis = [-1]
 
-        def tensors(side: str) -> dict[str, Tensor]:
+        def tensors(side: str) -> dict[str, TensorConfig]:
             return {
-                entry["name"]: Tensor(
+                entry["name"]: TensorConfig(
                     entry["data_type"].removeprefix("TYPE_").replace("STRING", "BYTES"),
                     [*batch_axis, *map(int, entry["dims"])],
                     not entry.get("optional"),
@@ -66,7 +66,7 @@ class Model:
             tensors("input"),
             tensors("output"),
             {key: str(value["string_value"]) for key, value in config.get("parameters", {}).items()},
-            [Step(step["model_name"], dict(step["input_map"]), dict(step["output_map"])) for step in steps],
+            [EnsembleStep(step["model_name"], dict(step["input_map"]), dict(step["output_map"])) for step in steps],
             bool(config.get("model_transaction_policy", {}).get("decoupled")),
         )
 
@@ -99,17 +99,17 @@ class Model:
 class Pipeline:
     """The models that work on one request. Any of them may be absent, or not ready."""
 
-    front: Model | None = None
-    first: Model | None = None
-    engine: Model | None = None
-    last: Model | None = None
+    front: ModelConfig | None = None
+    first: ModelConfig | None = None
+    engine: ModelConfig | None = None
+    last: ModelConfig | None = None
     # A field of the request -> the first stage's input for it.
     takes: dict[str, str] = field(default_factory=dict)
     # An input of the engine -> the first stage's output that reaches it.
     feeds: dict[str, str] = field(default_factory=dict)
 
     @property
-    def models(self) -> list[Model]:
+    def models(self) -> list[ModelConfig]:
         return [model for model in (self.front, self.first, self.engine, self.last) if model]
 
     @property
@@ -138,7 +138,7 @@ class Pipeline:
         return {}
 
 
-def find_pipelines(models: Mapping[str, Model]) -> list[Pipeline]:
+def find_pipelines(models: Mapping[str, ModelConfig]) -> list[Pipeline]:
     pipelines = []
     for model in models.values():
         if model.is_front and model.steps:
@@ -159,7 +159,7 @@ def find_pipelines(models: Mapping[str, Model]) -> list[Pipeline]:
     return pipelines
 
 
-def _from_steps(front: Model, models: Mapping[str, Model]) -> Pipeline:
+def _from_steps(front: ModelConfig, models: Mapping[str, ModelConfig]) -> Pipeline:
     steps = [step for step in front.steps if step.model in models]
     middle = next((step for step in steps if models[step.model].role == ENGINE), None)
     if middle is None:
@@ -175,7 +175,7 @@ def _from_steps(front: Model, models: Mapping[str, Model]) -> Pipeline:
     return Pipeline(front, None, engine, last)
 
 
-def _from_neighbours(front: Model, models: Mapping[str, Model]) -> Pipeline:
+def _from_neighbours(front: ModelConfig, models: Mapping[str, ModelConfig]) -> Pipeline:
     """A Python model calls its stages from its code. NVIDIA's for the LLM API has none."""
     if "max_tokens" not in front.inputs:
         return Pipeline(front)
@@ -183,7 +183,7 @@ def _from_neighbours(front: Model, models: Mapping[str, Model]) -> Pipeline:
     return _with_stock_names(front, first, engine, last)
 
 
-def _neighbour(front: Model, role: str, models: Mapping[str, Model]) -> Model | None:
+def _neighbour(front: ModelConfig, role: str, models: Mapping[str, ModelConfig]) -> ModelConfig | None:
     """The stage that a parameter names; else the one that is named as the front is; else the only one."""
     candidates = {name: model for name, model in models.items() if model.role == role}
     named = [value for key, value in front.parameters.items() if "draft" not in key]
@@ -197,7 +197,9 @@ def _neighbour(front: Model, role: str, models: Mapping[str, Model]) -> Model | 
     return None
 
 
-def _with_stock_names(front: Model | None, first: Model | None, engine: Model | None, last: Model | None) -> Pipeline:
+def _with_stock_names(
+    front: ModelConfig | None, first: ModelConfig | None, engine: ModelConfig | None, last: ModelConfig | None
+) -> Pipeline:
     if first is None:
         return Pipeline(front, None, engine, last)
     takes = {outer: inner for outer, inner in _STOCK_INPUTS.items() if inner in first.inputs}

@@ -8,8 +8,8 @@ from typing import Any
 
 from tritok.check.findings import Finding
 from tritok.check.known_errors import WHOLE
-from tritok.check.server.client import Answer, Triton
-from tritok.check.server.models import Model, Pipeline, beam_fields
+from tritok.check.server.client import Exchange, Triton
+from tritok.check.server.models import ModelConfig, Pipeline, beam_fields
 from tritok.check.server.report import Reference, Report, failure, into, right_ids
 from tritok.support.parsing import parse_boolean
 from tritok.triton.probe import parse_json
@@ -32,11 +32,11 @@ class Outcome:
 
 class PromptCheck:
     def __init__(
-        self, triton: Triton, report: Report, pipeline: Pipeline, stage: Model, reference: Reference | None
+        self, triton: Triton, report: Report, pipeline: Pipeline, stage: ModelConfig, reference: Reference | None
     ) -> None:
         self._triton, self._report, self._pipeline = triton, report, pipeline
         self._stage, self._reference = stage, reference
-        self._answer = Answer("")
+        self._answer = Exchange("")
 
     def run(self, is_known_to_work: bool) -> Outcome:
         name = self._stage.name
@@ -67,7 +67,7 @@ class PromptCheck:
             self._report.skip(name, "its BOS and stop ids", "it has another vocabulary")
         return Outcome(ids=tuple(self._data("input_ids")))
 
-    def _ask(self, text: str) -> Answer:
+    def _ask(self, text: str) -> Exchange:
         values: dict[str, list[Any]] = {"text_input": [text], "max_tokens": [1], "stop_words": [_STOP_WORD]}
         takes, feeds = self._pipeline.takes, self._pipeline.feeds
         inputs = {takes[field]: value for field, value in values.items() if field in takes}

@@ -8,9 +8,9 @@ from typing import Any
 
 from tritok.check.findings import Finding
 from tritok.check.known_errors import WHOLE
-from tritok.check.server.client import Answer, Triton
+from tritok.check.server.client import Exchange, Triton
 from tritok.check.server.decoding import compare_stream, has_long_character
-from tritok.check.server.models import Model, Pipeline, beam_fields
+from tritok.check.server.models import ModelConfig, Pipeline, beam_fields
 from tritok.check.server.report import Reference, Report
 from tritok.contract.messages import Generate, as_parameters
 from tritok.contract.releases import DISPUTED_NAMES, Version
@@ -34,7 +34,7 @@ _SPELLINGS = {
 class _NoReplyError(Exception):
     """A request after the first has failed, so its subject was not examined."""
 
-    def __init__(self, answer: Answer) -> None:
+    def __init__(self, answer: Exchange) -> None:
         self.answer = answer
 
 
@@ -48,7 +48,7 @@ class _Reply:
 
 class ReplyCheck:
     def __init__(
-        self, triton: Triton, report: Report, pipeline: Pipeline, front: Model, reference: Reference | None
+        self, triton: Triton, report: Report, pipeline: Pipeline, front: ModelConfig, reference: Reference | None
     ) -> None:
         self._triton, self._report, self._pipeline = triton, report, pipeline
         self._front, self._reference = front, reference
@@ -56,13 +56,13 @@ class ReplyCheck:
     def can_bound_replies(self) -> bool:
         return bool(self._spelling("max_tokens"))
 
-    def first_request(self) -> Answer:
+    def first_request(self) -> Exchange:
         return self._send({"max_tokens": 2}, patience=1)
 
-    def first_request_again(self) -> Answer:
+    def first_request_again(self) -> Exchange:
         return self._send({"max_tokens": 2}, _PATIENCE)
 
-    def run(self, streams_are_examined: bool, engine_version: Version | None) -> Answer | None:
+    def run(self, streams_are_examined: bool, engine_version: Version | None) -> Exchange | None:
         """Returns the first request that fails, if one does."""
         name = self._front.name
         if beam_fields(self._pipeline):
@@ -93,7 +93,7 @@ class ReplyCheck:
         names = _SPELLINGS.get(field, (field, f"sampling_param_{field}"))
         return next((name for name in names if name in self._front.inputs), "")
 
-    def _send(self, fields: dict[str, Any], patience: float) -> Answer:
+    def _send(self, fields: dict[str, Any], patience: float) -> Exchange:
         plain: dict[str, Any] = {"text_input": _PROMPT, "max_tokens": _TOKENS, "top_k": 1}
         plain |= {"exclude_input_in_output": True, **beam_fields(self._pipeline)}
         if self._pipeline.settings.get("request_defaults"):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from tritok.check.findings import Finding
 from tritok.check.known_errors import INTO, recognise
-from tritok.check.server.client import Answer
+from tritok.check.server.client import Exchange
 from tritok.errors import TritokError, one_line
 from tritok.settings import Settings
 
@@ -80,7 +80,7 @@ class Report:
             self.not_examined.append(line)
 
 
-def failure(what: str, answer: Answer, reference: Reference | None = None) -> Finding:
+def failure(what: str, answer: Exchange, reference: Reference | None = None) -> Finding:
     """`what` says what happened, as the start of a sentence."""
     received = one_line(answer.error, 400)
     if answer.timed_out:

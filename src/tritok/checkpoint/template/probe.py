@@ -59,7 +59,7 @@ class TemplateForms:
     takes_late_instructions: bool = True
 
 
-class Probe:
+class TemplateProbe:
     """Renders conversations in a template's forms. The text is empty where the template refuses."""
 
     def __init__(self, template: ChatTemplate, tools: bool, forms: TemplateForms) -> None:
@@ -106,9 +106,11 @@ class Probe:
 
 @lru_cache(maxsize=8)
 def probe_forms(template: ChatTemplate, tools: bool) -> TemplateForms:
-    as_parts = Probe(template, tools, TemplateForms(string_content=False, part_content=True)).render(prompt=True)
+    as_parts = TemplateProbe(template, tools, TemplateForms(string_content=False, part_content=True)).render(
+        prompt=True
+    )
     parts = _shows_as_text(as_parts, ASKED)
-    probe = Probe(template, tools, TemplateForms(string_content=True, part_content=parts))
+    probe = TemplateProbe(template, tools, TemplateForms(string_content=True, part_content=parts))
     if parts and ASKED not in probe.render(prompt=True):
         probe.forms = replace(probe.forms, string_content=False)
     text = template.text(tools)
@@ -125,7 +127,7 @@ def probe_forms(template: ChatTemplate, tools: bool) -> TemplateForms:
     if parts:
         _learn_string_roles(probe)
     if "thinking" in text and THOUGHT not in probe.render(probe.reply(ANSWER, THOUGHT)):
-        with_parts = Probe(template, tools, replace(probe.forms, thinking_parts=True))
+        with_parts = TemplateProbe(template, tools, replace(probe.forms, thinking_parts=True))
         shown = with_parts.render(with_parts.reply(ANSWER, THOUGHT))
         if parts and THOUGHT in shown and f"'{THOUGHT}'" not in shown and f'"{THOUGHT}"' not in shown:
             return with_parts.forms
@@ -137,7 +139,7 @@ def _shows_as_text(prompt: str, text: str) -> bool:
     return text in prompt and not any(f"{quote}text{quote}: {quote}{text}" in prompt for quote in "'\"")
 
 
-def _learn_string_roles(probe: Probe) -> None:
+def _learn_string_roles(probe: TemplateProbe) -> None:
     question, call = probe.say("user", ASKED), probe.reply(calls=[{"haven": "Oslo"}])
     texts = ("2648015937", "8093746152")
     # Each conversation, and the index of the message to try with two parts.
@@ -159,7 +161,7 @@ def _learn_string_roles(probe: Probe) -> None:
     probe.forms = replace(probe.forms, string_roles=frozenset(roles))
 
 
-def _learn_instructions(probe: Probe, names_developer: bool) -> None:
+def _learn_instructions(probe: TemplateProbe, names_developer: bool) -> None:
     question, first = probe.say("user", ASKED), probe.say("system", RESULT)
     role = "system"
     if names_developer and _VALUE in probe.render_all([probe.say("developer", _VALUE), question]):
@@ -175,7 +177,7 @@ def _learn_instructions(probe: Probe, names_developer: bool) -> None:
     )
 
 
-def _learn_arguments(probe: Probe) -> None:
+def _learn_arguments(probe: TemplateProbe) -> None:
     arguments = {"haven": f"{_VALUE}ø"}
     as_text = json.dumps(arguments, ensure_ascii=False)
     for empty in ("", None):
@@ -197,7 +199,7 @@ def _learn_arguments(probe: Probe) -> None:
     )
 
 
-def _learn_calls(probe: Probe) -> None:
+def _learn_calls(probe: TemplateProbe) -> None:
     calls = [{"haven": _VALUE}]
 
     def exchange(call_id: str) -> str:
@@ -226,18 +228,18 @@ def find_turn_ends(template: ChatTemplate, tokenizer: Tokenizer, declared: Colle
 
     `declared` are the tokens at which the checkpoint's configs say to stop.
     """
-    probe = Probe(template, False, probe_forms(template, tools=False))
+    probe = TemplateProbe(template, False, probe_forms(template, tools=False))
     end = _after_answer(probe, tokenizer, declared)
     if not end:
         return []
     companions = [token for token in COMPANION_STOPS.get(end, ()) if token not in _inside_a_turn(probe, tokenizer)]
-    probe = Probe(template, True, probe_forms(template, tools=True))
+    probe = TemplateProbe(template, True, probe_forms(template, tools=True))
     return [end, *_after_calls(probe, tokenizer, end, declared), *companions]
 
 
 def find_turn_opener(template: ChatTemplate, tokenizer: Tokenizer) -> str:
     """Returns the token that stands for the assistant's role, such as `<|assistant|>`. Empty if the role is text."""
-    probe = Probe(template, False, probe_forms(template, tools=False))
+    probe = TemplateProbe(template, False, probe_forms(template, tools=False))
     text = probe.render(probe.reply(ANSWER), probe.say("user", RESULT)).partition(ASKED)[2]
     header, _, rest = text.partition(ANSWER)
     before_any_turn = set(tokenizer.control.findall(rest.partition(RESULT)[0]))
@@ -248,13 +250,13 @@ def find_turn_opener(template: ChatTemplate, tokenizer: Tokenizer) -> str:
     return ""
 
 
-def _inside_a_turn(probe: Probe, tokenizer: Tokenizer) -> set[str]:
+def _inside_a_turn(probe: TemplateProbe, tokenizer: Tokenizer) -> set[str]:
     """A token that stands between reasoning and answer closes a part of the turn, not the turn."""
     between = probe.render(probe.reply(ANSWER, THOUGHT)).partition(THOUGHT)[2].partition(ANSWER)[0]
     return set(tokenizer.control.findall(between))
 
 
-def _after_answer(probe: Probe, tokenizer: Tokenizer, declared: Collection[str]) -> str:
+def _after_answer(probe: TemplateProbe, tokenizer: Tokenizer, declared: Collection[str]) -> str:
     """The answer's own closer, or else the next turn's opener."""
     answer = probe.reply(ANSWER)
     at_end = probe.render(answer).partition(ANSWER)[2]
@@ -283,7 +285,7 @@ def _closers(after: str, tokenizer: Tokenizer) -> list[str]:
     return list(itertools.takewhile(lambda token: not _OPENS_REPLY.fullmatch(token), tokens))
 
 
-def _after_calls(probe: Probe, tokenizer: Tokenizer, end: str, declared: Collection[str]) -> list[str]:
+def _after_calls(probe: TemplateProbe, tokenizer: Tokenizer, end: str, declared: Collection[str]) -> list[str]:
     """A special token that comes once after all the calls, where nothing else would stop the model."""
     if end not in probe.render(probe.reply(ANSWER)).partition(ANSWER)[2]:
         return []

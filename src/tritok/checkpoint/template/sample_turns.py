@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 from tritok.checkpoint.template.chat_template import ChatTemplate
-from tritok.checkpoint.template.probe import ASKED, RESULT, Probe, probe_forms
+from tritok.checkpoint.template.probe import ASKED, RESULT, TemplateProbe, probe_forms
 from tritok.formats.samples import ANSWER, IDS, NAMES, SAID, SIMPLE, THOUGHT, Comparer, Said, Samples
 from tritok.formats.spec import ID_WITH_NAME, filled
 
@@ -19,7 +19,7 @@ _MOST_HEADER_PIECES = 32
 
 
 def write_samples(template: ChatTemplate, tools: bool, stops: Collection[str], compare: Comparer) -> Samples:
-    probe = Probe(template, tools, probe_forms(template, tools))
+    probe = TemplateProbe(template, tools, probe_forms(template, tools))
     ids = list(IDS)
     if probe.forms.name_in_id:
         ids = [filled(ID_WITH_NAME, name=name, id=str(n)) for n, name in enumerate(NAMES)]
@@ -68,7 +68,7 @@ def write_samples(template: ChatTemplate, tools: bool, stops: Collection[str], c
 
 def dropped_up_to(template: ChatTemplate) -> str:
     """The marker up to which the template drops an earlier answer's text, as it would drop reasoning; or empty."""
-    probe = Probe(template, False, probe_forms(template, False))
+    probe = TemplateProbe(template, False, probe_forms(template, False))
     for _, marker in _SPLIT.findall(template.text())[:_MOST_MARKERS]:
         text = probe.render(probe.reply(THOUGHT + marker + ANSWER), probe.say("user", RESULT))
         if ANSWER in text and THOUGHT not in text and any(map(str.isalpha, marker)):
@@ -77,12 +77,12 @@ def dropped_up_to(template: ChatTemplate) -> str:
 
 
 def prompt_with_tools(template: ChatTemplate) -> str:
-    return Probe(template, True, probe_forms(template, True)).render(prompt=True)
+    return TemplateProbe(template, True, probe_forms(template, True)).render(prompt=True)
 
 
 def before_user_turn(template: ChatTemplate) -> str:
     """What stands between an answer and the user's next words."""
-    probe = Probe(template, False, probe_forms(template, False))
+    probe = TemplateProbe(template, False, probe_forms(template, False))
     return probe.render(probe.reply(ANSWER), probe.say("user", RESULT)).partition(ANSWER)[2].partition(RESULT)[0]
 
 

@@ -61,7 +61,7 @@ class MinTokens:
         return scores.index_fill(1, self._ids.to(scores.device), -torch.inf)
 
 
-class Guide:
+class GuideProcessor:
     """Masks the tokens that a grammar forbids next. It follows one sequence."""
 
     def __init__(self, matcher: Any, start: int, text_of: Callable[[int], str] | None) -> None:
@@ -118,10 +118,10 @@ class Guides:
             self._vocabularies = {end_id: (vocabulary, special)}
         return self._vocabularies[end_id]
 
-    def processor(self, job: Job, start: int) -> Guide:
+    def processor(self, job: Job, start: int) -> GuideProcessor:
         if job.options["guided_decoding_guide_type"] == "structural_tag":
-            return Guide(self.matcher(job), start, lambda token: self._tokenizer.decode([token]))
-        return Guide(self.matcher(job), start, None)
+            return GuideProcessor(self.matcher(job), start, lambda token: self._tokenizer.decode([token]))
+        return GuideProcessor(self.matcher(job), start, None)
 
     def matcher(self, job: Job) -> Any:
         from llguidance import LLMatcher, grammar_from

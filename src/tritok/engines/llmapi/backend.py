@@ -81,9 +81,9 @@ class LlmApiBackend:
         # to the loop that was running when it was made, and LLM wakes only one loop. So one thread makes every call
         # into LLM, and passes for a part of the streaming loop.
         self._caller = ThreadPoolExecutor(1, "llmapi-calls", asyncio._set_running_loop, (self._loop,))
-        self._chores = [self._loop.create_task(self._watch())]
+        self._periodic_tasks = [self._loop.create_task(self._watch())]
         if arguments["enable_iter_perf_stats"]:
-            self._chores.append(self._loop.create_task(self._statistics.follow(self._llm)))
+            self._periodic_tasks.append(self._loop.create_task(self._statistics.follow(self._llm)))
         self._thread = threading.Thread(target=self._loop.run_forever, name="llmapi", daemon=True)
         self._thread.start()
 
@@ -191,7 +191,7 @@ class LlmApiBackend:
                     task.cancel()
 
     async def _end_all(self) -> None:
-        tasks = [*self._chores, *self._running]
+        tasks = [*self._periodic_tasks, *self._running]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)

@@ -194,8 +194,8 @@ class GuidePlanner:
                 "schema. Leave strict out, force the call with tool_choice, or serve with --reply-format.",
                 fields=["tools"],
             )
-        has_rival = request.ignore_eos or request.beam_width > 1 or request.min_tokens or request.bad_words
-        if has_rival or not self._structural_tags or form.is_bare or not form.after_text:
+        has_conflict = request.ignore_eos or request.beam_width > 1 or request.min_tokens or request.bad_words
+        if has_conflict or not self._structural_tags or form.is_bare or not form.after_text:
             return _UNGUIDED
         if any(self._barred.search(marker) for marker in form.markers()):
             return _UNGUIDED

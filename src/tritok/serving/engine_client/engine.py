@@ -1,4 +1,4 @@
-"""The client of the `tensorrt_llm` slot. It speaks NVIDIA's tensor contract, whatever fills the slot."""
+"""The client of the model `tensorrt_llm`. It speaks NVIDIA's tensor contract, whichever backend runs there."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from tritok.postprocessing.tokens import Score
 from tritok.repository.model_sets import USUAL, ModelSet
 from tritok.serving import origin, tensors
 from tritok.serving.engine_client import scores
-from tritok.serving.engine_client.feed import Feed, Preview
+from tritok.serving.engine_client.feed import Feed, FeedSubscription
 from tritok.serving.engine_client.lora import EngineAdapters, is_not_cached
 from tritok.serving.engine_client.triton import (
     CONTROL_SECONDS,
@@ -67,7 +67,7 @@ class Step:
     prompt_scores: Sequence[Score] = ()
 
 
-class Slot:
+class EngineClient:
     def __init__(
         self,
         client: TritonClient,
@@ -92,7 +92,7 @@ class Slot:
             self._engine = await self.client.describe(self.names.engine)
         engine = self._engine
         takes_stop = await self._takes_stop(engine)
-        has_feed = self._feed is not None and not self._feed.is_worn
+        has_feed = self._feed is not None and not self._feed.is_full
         if not has_feed and takes_stop and engine.backend != TENSORRTLLM.name:
             self._feed = Feed(self.client, partial(_stop_request, self.names.engine, engine))
         return Generation(self, engine, takes_stop, self._feed, prompt, passed)
@@ -142,7 +142,7 @@ class Generation:
 
     def __init__(
         self,
-        slot: Slot,
+        owner: EngineClient,
         engine: ModelInfo,
         takes_stop: bool,
         feed: Feed | None,
@@ -150,7 +150,7 @@ class Generation:
         passed: Mapping[str, Array],
     ) -> None:
         self.prompt = prompt
-        self._slot, self._client = slot, slot.client
+        self._owner, self._client = owner, owner.client
         self._engine, self._takes_stop = engine, takes_stop
         self._stream: Stream | None = None
         self.cached_tokens: int | None = None
@@ -179,13 +179,13 @@ class Generation:
             if "lora_task_id" in passed:
                 raise RequestError("lora_name and lora_task_id each choose an adapter. Give only one.")
             self._adapter = scalars.pop("lora_name")
-            scalars["lora_task_id"] = slot.adapters.task_id(self._adapter)
+            scalars["lora_task_id"] = owner.adapters.task_id(self._adapter)
         self._streaming = streaming
         # Whether its steps are nothing but the ids of one sequence.
         is_plain = streaming and prompt.sequences == 1 and not self._relays and not prompt.reply.logprobs
         # A reply's last token never goes by the feed.
         self._feed = feed if is_plain and prompt.reply.max_tokens > 1 else None
-        self._preview: Preview | None = None
+        self._subscription: FeedSubscription | None = None
         # How many ids of each sequence have come.
         self._counts: dict[int, int] = defaultdict(int)
         # The sequences whose prompt has been scored.
@@ -205,13 +205,13 @@ class Generation:
             return await self._receive_with_adapter()
         except EngineError as error:
             # The engine may have been loaded again, with other tensors.
-            self._slot.forget_config()
+            self._owner.forget_config()
             raise type(error)(f"{error} {explain(str(error))}".strip()) from None
 
     def close(self, is_ending: bool) -> None:
         """Stops the engine if it is still running. `is_ending` says that the reply has reached its end."""
-        if self._feed and self._preview:
-            self._feed.leave(self._preview)
+        if self._feed and self._subscription:
+            self._feed.leave(self._subscription)
         stream, self._stream = self._stream, None
         if stream is None:
             return
@@ -222,20 +222,20 @@ class Generation:
 
     def _stop_and_return(self, stream: Stream) -> None:
         if stream.busy and not stream.call.error:
-            if self._slot.processes.is_paused():
+            if self._owner.processes.is_paused():
                 asyncio.get_running_loop().call_later(_POLL_SECONDS, self._stop_and_return, stream)
                 return
-            request = _stop_request(self._slot.names.engine, self._engine)
+            request = _stop_request(self._owner.names.engine, self._engine)
             request.id = self._request.id
             stream.send(request)
         self._client.return_stream(stream)
 
     async def _ids_from_feed(self) -> Sequence[int]:
         """Waits for ids in the feed. It returns none without a feed, and once the call has a response or is over."""
-        if not self._preview or not self._stream:
+        if not self._subscription or not self._stream:
             return ()
         call = self._stream.call
-        while not (ids := self._preview.take()) and not call.messages and not call.error:
+        while not (ids := self._subscription.take()) and not call.messages and not call.error:
             call.changed.clear()
             await call.changed.wait()
         return ids
@@ -251,14 +251,14 @@ class Generation:
         if self._stream:
             self._stream.call.hang_up()
             self._stream = None
-        weights = await self._slot.adapters.tensors(adapter, self._engine.inputs["lora_weights"])
-        self._request.MergeFrom(infer_request(self._slot.names.engine, weights))
+        weights = await self._owner.adapters.tensors(adapter, self._engine.inputs["lora_weights"])
+        self._request.MergeFrom(infer_request(self._owner.names.engine, weights))
         self._request.id = origin.current.get().call_id()
         return await self._receive()
 
     async def _receive(self) -> Step:
         if self._stream is None:
-            await self._slot.wait_while_paused()
+            await self._owner.wait_while_paused()
         if not self._engine.decoupled:
             return await self._read(await self._client.infer(self._request), last=True)
         if self._stream is None:
@@ -267,20 +267,20 @@ class Generation:
                 return Step({0: ids}, last=False)
         stream = self._stream
         step = await self._read(await stream.receive(), last=not stream.busy)
-        if self._preview and step.ids:
-            step.ids[0] = self._preview.new_among(step.ids[0])
+        if self._subscription and step.ids:
+            step.ids[0] = self._subscription.new_among(step.ids[0])
         return step
 
     async def _start(self) -> Stream:
         if self._feed:
-            self._preview = await self._feed.join()
+            self._subscription = await self._feed.join()
         if self._takes_stop:
             stream = await self._client.borrow_stream()
         else:
             stream = await self._client.open_stream()
-        if self._preview:
-            self._preview.on_token = stream.call.changed.set
-            stream.send(self._request, self._preview.question)
+        if self._subscription:
+            self._subscription.on_token = stream.call.changed.set
+            stream.send(self._request, self._subscription.question)
         else:
             stream.send(self._request)
         return stream
@@ -292,7 +292,7 @@ class Generation:
                 arrays[self._spelling(name)] = tensors.engine_input(name, [self.prompt])
         for name, array in passed.items():
             arrays[name] = as_type(array, self._engine.inputs[self._spelling(name)])
-        request = infer_request(self._slot.names.engine, arrays, self._wanted_outputs())
+        request = infer_request(self._owner.names.engine, arrays, self._wanted_outputs())
         for name, value in scalars.items():
             spelling = self._spelling(name)
             add_scalar(request, spelling, self._engine.inputs[spelling], value)
@@ -305,7 +305,7 @@ class Generation:
 
     def _wanted_outputs(self) -> Iterable[str]:
         """None stands for all. Triton copies each name to a Python model, so naming a few costs less."""
-        if not self._slot.runs_our_engine or self._relays or self.prompt.reply.logprobs:
+        if not self._owner.runs_our_engine or self._relays or self.prompt.reply.logprobs:
             return ()
         return self._engine.outputs & _ID_OUTPUTS
 

@@ -25,7 +25,7 @@ from tritok.serving.engine_client.triton import TritonClient, raw_outputs
 MOST_RESPONSES = 1000
 
 
-class Preview:
+class FeedSubscription:
     """One request's ids. Each comes twice, in the feed and in the request's own responses, and is given out once."""
 
     def __init__(self, feed: str, number: int) -> None:
@@ -67,14 +67,14 @@ class Feed:
         self._name = ""
         self._answered = asyncio.Event()
         self._reading: asyncio.Task[None] | None = None
-        self._previews: dict[int, Preview] = {}
+        self._subscriptions: dict[int, FeedSubscription] = {}
         self._numbers = itertools.count()
 
     @property
-    def is_worn(self) -> bool:
+    def is_full(self) -> bool:
         return self._responses >= MOST_RESPONSES
 
-    async def join(self) -> Preview | None:
+    async def join(self) -> FeedSubscription | None:
         """None where there is no feed."""
         if not self._is_offered:
             return None
@@ -85,12 +85,12 @@ class Feed:
         await self._answered.wait()
         if not self._name:
             return None
-        preview = Preview(self._name, next(self._numbers) % INT32_MAX)
-        self._previews[preview.number] = preview
-        return preview
+        subscription = FeedSubscription(self._name, next(self._numbers) % INT32_MAX)
+        self._subscriptions[subscription.number] = subscription
+        return subscription
 
-    def leave(self, preview: Preview) -> None:
-        self._previews.pop(preview.number, None)
+    def leave(self, subscription: FeedSubscription) -> None:
+        self._subscriptions.pop(subscription.number, None)
 
     async def _read(self, answered: asyncio.Event) -> None:
         name = secrets.token_hex(8)
@@ -118,5 +118,5 @@ class Feed:
         self._responses += 1
         pairs = memoryview(data).cast("i")
         for number, token in zip(pairs[::2], pairs[1::2], strict=True):
-            if preview := self._previews.get(number):
-                preview.add(token)
+            if subscription := self._subscriptions.get(number):
+                subscription.add(token)

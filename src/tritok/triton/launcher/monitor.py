@@ -36,7 +36,7 @@ _CAPPED = re.compile(r"larger than what the model can support.*Setting max_seq_l
 _TURNED_OFF = re.compile(r"(KV cache reuse|Chunked context)\b.*\bdisabled\b.*", re.IGNORECASE)
 
 
-class Lifelines:
+class ProcessMonitor:
     """The processes under Triton whose death it would not notice."""
 
     def __init__(self, triton_pid: int, http: Probe, has_model_control: bool) -> None:

@@ -28,7 +28,7 @@ from tritok.support.memory import STEADY_HEAP
 from tritok.triton import processes, quirks
 from tritok.triton.launcher.binary import find_triton
 from tritok.triton.launcher.endpoints import Address, Endpoints
-from tritok.triton.launcher.monitor import WORKER_DIED, Activity, EngineLog, EngineWatch, Lifelines
+from tritok.triton.launcher.monitor import WORKER_DIED, Activity, EngineLog, EngineWatch, ProcessMonitor
 from tritok.triton.launcher.scratch import Scratch
 from tritok.triton.probe import Probe
 
@@ -55,7 +55,7 @@ class Server:
         self._binary = find_triton(scratch.folder)
         self._memory_prefix = scratch.memory_prefix
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._lifelines: Lifelines | None = None
+        self._monitor: ProcessMonitor | None = None
         self._waited_for_connections_at = 0.0
         self._notices = Notices(str(scratch.folder))
         self.engine_log = EngineLog(self._notices)
@@ -72,8 +72,8 @@ class Server:
 
     def __exit__(self, *_: object) -> None:
         strays = []
-        if self._lifelines:
-            strays = [*self._lifelines.stubs, *self._lifelines.workers]
+        if self._monitor:
+            strays = [*self._monitor.stubs, *self._monitor.workers]
         for process in self._processes:
             family = processes.descendants(process.pid) if process.poll() is None else []
             with contextlib.suppress(ProcessLookupError):
@@ -145,7 +145,7 @@ class Server:
             stderr=subprocess.STDOUT,
         )
         http = Probe(self._endpoints.http.url)
-        self._lifelines = Lifelines(self._processes[0].pid, http, bool(_MODEL_CONTROL.search(" ".join(command))))
+        self._monitor = ProcessMonitor(self._processes[0].pid, http, bool(_MODEL_CONTROL.search(" ".join(command))))
         self._reader = threading.Thread(target=self._read_log, daemon=True)
         self._reader.start()
 
@@ -189,20 +189,20 @@ class Server:
 
     def wait_until_ready(self, address: Address, path: str) -> bool:
         """False if a signal came first. Raises if a process ends."""
-        assert self._lifelines
+        assert self._monitor
         started = told = time.monotonic()
         while not self._signals:
             if any(process.poll() is not None for process in self._processes):
                 raise TritokError(self._describe_exit("The server did not start: "))
             is_ready = Probe(address.url).answers(path)
-            self._lifelines.find_workers()
+            self._monitor.find_workers()
             if is_ready:
-                self._lifelines.find_stubs()
+                self._monitor.find_stubs()
                 self._ready = True
                 # They did not keep Triton from starting, so they will not be why it ends.
                 self._errors.clear()
                 return True
-            if self._lifelines.seconds_without_a_worker() > _WAIT_FOR_CAUSE_SECONDS:
+            if self._monitor.seconds_without_a_worker() > _WAIT_FOR_CAUSE_SECONDS:
                 raise TritokError(self._with_reasons(f"The server did not start. {WORKER_DIED}"))
             if time.monotonic() - told > 10:
                 told = time.monotonic()
@@ -265,10 +265,10 @@ class Server:
             time.sleep(0.1)
 
     def _check_processes(self) -> None:
-        assert self._lifelines
+        assert self._monitor
         if any(process.poll() is not None for process in self._processes):
             raise TritokError(self._describe_exit("The server ended: "))
-        if death := self._lifelines.death():
+        if death := self._monitor.death():
             self._give_up(death)
 
     def _give_up(self, message: str) -> None:
@@ -287,8 +287,8 @@ class Server:
 
     def _only_an_idle_engine_is_left(self, watches: Sequence[EngineWatch]) -> bool:
         """Once NVIDIA's backend has stopped or refused a request, it never unloads, and Triton waits out its time."""
-        assert self._lifelines
-        others = [stub for stub, model in self._lifelines.stubs.items() if model != ENGINE]
+        assert self._monitor
+        others = [stub for stub, model in self._monitor.stubs.items() if model != ENGINE]
         if not watches or not others or any(map(processes.is_alive, others)):
             return False
         return all(watch.nvidias_backend_is_idle() for watch in watches)

@@ -12,7 +12,7 @@ import numpy as np
 from tritok.contract.messages import Generate, Question
 from tritok.errors import RequestError
 from tritok.serving import tensors
-from tritok.serving.access_log import Entry
+from tritok.serving.access_log import AccessRecord
 from tritok.serving.events import Event, Tally, merge
 from tritok.serving.origin import Origin
 from tritok.serving.tensors import Array
@@ -30,7 +30,7 @@ class Client:
     """One request to `ensemble`."""
 
     responder: Responder
-    entry: Entry
+    entry: AccessRecord
     origin: Origin = field(default_factory=Origin)
     # None unless it is another of tritok's processes.
     question: Question | None = None

@@ -51,7 +51,7 @@ class _PrefixedLines(logging.Formatter):
 
 
 @dataclass(frozen=True)
-class Model:
+class LoadingModel:
     """The model that Triton is loading."""
 
     name: str
@@ -75,7 +75,7 @@ class Model:
         folder = self.siblings.get(sibling)
         return folder is None or not folder.runs_our_adapter_unchanged() or folder.stored() != self.parameters
 
-    def refuse_strangers(self) -> None:
+    def check_siblings(self) -> None:
         """No flag overrides this, since the replies would be another model's."""
         for name in {self.name, self.names.ensemble} & self.siblings.keys():
             ensemble = self.siblings[name]
@@ -100,7 +100,7 @@ class Model:
 
 
 @contextlib.contextmanager
-def loading(args: Mapping[str, str]) -> Iterator[Model]:
+def loading(args: Mapping[str, str]) -> Iterator[LoadingModel]:
     """The body of `initialize`. A refusal fails the load with its own words."""
     if not log.handlers:
         log.addHandler(logging.StreamHandler())
@@ -114,8 +114,8 @@ def loading(args: Mapping[str, str]) -> Iterator[Model]:
     decoupled = bool(config.get("model_transaction_policy", {}).get("decoupled"))
     try:
         settings = Settings.from_parameters(parameters)
-        model = Model(args["model_name"], Path(args["model_repository"]).parent, settings, parameters, decoupled)
-        model.refuse_strangers()
+        model = LoadingModel(args["model_name"], Path(args["model_repository"]).parent, settings, parameters, decoupled)
+        model.check_siblings()
         yield model
     except TritokError as error:
         raise pb_utils.TritonModelException(str(error)) from None

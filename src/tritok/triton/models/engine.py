@@ -39,9 +39,9 @@ class TritonPythonModel:
             self._exclude_input = bool(parse_boolean(model.parameters.get("exclude_input_in_output", "")))
             self._running: set[_Exchange] = set()
             self._publisher = Publisher(model.name, _LoadChanges(self._backend, self._running).take)
-            self._feeds: Feeds | None = None
+            self._feeds: FeedSenders | None = None
             if isinstance(self._backend, Batching) and model.decoupled:
-                self._feeds = Feeds()
+                self._feeds = FeedSenders()
                 self._backend.after_step = self._feeds.flush
 
     def execute(self, requests: list[Any]) -> None:
@@ -127,11 +127,11 @@ class _Exchange:
         self._unfinished = 0
         # Where the model is not decoupled: each row's outputs, by sequence, until all have finished.
         self._finished: list[dict[int, dict[str, Array]]] = []
-        self._place: Place | None = None
+        self._place: FeedPlace | None = None
         # Ids that have gone into the feed, and into none of the request's own responses yet.
         self._held: list[int] = []
 
-    def take_place(self, place: Place) -> None:
+    def take_place(self, place: FeedPlace) -> None:
         """Call it before the jobs start."""
         [job, *others] = self._jobs
         if job.streaming and job.sequences == 1 and job.beam_width == 1 and not others:
@@ -241,7 +241,7 @@ class _RowSink:
 _UNUSED_SECONDS = 1.0
 
 
-class Feed:
+class FeedSender:
     """Safe to use from any thread."""
 
     def __init__(self, responder: Responder) -> None:
@@ -280,10 +280,10 @@ class Feed:
 
 
 @dataclass(frozen=True)
-class Place:
+class FeedPlace:
     """One request's place in a feed."""
 
-    feed: Feed
+    feed: FeedSender
     number: int
 
     def add(self, ids: Sequence[int]) -> bool:
@@ -294,9 +294,9 @@ class Place:
         return True
 
 
-class Feeds:
+class FeedSenders:
     def __init__(self) -> None:
-        self._by_name: dict[str, Feed] = {}
+        self._by_name: dict[str, FeedSender] = {}
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._end_unwanted, name="feeds", daemon=True)
         self._thread.start()
@@ -304,16 +304,16 @@ class Feeds:
     def open(self, name: str, responder: Responder) -> None:
         if earlier := self._by_name.get(name):
             earlier.end()
-        feed = self._by_name[name] = Feed(responder)
+        feed = self._by_name[name] = FeedSender(responder)
         # The first response tells the front end that the feed is open.
         feed.flush(even_if_empty=True)
 
-    def find(self, asked: UseFeed) -> Place | None:
+    def find(self, asked: UseFeed) -> FeedPlace | None:
         """The feed may have ended meanwhile."""
         feed = self._by_name.get(asked.name)
         if feed is None:
             return None
-        return Place(feed, int(asked.number) % 2**31)
+        return FeedPlace(feed, int(asked.number) % 2**31)
 
     def flush(self) -> None:
         """The backend calls this after each step."""

@@ -20,7 +20,7 @@ from tritok.contract.tensors import PASSED_THROUGH
 from tritok.errors import SHUTTING_DOWN, EngineError, RequestError, TritokError
 from tritok.processor import Processor
 from tritok.serving import access_log, origin, tensors
-from tritok.serving.engine_client.engine import Slot
+from tritok.serving.engine_client.engine import EngineClient
 from tritok.serving.engine_client.triton import TritonClient
 from tritok.serving.metrics import FLUSH_SECONDS
 from tritok.serving.service import Service, repeat
@@ -30,7 +30,7 @@ from tritok.support.parsing import parse_boolean
 from tritok.triton.launcher.endpoints import Endpoints, read_flags
 from tritok.triton.models import common
 from tritok.triton.models.clients import Client, Clients
-from tritok.triton.models.common import Model, Publisher
+from tritok.triton.models.common import LoadingModel, Publisher
 from tritok.triton.models.responses import Responder
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ class TritonPythonModel:
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            client = Client(Responder(request), access_log.Entry("", "generate", self._name))
+            client = Client(Responder(request), access_log.AccessRecord("", "generate", self._name))
             try:
                 self._take(request, client)
             except Exception as error:
@@ -91,7 +91,7 @@ class TritonPythonModel:
         if self._shared:
             self._shared.remove()
 
-    def _load_service(self, model: common.Model) -> Service:
+    def _load_service(self, model: common.LoadingModel) -> Service:
         # An edited `preprocessing` must see every request. `ensemble_unary` saves a tokenizer's memory.
         processor, preprocessor = None, None
         if model.decoupled and not model.is_edited(model.names.preprocessing):
@@ -108,10 +108,10 @@ class TritonPythonModel:
                 admission = Admission(model.settings.max_requests, self._shared.in_flight)
             except OSError as error:
                 log.info("A gateway will go through ensemble, which has no temporary folder to share (%s).", error)
-        slot = Slot(self._server.client, runs_our_engine, model.settings.lora, model.names, self._server.pid)
-        return Service(model.settings, slot, admission, postprocessor, preprocessor, self._notices)
+        client = EngineClient(self._server.client, runs_our_engine, model.settings.lora, model.names, self._server.pid)
+        return Service(model.settings, client, admission, postprocessor, preprocessor, self._notices)
 
-    def _share(self, model: common.Model, processor: Processor | None, runs_our_engine: bool) -> SharedFolder:
+    def _share(self, model: common.LoadingModel, processor: Processor | None, runs_our_engine: bool) -> SharedFolder:
         state = EnsembleState(
             repository=str(model.repository.absolute()),
             parameters=model.parameters,
@@ -159,7 +159,7 @@ class TritonPythonModel:
     async def _serve(self, client: Client, rows: list[dict[str, Any]], passed: dict[str, Array]) -> None:
         try:
             if isinstance(client.question, CheckHealth):
-                await self._service.slot.check_health()
+                await self._service.engine.check_health()
                 client.responder.finish({"text_output": tensors.strings([""])})
                 return
             origin.current.set(client.origin)
@@ -187,7 +187,7 @@ class TritonPythonModel:
 
 
 class OwnServer:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: LoadingModel) -> None:
         self._model = model
         parent = psutil.Process(os.getppid())
         self.name = f"{socket.gethostname()}-{parent.pid}-{os.stat(f'/proc/{parent.pid}/ns/pid').st_ino}"

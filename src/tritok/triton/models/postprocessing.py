@@ -53,7 +53,7 @@ class TritonPythonModel:
         self._gateway_metrics.add({series: amount for series, amount in amounts.items() if is_known(series)})
         return {}
 
-    def _load(self, model: common.Model) -> None:
+    def _load(self, model: common.LoadingModel) -> None:
         checkpoint = model.load_checkpoint()
         postprocessor = model.postprocessor_for(checkpoint)
         self._vocabulary, self._filters = postprocessor.vocabulary, postprocessor.filters

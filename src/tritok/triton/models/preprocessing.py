@@ -112,7 +112,7 @@ class TritonPythonModel:
             self._metrics.refused(error.cause)
 
 
-def _check_prompt_is_not_echoed(model: common.Model) -> None:
+def _check_prompt_is_not_echoed(model: common.LoadingModel) -> None:
     """By default, NVIDIA's ensemble starts each reply with the prompt, and so with what a plugin has added."""
     ensemble, engine = model.siblings.get(model.names.ensemble), model.siblings.get(model.names.engine)
     if ensemble and engine and not ensemble.is_our_ensemble and not engine.is_on("exclude_input_in_output"):
