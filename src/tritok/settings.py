@@ -26,7 +26,7 @@ MIB = 1 << 20
 T = TypeVar("T")
 
 
-def _setting(default: T, about: str, group: str = "model", **metadata: Any) -> T:
+def _setting(default: T, about: str, group: str = "prompts and replies", **metadata: Any) -> T:
     return field(default=default, metadata={"help": about, "group": group, **metadata})
 
 
@@ -59,18 +59,18 @@ class Settings:
     )
     request_defaults: str = _setting("", "fields of /generate for requests that leave them out", metavar="JSON")
 
-    backend: str = _setting("auto", "what runs the model", "engine", choices=("auto", *BACKENDS))
-    engine: str = _setting("", "a built TensorRT-LLM engine folder", "engine", parameter="gpt_model_path")
+    backend: str = _setting("auto", "what runs the model", "common", choices=("auto", *BACKENDS))
+    engine: str = _setting("", "a built TensorRT-LLM engine", "common", metavar="DIR", parameter="gpt_model_path")
     runtime_version: str = _setting("", "the TensorRT-LLM release to write for, if not the one here", "engine")
     skip_version_check: bool = _setting(False, "go on although the guard fails", "engine")
     engine_param: tuple[str, ...] = _setting(
         (), "tensorrtllm: a parameter of NVIDIA's C++ backend; repeatable", "engine", metavar="KEY=VALUE"
     )
     llm_args: str = _setting(
-        "", "llmapi: arguments for tensorrt_llm.LLM, as a YAML file or inline YAML or JSON", "engine", metavar="YAML"
+        "", "llmapi: arguments for tensorrt_llm.LLM, as a YAML file or inline YAML or JSON", "common", metavar="YAML"
     )
     lora: tuple[str, ...] = _setting(
-        (), "a PEFT adapter that requests can choose by its name; repeatable", "engine", metavar="NAME=DIR"
+        (), "a PEFT adapter that requests can choose by its name; repeatable", "common", metavar="NAME=DIR"
     )
     dtype: str = _setting(
         "auto",
@@ -79,9 +79,9 @@ class Settings:
         choices=("auto", "float32", "float16", "bfloat16"),
     )
     echo_step_ms: float = _setting(0.0, "echo: milliseconds between tokens", "engine")
-    streaming: bool = _setting(True, "write a true Triton ensemble, which cannot stream", "engine")
-    preprocessing_instances: int = _setting(1, "processes that tokenise", "engine", minimum=1)
-    grpc_address: str = _setting("", "where `ensemble` reaches its own Triton, if not found by itself", "engine")
+    streaming: bool = _setting(True, "write a true Triton ensemble, which cannot stream", "Triton")
+    preprocessing_instances: int = _setting(1, "instances of the model `preprocessing`", "Triton", minimum=1)
+    grpc_address: str = _setting("", "where `ensemble` reaches its own Triton, if not found by itself", "Triton")
 
     max_input_tokens: int = _limit(0, "longest prompt in tokens (default: from the engine or checkpoint)")
     max_sequence_tokens: int = _limit(0, "prompt plus reply in tokens (default: from the engine or checkpoint)")
@@ -94,7 +94,7 @@ class Settings:
     max_word_bytes: int = _limit(1024, "size of one such word")
     max_template_bytes: int = _limit(0, "a template's output (default: twice --max-prompt-bytes)")
     max_template_seconds: float = _limit(2.0, "time to render a template")
-    max_prepare_seconds: float = _limit(20.0, "time to prepare a large request, or one with a guide")
+    max_prepare_seconds: float = _limit(20.0, "time to prepare a large request, or one with media or a guide")
     max_guide_seconds: float = _limit(10.0, "time for xgrammar to compile a guide")
     max_requests: int = _limit(1024, "prompts in flight in `ensemble` and the gateway together")
     max_media_items: int = _limit(16, "images and audio clips in one request")

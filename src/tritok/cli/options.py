@@ -15,21 +15,21 @@ from tritok.repository.flags import settings_from_flags
 from tritok.settings import Settings
 
 MODEL_HELP = "a checkpoint folder or a Hugging Face id"
+# In the order of `--help`, which leaves out a group that is empty.
+_GROUPS = ("common", "gateway", "Triton", "prompts and replies", "engine", "limits")
 
 # It holds one key on each line.
-VARIABLE = "TRITOK_API_KEY"
-_FLAG = "--api-key"
+KEY_VARIABLE = "TRITOK_API_KEY"
+_KEY_FLAG = "--api-key"
 _BLANK = "is blank, which would let everyone in. Give a key, or leave it out to serve without one"
 
 
-def add_settings(parser: argparse.ArgumentParser) -> None:
-    """Every setting but the model. One that is not given is None."""
-    groups: dict[str, Any] = {}
+def add_settings(parser: argparse.ArgumentParser) -> dict[str, Any]:
+    """Adds a flag for every setting but the model, and returns the groups of `--help`. A flag not given is None."""
+    groups = {title: parser.add_argument_group(title) for title in _GROUPS}
     for spec in fields(Settings)[1:]:
-        title = spec.metadata["group"]
-        if title not in groups:
-            groups[title] = parser.add_argument_group(title)
-        _add_setting(groups[title], spec)
+        _add_setting(groups[spec.metadata["group"]], spec)
+    return groups
 
 
 def _add_setting(group: Any, spec: Field[Any]) -> None:
@@ -75,9 +75,9 @@ def settings_of(options: argparse.Namespace) -> Settings:
     return settings_from_flags(given_settings(options))
 
 
-def add_option(parser: argparse.ArgumentParser | argparse._ArgumentGroup) -> None:
-    about = f"a key that the gateway's clients must send; repeatable (or set {VARIABLE})"
-    parser.add_argument(_FLAG, metavar="KEY", type=_key, action="append", help=about)
+def add_key_option(parser: Any) -> None:
+    about = f"a key that the gateway's clients must send; repeatable (or set {KEY_VARIABLE})"
+    parser.add_argument(_KEY_FLAG, metavar="KEY", type=_key, action="append", help=about)
 
 
 def _key(text: str) -> str:
@@ -90,11 +90,11 @@ def read_keys(options: argparse.Namespace) -> list[str]:
     """The keys that clients may send. Empty where the server asks for none."""
     if options.api_key:
         return list(options.api_key)
-    if VARIABLE not in os.environ:
+    if KEY_VARIABLE not in os.environ:
         return []
-    keys = [line.strip() for line in os.environ[VARIABLE].split("\n") if line.strip()]
+    keys = [line.strip() for line in os.environ[KEY_VARIABLE].split("\n") if line.strip()]
     if not keys:
-        raise TritokError(f"{VARIABLE} {_BLANK}.")
+        raise TritokError(f"{KEY_VARIABLE} {_BLANK}.")
     return keys
 
 
@@ -102,13 +102,13 @@ def hide_keys(keys: list[str]) -> None:
     """Starts this command again with its keys in the environment, since every account can read a command line."""
     if not keys:
         return
-    os.environ[VARIABLE] = "\n".join(keys)
+    os.environ[KEY_VARIABLE] = "\n".join(keys)
     command = []
     arguments = iter(sys.orig_argv)
     for argument in arguments:
-        if argument == _FLAG:
+        if argument == _KEY_FLAG:
             next(arguments)
-        elif not argument.startswith(f"{_FLAG}="):
+        elif not argument.startswith(f"{_KEY_FLAG}="):
             command.append(argument)
     if command != sys.orig_argv:
         os.execv(sys.executable, command)

@@ -110,9 +110,7 @@ class Sink(Protocol):
     """
 
     def send(self, chunk: Chunk, last: bool) -> None: ...
-
     def fail(self, error: Exception) -> None: ...
-
     def cancelled(self) -> bool: ...
 
 

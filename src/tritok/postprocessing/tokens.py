@@ -14,7 +14,6 @@ _MOST_PENDING = 16
 
 class Decoder(Protocol):
     def feed(self, token: int) -> str: ...
-
     def finish(self) -> str: ...
 
 

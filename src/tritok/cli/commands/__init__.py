@@ -1,1 +1,1 @@
-"""One module a subcommand, each with a `register` function."""
+"""One module a subcommand, each with the functions `add_arguments` and `run`."""

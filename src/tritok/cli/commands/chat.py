@@ -41,7 +41,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-
     url = options.url.rpartition("://")[2].rstrip("/")
     client = triton.InferenceServerClient(url)
     try:
@@ -83,7 +82,6 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _choose_model(client: Any, asked: str) -> str:
-
     if not asked and client.is_model_ready(ENSEMBLE, client_timeout=5):
         return ENSEMBLE
     ready = [
@@ -128,7 +126,6 @@ def _text(result: Any, name: str) -> str:
 def _ask(
     client: Any, model: str, messages: list[dict[str, str]], options: argparse.Namespace, stream: bool
 ) -> Iterator[Any]:
-
     values = {
         "messages": ("BYTES", json.dumps(messages).encode()),
         "max_tokens": ("INT32", options.max_tokens),

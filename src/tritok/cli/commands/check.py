@@ -53,7 +53,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-
     if options.only and not options.url:
         options.parser.error("--only chooses among a server's models; give --url too")
     report = _check_files(options)
@@ -78,7 +77,6 @@ def run(options: argparse.Namespace) -> int:
 
 def apply_image(options: argparse.Namespace) -> None:
     """For `init` and `serve`, where --image is another way to say --runtime-version."""
-
     if options.image and options.runtime_version:
         options.parser.error("give --image or --runtime-version, not both")
     if options.image:
@@ -87,7 +85,6 @@ def apply_image(options: argparse.Namespace) -> None:
 
 
 def _check_files(options: argparse.Namespace) -> CheckReport:
-
     has_files = options.engine is not None or bool(options.model_repository)
     names_runtime = options.image or options.runtime_version
     if not has_files and not names_runtime and (options.url or options.log is not None):
@@ -106,7 +103,6 @@ def _check_log_and_server(options: argparse.Namespace, report: CheckReport) -> N
 
 
 def _guard(options: argparse.Namespace) -> Guard:
-
     try:
         runtime = find_runtime(options.runtime_version or os.environ.get(VERSION_VARIABLE, ""), options.image or "")
     except TritokError as error:

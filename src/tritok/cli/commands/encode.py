@@ -84,7 +84,6 @@ def _body(options: argparse.Namespace) -> Any:
 
 def _as_json(prompts: list[Prompt]) -> dict[str, Any]:
     """Word lists and ids in the engine's layouts. The ends and limit are the first prompt's."""
-
     names = ("input_ids", "input_lengths", "stop_words_list", "bad_words_list")
     first = prompts[0]
     return {name: engine_input(name, prompts).tolist() for name in names} | {
@@ -97,13 +96,11 @@ def _as_json(prompts: list[Prompt]) -> dict[str, Any]:
 
 
 def _media_shapes(prompt: Prompt) -> dict[str, Any]:
-
     arrays = unpack(prompt.media)[0] if prompt.media else {}
     return {name: {"dtype": str(array.dtype), "shape": list(array.shape)} for name, array in sorted(arrays.items())}
 
 
 def _show_labels(preprocessor: Preprocessor, rows: list[dict[str, Any]], as_json: bool) -> None:
-
     examples = [for_training(preprocessor, request) for request in preprocessor.validator.validate(rows)]
     if as_json:
         ids = pad_rows([example.ids for example in examples], [preprocessor.checkpoint.ids.pad.value] * len(rows))

@@ -9,8 +9,9 @@ import re
 import signal
 import sys
 from importlib.util import find_spec
+from typing import Any
 
-from tritok.cli.options import add_option, hide_keys, positive, read_keys
+from tritok.cli.options import add_key_option, hide_keys, positive, read_keys
 from tritok.errors import TritokError
 from tritok.serving import access_log
 from tritok.settings import MIB
@@ -29,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     parser.add_argument("--port", type=positive(int, 65535), default=9000, help="default: %(default)s")
+    add_key_option(parser)
     add_shared_options(parser)
     parser.add_argument(
         "--max-body-bytes",
@@ -39,9 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_shared_options(parser: argparse.ArgumentParser) -> None:
-    """Those that `serve` has too."""
-    add_option(parser)
+def add_shared_options(parser: Any) -> None:
+    """Adds the options that `serve` has too, to a parser or to one of its groups."""
     parser.add_argument(
         "--served-model-name",
         metavar="NAME",
@@ -110,9 +111,13 @@ def _address(text: str) -> str:
     return match[1]
 
 
-def run(options: argparse.Namespace) -> None:
+def check_installed() -> None:
     if not (find_spec("starlette") and find_spec("uvicorn")):
         raise TritokError("The gateway needs starlette and uvicorn. Install tritok's `openai` extra.")
+
+
+def run(options: argparse.Namespace) -> None:
+    check_installed()
     keys = read_keys(options)
     hide_keys(keys)
     # Uvicorn lets running requests finish, and then raises the signal again.
@@ -123,14 +128,13 @@ def run(options: argparse.Namespace) -> None:
     from tritok.gateway import server
     from tritok.gateway.app import make_app
     from tritok.gateway.middleware import with_outer_layers
-    from tritok.gateway.server import Cutoffs
 
     # Triton's models have said all that there is to say about the checkpoint.
     logging.getLogger("tritok.checkpoint").setLevel(logging.ERROR)
     address = Address(options.host, options.port)
     check_ports({"--port": address})
 
-    def make_whole_app(cutoffs: Cutoffs) -> ASGIApp:
+    def make_whole_app(cutoffs: server.Cutoffs) -> ASGIApp:
         routes = make_app(options.url, keys, options.served_model_name, options.max_body_bytes, cutoffs)
         return with_outer_layers(routes, options.allowed_origins, access_log.AccessLog(options.access_log))
 

@@ -26,7 +26,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-
     triton = Probe(options.url, options.timeout)
     triton.ask("Triton", "/v2/health/ready")
     for names in triton.loaded_sets():

@@ -35,7 +35,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-
     apply_image(options)
     names = named_set(options.name)
     if options.into and options.name:
@@ -58,7 +57,6 @@ def run(options: argparse.Namespace) -> int:
 
 def init_into(options: argparse.Namespace, passed_over: Collection[str]) -> int:
     """1 if the repository still has an error. Findings with a code in `passed_over` are left out."""
-
     repository = options.into
     guard = Guard(find_runtime(options.runtime_version or ""))
     replacements = plan_stages(repository, given_settings(options))

@@ -20,7 +20,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-
     settings = settings_of(options)
     engine = engine_capacity(settings)
     preprocessor = Processor(settings).preprocessor
@@ -92,7 +91,6 @@ def run(options: argparse.Namespace) -> None:
 
 def _sample(found: FoundFormat) -> dict[str, Any] | None:
     """The fullest turn that the template wrote, and how it is read."""
-
     samples = found.samples
     turns = [samples.turns.get(kind) for kind in ("thought_call", "call", "thought_answer", "answer")]
     if found.has_unread_calls and not found.samples.turns.get("call"):

@@ -11,7 +11,6 @@ import signal
 import sys
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 
 from tritok.check.files.guard import SKIP_VARIABLE, Guard, skipped_by_environment
@@ -19,8 +18,17 @@ from tritok.checkpoint.adapters import adapter_names
 from tritok.checkpoint.files import Folder
 from tritok.checkpoint.template.chat_template import load_template
 from tritok.cli.commands.check import IMAGE_HELP, apply_image
-from tritok.cli.commands.gateway import add_shared_options, shared_options
-from tritok.cli.options import MODEL_HELP, add_settings, given_settings, hide_keys, positive, read_keys, settings_of
+from tritok.cli.commands.gateway import add_shared_options, check_installed, shared_options
+from tritok.cli.options import (
+    MODEL_HELP,
+    add_key_option,
+    add_settings,
+    given_settings,
+    hide_keys,
+    positive,
+    read_keys,
+    settings_of,
+)
 from tritok.contract.releases import VERSION_VARIABLE, find_runtime
 from tritok.contract.tensors import ENSEMBLE
 from tritok.errors import TritokError
@@ -47,18 +55,29 @@ _GUARD_SETTINGS = {"skip_version_check", "runtime_version"}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     port = positive(int, 65535)
     parser.add_argument("model", metavar="MODEL", nargs="?", help=f"{MODEL_HELP} (default: {DEFAULT_MODEL})")
-    parser.add_argument("--model-repository", metavar="DIR", type=Path, help="serve a repository that exists")
-    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
-    parser.add_argument(
+    parser.usage = "%(prog)s [MODEL] [options]"
+    groups = add_settings(parser)
+
+    common = groups["common"]
+    common.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    common.add_argument("--openai-port", metavar="PORT", type=port, help="also serve OpenAI's and Anthropic's APIs")
+    add_key_option(common)
+    common.add_argument("--model-repository", metavar="DIR", type=Path, help="serve a repository that exists")
+    common.add_argument("--verbose", action="store_true", help="show Triton's own log")
+    add_shared_options(groups["gateway"])
+
+    triton = groups["Triton"]
+    triton.add_argument(
         "--triton-host",
         metavar="HOST",
         help="where Triton's HTTP and gRPC ports listen; they check no key (default: --host, but loopback with a key)",
     )
     for name, default in (("http", 8000), ("grpc", 8001), ("metrics", 8002)):
-        parser.add_argument(f"--{name}-port", metavar="PORT", type=port, default=default, help="default: %(default)s")
-    parser.add_argument("--openai-port", metavar="PORT", type=port, help="also run the OpenAI gateway")
-    add_shared_options(parser)
-    parser.add_argument(
+        triton.add_argument(f"--{name}-port", metavar="PORT", type=port, default=default, help="default: %(default)s")
+    triton.add_argument("--triton-arg", metavar="ARG", action="append", default=[], help="pass on to Triton")
+
+    groups["engine"].add_argument("--image", metavar="TAG", help=IMAGE_HELP)
+    groups["engine"].add_argument(
         "--stall-seconds",
         metavar="N",
         type=positive(float),
@@ -66,10 +85,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="how long TensorRT-LLM may make no step while it has requests, and the first generation may take "
         "(default: %(default)g)",
     )
-    parser.add_argument("--triton-arg", metavar="ARG", action="append", default=[], help="pass on to Triton")
-    parser.add_argument("--verbose", action="store_true", help="show Triton's own log")
-    parser.add_argument("--image", metavar="TAG", help=IMAGE_HELP)
-    add_settings(parser)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -78,8 +93,8 @@ def run(options: argparse.Namespace) -> None:
         options.parser.error(f"--model-repository has its own settings; give {extra[0]} to `tritok init`")
     if options.api_key and not options.openai_port:
         options.parser.error("--api-key protects only the gateway; give --openai-port too")
-    if options.openai_port and not (find_spec("starlette") and find_spec("uvicorn")):
-        raise TritokError("The gateway needs starlette and uvicorn. Install tritok's `openai` extra.")
+    if options.openai_port:
+        check_installed()
     keys = read_keys(options)
     hide_keys(keys)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -119,7 +134,6 @@ def _endpoints(options: argparse.Namespace, has_key: bool) -> Endpoints:
 
 
 def _repository(options: argparse.Namespace, scratch: Path) -> Path:
-
     if options.model_repository:
         repository = Path(options.model_repository)
         if not any(repository.glob("*/config.pbtxt")):
@@ -135,7 +149,6 @@ def _repository(options: argparse.Namespace, scratch: Path) -> Path:
 
 def _guard(options: argparse.Namespace, repository: Path) -> dict[str, int]:
     """Refuses what cannot work, and has the models judge alike when they load. Returns each engine's ranks."""
-
     runtime = find_runtime(options.runtime_version or "")
     if not runtime.installed and runtime.version and (here := find_runtime().version):
         log.warning("warning: Checking against TensorRT-LLM %s as told, but %s is installed.", runtime.version, here)
@@ -156,7 +169,6 @@ def _guard(options: argparse.Namespace, repository: Path) -> dict[str, int]:
 
 def _warm_up(server: Server, endpoints: Endpoints, models: dict[str, ModelFolder], options: argparse.Namespace) -> bool:
     """Raises if a first generation fails, unless that is overridden. False if a signal came first."""
-
     http = Probe(endpoints.http.url, options.stall_seconds)
     is_waived = skipped_by_environment() or any(model.is_on("skip_version_check") for model in models.values())
     for warning in server.engine_log.warnings():
@@ -174,7 +186,6 @@ def _warm_up(server: Server, endpoints: Endpoints, models: dict[str, ModelFolder
 
 def _first_failure(http: Probe, names: ModelSet) -> str:
     """Generates with the base model and each adapter, since most faults of an engine show only in a request."""
-
     if not http.answers(f"/v2/models/{names.ensemble}/ready"):
         return ""
     advice = "Run `tritok check` on it, and serve with --verbose for the engine's own log."
@@ -200,7 +211,6 @@ def _first_failure(http: Probe, names: ModelSet) -> str:
 def _supervise(
     server: Server, endpoints: Endpoints, models: dict[str, ModelFolder], options: argparse.Namespace
 ) -> None:
-
     http, metrics = Probe(endpoints.http.url), Probe(endpoints.metrics.url)
     watches = []
     for model in models.values():
@@ -223,7 +233,6 @@ def _gateway(server: Server, endpoints: Endpoints, address: Address | None, opti
 
 
 def _welcome(endpoints: Endpoints, models: dict[str, ModelFolder], gateway: Address | None) -> str:
-
     names = next(iter(served_sets(models)), USUAL)
     body: dict[str, object] = {"text_input": "The capital of France is", "max_tokens": 20}
     first = models.get(names.preprocessing)
@@ -238,7 +247,6 @@ def _welcome(endpoints: Endpoints, models: dict[str, ModelFolder], gateway: Addr
 
 
 def _has_chat(parameters: dict[str, str]) -> bool:
-
     folder = Folder(Path(parameters["tokenizer_dir"]))
     chatml = folder.generation_config.get("chat_format") == "chatml"
     return chatml or load_template(folder, {}, parameters.get("chat_template", "")) is not None
