@@ -1,7 +1,5 @@
 """Errors whose message is meant for the user: it names the cause and the fix."""
 
-from __future__ import annotations
-
 import contextlib
 import difflib
 import reprlib

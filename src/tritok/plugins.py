@@ -1,7 +1,5 @@
 """Loads the user's plugins, and runs them so that one that fails takes only its own request with it."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import importlib

@@ -1,7 +1,5 @@
 """What can be wrong between an engine, a runtime and a tokenizer."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 

@@ -3,8 +3,6 @@
 `serve`, `health`, `check --log`, `check --url` and the replies of `ensemble` all read it.
 """
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,7 +1,5 @@
 """Explains the errors in a pasted log or error reply. Standard library only."""
 
-from __future__ import annotations
-
 import bisect
 import itertools
 import re

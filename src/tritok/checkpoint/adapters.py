@@ -1,7 +1,5 @@
 """Reads the PEFT adapters that `--lora NAME=DIR` names. Standard library only."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """What some families keep in their Python instead of their files, as rows of data."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from tritok.checkpoint.files import Folder, token_text

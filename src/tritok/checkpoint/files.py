@@ -1,7 +1,5 @@
 """Finds a checkpoint's folder, and reads its files as people save them. Only a download needs a library."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import json

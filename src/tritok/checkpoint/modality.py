@@ -4,8 +4,6 @@ A checkpoint with an image processor needs no row here: its files name the proce
 what they do not say.
 """
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections import Counter

@@ -1,7 +1,5 @@
 """Finds out how a checkpoint's model writes its replies. A format counts only if it reads the template's own turns."""
 
-from __future__ import annotations
-
 import logging
 import re
 from collections.abc import Mapping

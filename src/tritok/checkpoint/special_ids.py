@@ -1,7 +1,5 @@
 """Resolves the end, pad and stop ids, as plain integers that the vocabulary has."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The formats of tiktoken, Tekken and SentencePiece files, for the tokenizers and the guard. Standard library only."""
 
-from __future__ import annotations
-
 import base64
 import re
 from collections.abc import Iterator

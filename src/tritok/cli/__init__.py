@@ -1,7 +1,5 @@
 """The `tritok` command. Each module under `commands` is one subcommand, with `add_arguments` and `run`."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import io

@@ -1,7 +1,5 @@
 """The options that several commands share: `Settings`, and the gateway's API keys."""
 
-from __future__ import annotations
-
 import argparse
 import math
 import os

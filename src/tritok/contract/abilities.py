@@ -3,8 +3,6 @@
 The backends, preprocessing, the config writer, the guard and the table in `docs/tensorrt-llm.md` all read this.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 # TensorRT-LLM's major and minor version, and where it matters the number of a preview: (1, 3, 26) is 1.3.0rc26.

@@ -3,8 +3,6 @@
 Other modules ask a row how its backend works, and never go by its name. `abilities` has the options that each acts on.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path

@@ -3,8 +3,6 @@
 The checks, every model's tensors, the old spellings, the engine's names and the gateway's names all derive from here.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from enum import Enum, auto

@@ -1,7 +1,5 @@
 """Reads --llm-args, and works out from them and from the release what `tensorrt_llm.LLM` will act on."""
 
-from __future__ import annotations
-
 import math
 import os
 from typing import Any

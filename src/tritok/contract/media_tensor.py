@@ -3,8 +3,6 @@
 A batch pads them with zeros, and a client may send any bytes at all, so they hold nothing that runs.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """What preprocessing makes of one prompt, for the engine and for postprocessing. It crosses processes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any

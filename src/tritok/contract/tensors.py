@@ -1,7 +1,5 @@
 """Every tensor of every model, declared once. Each `config.pbtxt` is written from here. Standard library only."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 from tritok.contract import fields

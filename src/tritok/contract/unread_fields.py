@@ -4,8 +4,6 @@ A field of tritok, OpenAI, vLLM, SGLang or `trtllm-serve` is refused by name, un
 routers write such defaults into every request. A near miss of a field is refused too. Any other key is logged.
 """
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Collection, Mapping
 from functools import lru_cache

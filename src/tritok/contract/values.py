@@ -1,7 +1,5 @@
 """Checks for single values. Each takes the field's name, the value and the limits, and returns the clean value."""
 
-from __future__ import annotations
-
 import json
 import math
 import re

@@ -1,7 +1,5 @@
 """The backends that run as the Python model `tensorrt_llm`."""
 
-from __future__ import annotations
-
 import importlib
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """The engine's tensors -> jobs, checked as strictly as NVIDIA's backend checks them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property

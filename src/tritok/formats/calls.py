@@ -1,7 +1,5 @@
 """Reads one run of tool calls, in any `CallForm`."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Sequence

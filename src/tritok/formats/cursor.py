@@ -4,8 +4,6 @@ A step of the parser is a generator, which yields when it needs more text. No st
 decides it has come, so the result never depends on how the text was split.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Generator, Iterable
 from enum import Enum, auto

@@ -1,7 +1,5 @@
 """Derives the markers of reasoning and the form of calls, by comparing the turns that a template wrote."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Reads a format that someone wrote: the file of --reply-format, or transformers' `response_template`."""
 
-from __future__ import annotations
-
 import importlib
 import itertools
 import json

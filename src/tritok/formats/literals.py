@@ -1,7 +1,5 @@
 """Reads values written as JSON, as Python or as Gemma writes them, and gives them out as JSON while they arrive."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import math

@@ -1,7 +1,5 @@
 """The turns that a template is asked to write, and the test that a format must pass on them."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Mapping, Sequence

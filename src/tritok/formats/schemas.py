@@ -1,7 +1,5 @@
 """Reads a tool's JSON schema: its parts, its arguments' types, and whether a strict call fits it."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """Finds stop strings in text that arrives in pieces, holding back the least that it can."""
 
-from __future__ import annotations
-
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 

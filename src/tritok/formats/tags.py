@@ -1,7 +1,5 @@
 """Reads arguments that each stand in tags of their own, and gives them out as JSON while they arrive."""
 
-from __future__ import annotations
-
 import html
 from collections.abc import Collection, Sequence
 

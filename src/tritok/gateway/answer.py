@@ -1,7 +1,5 @@
 """Runs a request's prompts, and sends the answer as JSON or as server-sent events until the client leaves."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import time

@@ -1,7 +1,5 @@
 """The gateway's routes."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import secrets

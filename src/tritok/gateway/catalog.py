@@ -1,7 +1,5 @@
 """The models that one Triton serves, under the names by which clients choose them."""
 
-from __future__ import annotations
-
 import asyncio
 import contextvars
 import logging

@@ -1,7 +1,5 @@
 """Errors in each protocol's shape, with the status that tells a client whether to try again."""
 
-from __future__ import annotations
-
 import logging
 import re
 from collections.abc import Mapping

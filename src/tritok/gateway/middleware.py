@@ -1,7 +1,5 @@
 """What every route shares: the request's id, the access log, CORS, and reading the body within its limits."""
 
-from __future__ import annotations
-
 import asyncio
 import importlib
 from collections.abc import Awaitable, Callable, Sequence

@@ -1,7 +1,5 @@
 """Runs the gateway on uvicorn, in one process or in several that share a port."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import logging

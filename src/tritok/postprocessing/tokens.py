@@ -1,7 +1,5 @@
 """Decodes tokens one by one, never splitting a character or losing a space, and lists them with their scores."""
 
-from __future__ import annotations
-
 import codecs
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol

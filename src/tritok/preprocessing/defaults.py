@@ -1,7 +1,5 @@
 """`--request-defaults`: fields for the requests that leave them out."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Encoding: text, token ids or a conversation -> the prompt's ids, cut to fit where the request asks."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 

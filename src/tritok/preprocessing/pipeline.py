@@ -1,7 +1,5 @@
 """A request -> everything that the engine and postprocessing need."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property

@@ -1,7 +1,5 @@
 """Decides what structure a reply has: tool calls, reasoning, or text held to a guide."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from tritok.checkpoint.reply_format import FoundFormat

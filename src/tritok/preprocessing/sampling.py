@@ -1,7 +1,5 @@
 """A request's sampling options -> the engine's, with the checkpoint's defaults filled in."""
 
-from __future__ import annotations
-
 import logging
 import random
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Validation: a client's fields, the server's defaults and the plugins' edits -> a `Request`."""
 
-from __future__ import annotations
-
 import copy
 import json
 from collections.abc import Collection, Sequence

@@ -1,7 +1,5 @@
 """Stops, bad words and biases, as ids for the engine and as a plan for the reader."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from functools import lru_cache
 

@@ -1,7 +1,5 @@
 """Joins settings, checkpoint and engine: what `init`, `serve` and the models agree on."""
 
-from __future__ import annotations
-
 import logging
 import os
 from dataclasses import replace

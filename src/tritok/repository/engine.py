@@ -1,7 +1,5 @@
 """Reads the folder that `trtllm-build` writes."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any

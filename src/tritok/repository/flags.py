@@ -1,7 +1,5 @@
 """The flags of `tritok serve`, from the command line or from Python -> `Settings`."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

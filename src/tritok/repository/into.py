@@ -1,7 +1,5 @@
 """`tritok init --into`: puts our two stages in the place of those in NVIDIA's repository."""
 
-from __future__ import annotations
-
 import itertools
 import logging
 import shutil

@@ -4,8 +4,6 @@ A model's siblings are named as it is: `llama_ensemble` goes with `llama_preproc
 `preprocessing_2`. Where the repository has no model of such a name, it is the one with the usual name.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Reads a model repository, ours or NVIDIA's. Standard library only."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The repository for NVIDIA's C++ backend, `tensorrtllm`, in the words of one release."""
 
-from __future__ import annotations
-
 import json
 import logging
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """Writes a Triton model repository from the contract."""
 
-from __future__ import annotations
-
 import hashlib
 import logging
 import shutil

@@ -1,7 +1,5 @@
 """One line for each request. It never holds a prompt, a reply, or the words of an error, which may quote them."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import json

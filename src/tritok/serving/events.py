@@ -1,7 +1,5 @@
 """What `Service` gives its host."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace

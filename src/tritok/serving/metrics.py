@@ -4,8 +4,6 @@ Triton's histograms cannot take a sum of observations. So each is kept as the co
 `_bucket`, `_sum` and `_count`.
 """
 
-from __future__ import annotations
-
 import asyncio
 import bisect
 import contextlib

@@ -1,7 +1,5 @@
 """Prompts and replies <-> arrays in the contract's layouts."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate, chain

@@ -3,8 +3,6 @@
 It imports only the standard library, until it meets YAML.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import re

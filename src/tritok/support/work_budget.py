@@ -5,8 +5,6 @@ before it runs. The first that does not fit raises `SlowWorkError`, and the serv
 estimates in microseconds, and not readings of a clock, so a request goes the same way on an idle and a busy machine.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 import threading

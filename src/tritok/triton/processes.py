@@ -1,7 +1,5 @@
 """Finds the processes that run under a Triton server."""
 
-from __future__ import annotations
-
 import contextlib
 from pathlib import Path
 

@@ -3,8 +3,6 @@
 Each workaround asks its row here whether the running release needs it. `docs/operations.md` says what users see.
 """
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 

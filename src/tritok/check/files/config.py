@@ -1,7 +1,5 @@
 """The rules that Triton applies to one model's config: its schema, by protobuf's own parser, and then its values."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """The rules that Triton applies to an ensemble: its steps exist, agree on each tensor, and leave no loose end."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 

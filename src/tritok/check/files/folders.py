@@ -1,7 +1,5 @@
 """The folders and files that Triton expects of a model."""
 
-from __future__ import annotations
-
 import ast
 import codecs
 import re

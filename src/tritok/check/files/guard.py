@@ -1,7 +1,5 @@
 """The guard: one verdict for `tritok check`, `tritok serve` and the models' own load. Standard library only."""
 
-from __future__ import annotations
-
 import logging
 import os
 from collections.abc import Collection, Iterable, Mapping

@@ -1,7 +1,5 @@
 """Whether Triton would load a repository, by Triton's own rules. Standard library only; no model's code is run."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 

@@ -3,8 +3,6 @@
 The backend passes over a key that it does not know, and takes its default for a value that it cannot read.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 import re

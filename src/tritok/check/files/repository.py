@@ -1,7 +1,5 @@
 """What can be wrong in a model repository, ours or NVIDIA's. Standard library only."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 
 from tritok.check.findings import Finding, warning

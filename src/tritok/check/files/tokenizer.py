@@ -1,7 +1,5 @@
 """Whether a tokenizer is the one that an engine was built for. Standard library only."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from pathlib import Path

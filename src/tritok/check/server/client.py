@@ -1,7 +1,5 @@
 """The questions that an examination puts to Triton. None of them changes anything there."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Iterable, Mapping

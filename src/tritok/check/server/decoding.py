@@ -1,7 +1,5 @@
 """Examines the stage that turns ids into text, and whether a stream's pieces add up to the whole."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

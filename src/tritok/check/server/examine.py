@@ -1,7 +1,5 @@
 """One examination, from the list of models to the report."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Collection
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Examines the stage that turns text into ids."""
 
-from __future__ import annotations
-
 import difflib
 from dataclasses import dataclass
 from typing import Any

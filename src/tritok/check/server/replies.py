@@ -1,7 +1,5 @@
 """Examines whole requests, as a client sends them: streams, stop words and seeds."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Chat templates for checkpoints whose makers ship code in place of one."""
 
-from __future__ import annotations
-
 import json
 import re
 from functools import partial

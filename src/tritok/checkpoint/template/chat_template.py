@@ -1,7 +1,5 @@
 """Finds a checkpoint's chat template, and renders it as transformers does, with limits on output and time."""
 
-from __future__ import annotations
-
 import json
 import threading
 import time

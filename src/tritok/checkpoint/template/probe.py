@@ -1,7 +1,5 @@
 """Learns from small renderings which forms of message a chat template takes, and how it ends a turn."""
 
-from __future__ import annotations
-
 import itertools
 import json
 import re

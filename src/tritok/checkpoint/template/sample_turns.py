@@ -1,7 +1,5 @@
 """Has a chat template write sample turns, and cuts each down to what a model would generate."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection
 from typing import Any

@@ -1,7 +1,5 @@
 """Keeps control strings in untrusted text from becoming control ids."""
 
-from __future__ import annotations
-
 import re
 import secrets
 from collections.abc import Callable, Collection, Iterable

@@ -1,7 +1,5 @@
 """Chooses the reader for a checkpoint's vocabulary. One that tritok does not know goes through transformers."""
 
-from __future__ import annotations
-
 import json
 import logging
 from pathlib import Path

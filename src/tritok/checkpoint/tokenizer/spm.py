@@ -1,7 +1,5 @@
 """A SentencePiece `tokenizer.model` alone, through SentencePiece itself."""
 
-from __future__ import annotations
-
 import re
 from functools import cached_property, partial
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What decoding needs of a vocabulary, small enough to keep after the tokenizer is dropped."""
 
-from __future__ import annotations
-
 import re
 from array import array
 from collections.abc import Callable, Iterable

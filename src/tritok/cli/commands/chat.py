@@ -1,7 +1,5 @@
 """`tritok chat`: talks to a running server in the terminal."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import queue

@@ -1,7 +1,5 @@
 """`tritok encode`: shows the ids that the engine would get."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import os

@@ -1,7 +1,5 @@
 """`tritok gateway`: serves OpenAI's and Anthropic's APIs for a running Triton."""
 
-from __future__ import annotations
-
 import argparse
 import logging
 import os

@@ -1,7 +1,5 @@
 """A health check that does real work, because Triton stays "ready" when a Python model has died or hangs."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 from urllib.parse import SplitResult, urlsplit

@@ -1,7 +1,5 @@
 """`tritok init`: writes a model repository, or puts our two stages into NVIDIA's."""
 
-from __future__ import annotations
-
 import argparse
 import logging
 from collections.abc import Collection

@@ -1,7 +1,5 @@
 """`tritok inspect`: shows what is resolved from a checkpoint, and from which file."""
 
-from __future__ import annotations
-
 import argparse
 import json
 from typing import Any

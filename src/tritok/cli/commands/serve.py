@@ -1,7 +1,5 @@
 """`tritok serve`: checks a model and runs Triton on it."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import logging

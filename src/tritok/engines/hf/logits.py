@@ -1,7 +1,5 @@
 """Logits processors for what transformers lacks: penalties, guides, and the model's own log-probabilities."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Lets several `generate` calls share one model, a step each in turn."""
 
-from __future__ import annotations
-
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterator

@@ -1,7 +1,5 @@
 """The arguments of `tensorrt_llm.LLM`: the user's YAML, on top of what tritok needs."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

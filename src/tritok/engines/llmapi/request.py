@@ -1,7 +1,5 @@
 """One request to `LLM.generate_async`: a job as its arguments, and its outputs as NVIDIA's backend would send them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

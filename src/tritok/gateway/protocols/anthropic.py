@@ -1,7 +1,5 @@
 """Anthropic's messages API: its requests as the fields of `/generate`, and events as its replies."""
 
-from __future__ import annotations
-
 import json
 import uuid
 from collections.abc import Sequence

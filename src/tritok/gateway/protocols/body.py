@@ -3,8 +3,6 @@
 Only what a tensor could not carry is checked here: types, and the range of an integer. Preprocessing checks the rest.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """Events -> the objects of OpenAI's chat and completions APIs, whole or in chunks."""
 
-from __future__ import annotations
-
 import json
 import time
 import uuid

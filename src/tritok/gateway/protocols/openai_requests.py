@@ -1,7 +1,5 @@
 """OpenAI's and vLLM's requests -> the fields of `/generate`."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace

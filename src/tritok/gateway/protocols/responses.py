@@ -1,7 +1,5 @@
 """OpenAI's responses API: its requests as the fields of `/generate`, and events as its replies. Nothing is stored."""
 
-from __future__ import annotations
-
 import itertools
 import time
 import uuid

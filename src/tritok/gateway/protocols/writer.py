@@ -1,7 +1,5 @@
 """What a protocol must write, for a reply and for an error."""
 
-from __future__ import annotations
-
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence

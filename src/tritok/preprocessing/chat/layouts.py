@@ -3,8 +3,6 @@
 These makers encode each role, line break and content apart, so a layout is a list of segments, not one text.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Iterator
 from functools import partial

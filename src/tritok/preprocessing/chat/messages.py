@@ -1,7 +1,5 @@
 """Normalisation: messages as clients send them -> a `Conversation`."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A conversation -> ids, through the checkpoint's chat template."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Collection

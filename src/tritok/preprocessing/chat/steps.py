@@ -4,8 +4,6 @@ Every protocol, `Processor` and the collator go through `STEPS`, once for each c
 messages and changes none that it was given. Control strings are masked after the last step, so a step may join text.
 """
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import json

@@ -1,7 +1,5 @@
 """`reasoning_effort` and `documents` -> the variables that this checkpoint's template reads, found by trying them."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import cached_property
 from typing import Any

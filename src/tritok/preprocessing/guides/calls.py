@@ -1,7 +1,5 @@
 """Calls in a model's own form, as shapes or as one JSON schema."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Mapping

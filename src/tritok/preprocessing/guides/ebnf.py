@@ -1,7 +1,5 @@
 """A shape -> EBNF, for the engines that take no structural tag."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable
 from typing import Any

@@ -1,7 +1,5 @@
 """Fits a request's guide, forced call or strict tools to the model's format and to what the engine's guides can do."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """Checks a client's guides and schemas, and refuses those that are broken or too costly to enforce."""
 
-from __future__ import annotations
-
 import contextlib
 import graphlib
 import json

@@ -1,7 +1,5 @@
 """The parts of a structural tag, each of which stands for a set of texts, and a JSON schema's parts for them."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Collection, Iterable
 from typing import Any

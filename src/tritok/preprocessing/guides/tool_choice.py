@@ -1,7 +1,5 @@
 """What `tool_choice` and `strict` ask of a reply's calls."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any

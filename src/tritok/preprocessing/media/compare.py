@@ -1,7 +1,5 @@
 """Tries a processor before any request needs it."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Ids with one anchor for each item -> the ids and arrays that the model takes."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import tempfile

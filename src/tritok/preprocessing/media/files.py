@@ -1,7 +1,5 @@
 """URLs and base64 -> files -> upright RGB images and mono samples. Sizes are checked before decoding."""
 
-from __future__ import annotations
-
 import base64
 import contextlib
 import http.client

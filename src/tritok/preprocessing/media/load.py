@@ -1,7 +1,5 @@
 """Loads a checkpoint's transformers processor, without the parts that only video needs."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 from importlib.util import find_spec

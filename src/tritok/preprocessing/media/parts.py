@@ -1,7 +1,5 @@
 """Reads a request's image and audio parts, and its `mm_processor_kwargs`. Nothing is decoded yet."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

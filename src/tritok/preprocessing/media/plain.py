@@ -3,8 +3,6 @@
 Their processors put the images first, wherever the text had them, and these layouts do the same.
 """
 
-from __future__ import annotations
-
 import re
 from dataclasses import replace
 from itertools import pairwise

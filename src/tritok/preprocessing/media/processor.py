@@ -1,7 +1,5 @@
 """Runs the checkpoint's transformers processor on one image or clip, and puts its ids in the placeholder's place."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

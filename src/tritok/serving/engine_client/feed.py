@@ -6,8 +6,6 @@ contract has them, but come late: the engine holds them back until the request e
 of the feed, no token is lost.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import contextvars

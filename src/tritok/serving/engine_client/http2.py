@@ -3,8 +3,6 @@
 The `h2` library would add a seventh to the CPU time of a streamed chat. The tests use its server side.
 """
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Mapping
 

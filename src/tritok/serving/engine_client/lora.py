@@ -1,7 +1,5 @@
 """An adapter that a request names -> the tensors of NVIDIA's C++ backend, which knows adapters only by number."""
 
-from __future__ import annotations
-
 import asyncio
 import hashlib
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """The engine's outputs -> a `Score` for each token."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import numpy as np

@@ -8,8 +8,6 @@ No library fits: `concurrent.futures` cannot end a running job, and the pools th
 in each new worker, which takes seconds.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import ctypes

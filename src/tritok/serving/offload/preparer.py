@@ -1,7 +1,5 @@
 """Prepares a server's requests: on the calling thread while that is quick, and otherwise in the worker pool."""
 
-from __future__ import annotations
-
 import hashlib
 import logging
 import re

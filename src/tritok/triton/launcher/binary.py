@@ -1,7 +1,5 @@
 """Finds a Triton server to run: an installed one, or the one in NVIDIA's `nvidia-pytriton` wheel."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import sys

@@ -1,7 +1,5 @@
 """Monitors a running Triton for what it would not notice itself: a dead process, or an engine that hangs."""
 
-from __future__ import annotations
-
 import re
 import time
 

@@ -1,7 +1,5 @@
 """The temporary files and shared memory of one server, which only its own account can read."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import os

@@ -1,7 +1,5 @@
 """Sends `ensemble`'s responses, and notices the clients that have left."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections.abc import Sequence

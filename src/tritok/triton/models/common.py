@@ -1,7 +1,5 @@
 """What every adapter does: load, read a request, and publish metrics."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import json

@@ -1,7 +1,5 @@
 """`ensemble` and `ensemble_unary`: a Python model that hosts `serving` on one asyncio thread."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import logging

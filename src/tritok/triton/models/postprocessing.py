@@ -1,7 +1,5 @@
 """`postprocessing`: whole replies' ids -> text. It keeps no state, so it cannot stream correctly."""
 
-from __future__ import annotations
-
 import json
 import logging
 from collections.abc import Mapping

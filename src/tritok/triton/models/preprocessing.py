@@ -1,7 +1,5 @@
 """`preprocessing`: request tensors -> the engine's tensors."""
 
-from __future__ import annotations
-
 import json
 import time
 from collections.abc import Collection, Mapping, Sequence

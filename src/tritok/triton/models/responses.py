@@ -1,7 +1,5 @@
 """Builds and sends a model's responses, so that every request ends in a reply or an error."""
 
-from __future__ import annotations
-
 import logging
 import os
 from collections.abc import Mapping
