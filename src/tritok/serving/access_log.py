@@ -16,7 +16,6 @@ FORMS = ("text", "json", "off")
 MARK = "tritok-access: "
 # The status of a request whose client left, as nginx has it.
 CLIENT_LEFT = 499
-_GATHER_SECONDS = 0.05
 _MOST_WAITING_LINES = 10_000
 
 
@@ -90,6 +89,3 @@ class AccessLog:
             # One write a line, so that the lines of several processes do not mix.
             with contextlib.suppress(OSError):
                 os.write(2, f"{self._prefix}{line}\n".encode(errors="replace"))
-            if self._lines.empty():
-                # Waking this thread for each line would cost the request more than writing it does.
-                time.sleep(_GATHER_SECONDS)

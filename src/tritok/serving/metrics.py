@@ -5,7 +5,6 @@ Triton's histograms cannot take a sum of observations. So each is kept as the co
 """
 
 import asyncio
-import bisect
 import contextlib
 import threading
 from collections import defaultdict
@@ -34,9 +33,7 @@ GAUGES = ("engine_requests", "engine_kv_cache_use")
 SHARED_GAUGES = ("slow_requests",)
 # How often a host passes on what has been counted.
 FLUSH_SECONDS = 0.1
-_HISTOGRAMS = ("preprocessing_seconds", "time_to_first_token_seconds")
-_BOUNDS = (0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 10)
-_BUCKET_LABELS = (*map(str, _BOUNDS), "+Inf")
+_BUCKET_LABELS = ("0.00025", "0.001", "0.0025", "0.01", "0.025", "0.1", "0.25", "0.5", "1", "2.5", "10", "+Inf")
 _CAUSES = ("invalid", "limit", "too_long", "template", "unsupported", "busy", "unauthorized", "not_found")
 _LABELS = {
     ("", ""),
@@ -53,9 +50,6 @@ class Series(NamedTuple):
     suffix: str = ""
     label: str = ""
     label_value: str = ""
-
-
-_BUCKETS = {name: [Series(name, "_bucket", "le", label) for label in _BUCKET_LABELS] for name in _HISTOGRAMS}
 
 
 class Metrics:
@@ -128,8 +122,7 @@ def is_known(series: Series) -> bool:
 
 
 def _observation(name: str, seconds: float) -> dict[Series, float]:
-    amounts: dict[Series, float] = dict.fromkeys(_BUCKETS[name], 0)
-    amounts |= dict.fromkeys(_BUCKETS[name][bisect.bisect_left(_BOUNDS, seconds) :], 1)
+    amounts = {Series(name, "_bucket", "le", label): float(seconds <= float(label)) for label in _BUCKET_LABELS}
     return amounts | {Series(name, "_sum"): seconds, Series(name, "_count"): 1}
 
 

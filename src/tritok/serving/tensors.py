@@ -71,8 +71,6 @@ def check_undeclared(name: str, value: Any) -> None:
 
 def pad_rows(rows: Sequence[Array], fill: Iterable[int] | None = None) -> Array:
     """Stacks arrays on a new first axis, each padded on the right with its `fill`."""
-    if len(rows) == 1:
-        return rows[0][None]
     shape = [max(sizes) for sizes in zip(*(row.shape for row in rows), strict=True)]
     batch = np.zeros((len(rows), *shape), dtype=rows[0].dtype)
     for n, value in enumerate(fill or ()):

@@ -3,8 +3,9 @@
 import contextlib
 import ctypes
 import gc
-import mmap
 import os
+
+import psutil
 
 # Python's own 700 would collect during every request.
 _OBJECTS_BETWEEN_COLLECTIONS = 10_000
@@ -26,12 +27,7 @@ def keep_large_blocks() -> None:
 
 
 def resident_bytes() -> int:
-    """This process's memory. It is read for every prompt, where psutil would take four times as long."""
-    try:
-        with open("/proc/self/statm", "rb", buffering=0) as file:
-            return int(file.read(100).split()[1]) * mmap.PAGESIZE
-    except FileNotFoundError:
-        return 0
+    return psutil.Process().memory_info().rss
 
 
 def trim_heap() -> None:

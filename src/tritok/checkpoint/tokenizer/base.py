@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -18,7 +18,6 @@ from tritok.checkpoint.tokenizer.token_bytes import Detokenizer, TokenBytes
 
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 _FLAGS = ("special", "lstrip", "rstrip", "single_word", "normalized")
-_MOST_FRAGMENTS = 2048
 
 # Added tokens that only shorten ordinary text: white space, words, single characters and Gemma's HTML tags.
 _ORDINARY = re.compile(
@@ -134,18 +133,12 @@ class Tokenizer(ABC):
 
     def encode_fragment(self, text: str) -> list[int]:
         """`text` as it stands inside a longer text, without the space that SentencePiece puts first."""
-        ids = self._fragments.get(text)
-        if ids is None:
-            ids = self._encode_fragment(text)
-            if len(self._fragments) >= _MOST_FRAGMENTS:
-                self._fragments.clear()
-            self._fragments[text] = ids
-        return list(ids)
+        return list(self._cached_fragment(text))
 
     @cached_property
-    def _fragments(self) -> dict[str, list[int]]:
+    def _cached_fragment(self) -> Callable[[str], list[int]]:
         """The prompts of a request share their stop words and bad words."""
-        return {}
+        return lru_cache(2048)(self._encode_fragment)
 
     def _encode_fragment(self, text: str) -> list[int]:
         ids: list[int] = self.encode(text).tolist()

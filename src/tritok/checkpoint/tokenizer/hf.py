@@ -14,16 +14,10 @@ import tokenizers
 
 from tritok.checkpoint.families import QWEN2, QWEN_SPLIT, recognise, tokenizer_class
 from tritok.checkpoint.files import Folder, Json, damaged, read_json, read_text
+from tritok.checkpoint.tokenizer import token_bytes
 from tritok.checkpoint.tokenizer.base import AddedToken, Tokenizer, declared_markup, declared_tokens
 from tritok.checkpoint.tokenizer.control_mask import ControlMask
 from tritok.checkpoint.tokenizer.fast import FASTOKENS, GIGATOKEN, FastEncoder, Ids, from_json, from_json_by_fastokens
-from tritok.checkpoint.tokenizer.token_bytes import (
-    Detokenizer,
-    OpaqueDecoder,
-    TokenBytes,
-    byte_level_bytes,
-    sentencepiece_bytes,
-)
 from tritok.errors import CheckpointError
 from tritok.support.work_budget import SlowWorkError, before_reference_encoding
 
@@ -152,7 +146,7 @@ class HfTokenizer(Tokenizer):
         self.fast_encoder = FastEncoder.checked(builds, self._reference, kinds.values())
 
     def drop_reference(self) -> None:
-        if self.fast_encoder and isinstance(self.detokenizer, TokenBytes) and not self._matches_normalised:
+        if self.fast_encoder and isinstance(self.detokenizer, token_bytes.TokenBytes) and not self._matches_normalised:
             self._loaded = None
             vars(self).pop("_aliased", None)
 
@@ -255,20 +249,22 @@ class HfTokenizer(Tokenizer):
         pieces = self._tokenizer.model.tokenize("\U0010fffd")
         return int(pieces[0].id) if len(pieces) == 1 else None
 
-    def _detokenizer(self) -> Detokenizer:
+    def _detokenizer(self) -> token_bytes.Detokenizer:
         steps = self._decoder.get("decoders", [self._decoder])
         kinds = {step.get("type") for step in steps}
         pieces = [self._tokenizer.id_to_token(token) or "" for token in range(self.size)]
         if kinds == {"ByteLevel"}:
-            table = [piece.encode() if piece in self.added else byte_level_bytes(piece) for piece in pieces]
-            return TokenBytes(table, self.special_ids)
+            table = [piece.encode() if piece in self.added else token_bytes.byte_level_bytes(piece) for piece in pieces]
+            return token_bytes.TokenBytes(table, self.special_ids)
         replaced = [(step["pattern"], step["content"]) for step in steps if step.get("type") == "Replace"]
         if kinds <= _SENTENCEPIECE_STEPS and (replaced == [({"String": "▁"}, " ")] or kinds == {"Metaspace"}):
-            table = [sentencepiece_bytes(piece, "ByteFallback" in kinds) for piece in pieces]
+            table = [token_bytes.sentencepiece_bytes(piece, "ByteFallback" in kinds) for piece in pieces]
             dummy_space = self._tokenizer.decoder.decode(["▁a"]) == "a"
-            return TokenBytes(table, self.special_ids, self.prefix, dummy_space)
+            return token_bytes.TokenBytes(table, self.special_ids, self.prefix, dummy_space)
         decode = self._tokenizer.decode
-        return OpaqueDecoder(lambda ids: decode(ids, skip_special_tokens=False), self.size, self.special_ids)
+        return token_bytes.OpaqueDecoder(
+            lambda ids: decode(ids, skip_special_tokens=False), self.size, self.special_ids
+        )
 
 
 def _encode(tokenizer: Any, text: str, offsets: bool = False) -> Any:

@@ -8,22 +8,17 @@ import os
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tritok.check.files.guard import OVERRIDDEN, Guard, skipped_by_environment
 from tritok.check.findings import Finding
-from tritok.check.log import explain_log, read_log
+from tritok.check.log import Explanation, explain_log, read_log
 from tritok.check.server.examine import examine
+from tritok.check.server.report import Report
 from tritok.cli.commands.health import address
 from tritok.cli.options import MODEL_HELP, positive
 from tritok.contract.releases import VERSION_VARIABLE, Runtime, find_runtime, parse_image
 from tritok.errors import TritokError
-
-if TYPE_CHECKING:
-    from tritok.check.files.guard import Guard
-    from tritok.check.findings import Finding
-    from tritok.check.log import Explanation
-    from tritok.check.server.report import Report
 
 IMAGE_HELP = "the runtime as one of NVIDIA's Triton images: 25.02, or its full name"
 

@@ -8,15 +8,7 @@ from typing import Any
 from tritok.formats.literals import as_json
 from tritok.formats.spec import CallForm, filled
 from tritok.preprocessing.guides import shapes
-from tritok.preprocessing.guides.shapes import (
-    NoGrammarError,
-    Schema,
-    Shape,
-    alternatives,
-    check_keywords,
-    moved,
-    standalone,
-)
+from tritok.preprocessing.guides.shapes import NoGrammarError, Schema, Shape
 
 # Tool -> the schema of its arguments. None stands for any arguments.
 Schemas = Mapping[str, Schema | None]
@@ -71,7 +63,7 @@ def object_schema(form: CallForm, schemas: Mapping[str, Schema]) -> Schema:
         calls.append(
             {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
         )
-        definitions[f"tool{number}"] = moved(schema, address)
+        definitions[f"tool{number}"] = shapes.moved(schema, address)
     return {"anyOf": calls, "$defs": definitions}
 
 
@@ -87,7 +79,7 @@ def arguments_shape(form: CallForm, schema: Schema) -> Shape:
     """Lists and objects inside the arguments are JSON in every syntax, as the parser takes them."""
     if form.syntax == "json":
         return shapes.json_value(schema)
-    check_keywords(schema, ("properties", "required", "additionalProperties"))
+    shapes.check_keywords(schema, ("properties", "required", "additionalProperties"))
     listed = schema.get("properties") or {}
     required = schema.get("required") or ()
     if schema.get("additionalProperties") is not False or not set(required) <= set(listed):
@@ -132,7 +124,7 @@ def _member(form: CallForm, key: str, schema: Any, root: Schema) -> Shape:
     if not re.fullmatch(readable, key):
         raise NoGrammarError(f"the argument {key!r}")
     choices = []
-    for branch in alternatives(schema, root):
+    for branch in shapes.alternatives(schema, root):
         if form.syntax == "tags":
             choices.append(_tagged(form, key, branch, root))
         elif form.syntax == "python":
@@ -148,7 +140,7 @@ def _tagged(form: CallForm, key: str, schema: Schema, root: Schema) -> Shape:
     closer = filled(form.argument_close, key=key)
     if kind == "string" and form.escaping != "json":
         return shapes.sequence(shapes.text(opener), _raw_string(schema, closer))
-    value = shapes.json_value(standalone(schema, root))
+    value = shapes.json_value(shapes.standalone(schema, root))
     if kind == "boolean" and "const" not in schema:
         # Many templates print a value as Python does.
         value = shapes.one_of(map(shapes.text, ("true", "false", "True", "False")))
@@ -168,20 +160,20 @@ def _python_value(schema: Schema, root: Schema) -> Shape:
         return shapes.one_of(map(shapes.text, dict.fromkeys((repr(schema["const"]), as_json(schema["const"])))))
     if schema.get("type") == "boolean":
         return shapes.one_of(map(shapes.text, ("True", "False")))
-    return shapes.json_value(standalone(schema, root))
+    return shapes.json_value(shapes.standalone(schema, root))
 
 
 def _gemma_value(form: CallForm, schema: Schema, root: Schema) -> Shape:
     if schema.get("type") == "string" and form.quote:
         return shapes.sequence(shapes.text(form.quote), _raw_string(schema, form.quote))
-    return shapes.json_value(standalone(schema, root))
+    return shapes.json_value(shapes.standalone(schema, root))
 
 
 def _raw_string(schema: Schema, closer: str) -> Shape:
     """A string without quotes or escapes, and the marker that closes it."""
     if "const" in schema:
         return shapes.text(schema["const"] + closer)
-    check_keywords(schema, _STRING_LIMITS)
+    shapes.check_keywords(schema, _STRING_LIMITS)
     if not closer:
         raise NoGrammarError("a string that no marker closes")
     limits = [key for key in _STRING_LIMITS if key in schema]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -21,20 +21,9 @@ from tritok.errors import EngineError, NotReadyError, RequestError, TritokError
 from tritok.postprocessing.tokens import Score
 from tritok.repository.model_sets import USUAL, ModelSet
 from tritok.serving import origin, tensors
-from tritok.serving.engine_client import scores
+from tritok.serving.engine_client import scores, triton
 from tritok.serving.engine_client.feed import Feed, FeedSubscription
 from tritok.serving.engine_client.lora import EngineAdapters, is_not_cached
-from tritok.serving.engine_client.triton import (
-    CONTROL_SECONDS,
-    ModelInfo,
-    Stream,
-    TritonClient,
-    add_scalar,
-    as_type,
-    infer_request,
-    outputs_of,
-    raw_outputs,
-)
 from tritok.serving.tensors import Array
 from tritok.support.parsing import parse_boolean
 from tritok.triton.processes import ModelProcesses
@@ -42,7 +31,6 @@ from tritok.triton.processes import ModelProcesses
 _MOST_PAUSE_SECONDS, _POLL_SECONDS = 30.0, 0.05
 _RELAYED_TYPES = {tensor.name: tensors.DTYPES[tensor.type] for tensor in RELAYED_OUTPUTS}
 _RETURN_OPTIONS = frozenset(tensor.name for tensor in PYTHON_ENGINE_INPUTS if tensor.name.startswith("return_"))
-_ID_OUTPUTS = {"output_ids", "sequence_length", "sequence_index", CUT_SHORT.name, CACHED_TOKENS.name}
 # An option that `logprobs` may need -> the outputs that it brings.
 _SCORING_OUTPUTS = {
     "return_log_probs": ("output_log_probs", "cum_log_probs"),
@@ -70,7 +58,7 @@ class Step:
 class EngineClient:
     def __init__(
         self,
-        client: TritonClient,
+        client: triton.TritonClient,
         runs_our_engine: bool,
         lora: Sequence[str] = (),
         names: ModelSet = USUAL,
@@ -82,7 +70,7 @@ class EngineClient:
         self.adapters = EngineAdapters(lora)
         self.runs_our_engine = runs_our_engine
         self.processes = ModelProcesses(triton_pid, names.engine)
-        self._engine: ModelInfo | None = None
+        self._engine: triton.ModelInfo | None = None
         # Only tritok's own engines have one.
         self._feed: Feed | None = None
 
@@ -105,7 +93,7 @@ class EngineClient:
         if self.runs_our_engine and engine.decoupled:
             request = _stop_request(self.names.engine, engine)
             request.id = origin.current.get().call_id()
-            await self.client.infer_decoupled(request, Generate(), CONTROL_SECONDS)
+            await self.client.infer_decoupled(request, Generate(), triton.CONTROL_SECONDS)
 
     async def wait_while_paused(self, seconds: float = _MOST_PAUSE_SECONDS) -> None:
         """Call it before sending the engine anything. See `quirks.GIVES_UP_ON_A_PAUSE`."""
@@ -115,7 +103,7 @@ class EngineClient:
                 raise NotReadyError(f"The process of {self.names.engine} has been paused for {seconds:g} s.")
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def _takes_stop(self, engine: ModelInfo) -> bool:
+    async def _takes_stop(self, engine: triton.ModelInfo) -> bool:
         """Whether to end a request by sending `stop`, and not by cancelling it."""
         if "stop" not in engine.inputs:
             return False
@@ -129,12 +117,17 @@ class EngineClient:
         self._engine = self._feed = None
 
 
-def _stop_request(model: str, engine: ModelInfo) -> Any:
+def _stop_request(model: str, engine: triton.ModelInfo) -> Any:
     """Triton demands the required inputs even here."""
-    request = infer_request(model, {"input_ids": np.zeros((1, 1), np.int32)})
-    for name in ("input_lengths", "request_output_len", "stop"):
-        add_scalar(request, name, engine.inputs[name], 1)
-    return request
+    inputs = {name: _scalar(1, engine.inputs[name]) for name in ("input_lengths", "request_output_len", "stop")}
+    return triton.infer_request(model, inputs | {"input_ids": np.zeros((1, 1), np.int32)})
+
+
+def _scalar(value: Any, kind: str) -> Array:
+    """An input of the shape [1, 1], in the type that the model declares."""
+    if kind == "STRING":
+        value = value.encode()
+    return np.array([[value]], tensors.DTYPES[kind])
 
 
 class Generation:
@@ -143,7 +136,7 @@ class Generation:
     def __init__(
         self,
         owner: EngineClient,
-        engine: ModelInfo,
+        engine: triton.ModelInfo,
         takes_stop: bool,
         feed: Feed | None,
         prompt: Prompt,
@@ -152,7 +145,7 @@ class Generation:
         self.prompt = prompt
         self._owner, self._client = owner, owner.client
         self._engine, self._takes_stop = engine, takes_stop
-        self._stream: Stream | None = None
+        self._stream: triton.Stream | None = None
         self.cached_tokens: int | None = None
         self._relays = bool(_RETURN_OPTIONS.intersection(prompt.options).difference(prompt.scoring_options))
         self._hidden = {output for name in prompt.scoring_options for output in _SCORING_OUTPUTS.get(name, ())}
@@ -220,7 +213,7 @@ class Generation:
             return
         self._stop_and_return(stream)
 
-    def _stop_and_return(self, stream: Stream) -> None:
+    def _stop_and_return(self, stream: triton.Stream) -> None:
         if stream.busy and not stream.call.error:
             if self._owner.processes.is_paused():
                 asyncio.get_running_loop().call_later(_POLL_SECONDS, self._stop_and_return, stream)
@@ -252,7 +245,7 @@ class Generation:
             self._stream.call.hang_up()
             self._stream = None
         weights = await self._owner.adapters.tensors(adapter, self._engine.inputs["lora_weights"])
-        self._request.MergeFrom(infer_request(self._owner.names.engine, weights))
+        self._request.MergeFrom(triton.infer_request(self._owner.names.engine, weights))
         self._request.id = origin.current.get().call_id()
         return await self._receive()
 
@@ -271,7 +264,7 @@ class Generation:
             step.ids[0] = self._subscription.new_among(step.ids[0])
         return step
 
-    async def _start(self) -> Stream:
+    async def _start(self) -> triton.Stream:
         if self._feed:
             self._subscription = await self._feed.join()
         if self._takes_stop:
@@ -291,23 +284,17 @@ class Generation:
             if name not in scalars and name not in self.prompt.options:
                 arrays[self._spelling(name)] = tensors.engine_input(name, [self.prompt])
         for name, array in passed.items():
-            arrays[name] = as_type(array, self._engine.inputs[self._spelling(name)])
-        request = infer_request(self._owner.names.engine, arrays, self._wanted_outputs())
+            arrays[name] = triton.as_type(array, self._engine.inputs[self._spelling(name)])
         for name, value in scalars.items():
             spelling = self._spelling(name)
-            add_scalar(request, spelling, self._engine.inputs[spelling], value)
+            arrays[spelling] = _scalar(value, self._engine.inputs[spelling])
             # NVIDIA's backend in the 25.05 image reads one of two names, and its config then has both.
             old = OLD_NAMES.get(name, spelling)
             if old != spelling and old in self._engine.inputs and MEDIA.name not in self._engine.inputs:
-                add_scalar(request, old, self._engine.inputs[old], value)
+                arrays[old] = _scalar(value, self._engine.inputs[old])
+        request = triton.infer_request(self._owner.names.engine, arrays)
         request.id = origin.current.get().call_id()
         return request
-
-    def _wanted_outputs(self) -> Iterable[str]:
-        """None stands for all. Triton copies each name to a Python model, so naming a few costs less."""
-        if not self._owner.runs_our_engine or self._relays or self.prompt.reply.logprobs:
-            return ()
-        return self._engine.outputs & _ID_OUTPUTS
 
     def _spelling(self, name: str) -> str:
         """What this engine calls an input."""
@@ -319,7 +306,7 @@ class Generation:
 
     async def _read(self, response: Any, last: bool) -> Step:
         # This runs for every token, where numpy would cost more than decoding does.
-        raw = raw_outputs(response)
+        raw = triton.raw_outputs(response)
         step = Step({}, last)
         if "output_ids" not in raw:
             return step
@@ -333,7 +320,7 @@ class Generation:
         if CACHED_TOKENS.name in raw:
             self.cached_tokens = int.from_bytes(raw[CACHED_TOKENS.name], "little")
         if self._relays or self.prompt.reply.logprobs:
-            await self._read_arrays(step, outputs_of(response), first_sequence)
+            await self._read_arrays(step, triton.outputs_of(response), first_sequence)
         return step
 
     async def _read_arrays(self, step: Step, outputs: dict[str, Array], sequence: int) -> None:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import struct
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -305,7 +304,6 @@ async def _cancel_in_a_pause(stream: Stream, is_ending: bool) -> None:
 # gRPC calls a string BYTES. numpy has no BF16, so its bits travel as uint16.
 _WIRE_TYPES = {np.dtype(dtype): name for name, dtype in (DTYPES | {"BF16": np.uint16}).items()}
 _WIRE_TYPES[np.dtype(np.object_)] = "BYTES"
-_SCALAR_FORMATS = {"BOOL": "<?", "INT32": "<i", "UINT32": "<I", "INT64": "<q", "UINT64": "<Q", "FP32": "<f"}
 
 
 def infer_request(model: str, inputs: Mapping[str, Array], outputs: Iterable[str] = ()) -> Any:
@@ -320,16 +318,6 @@ def infer_request(model: str, inputs: Mapping[str, Array], outputs: Iterable[str
     for name in outputs:
         request.outputs.add(name=name)
     return request
-
-
-def add_scalar(request: Any, name: str, kind: str, value: Any) -> None:
-    """An input of the shape [1, 1]. `kind` is its type in the model's config."""
-    if kind == "STRING":
-        kind, data = "BYTES", _with_length(value.encode())
-    else:
-        data = struct.pack(_SCALAR_FORMATS[kind], value)
-    request.inputs.add(name=name, datatype=kind, shape=(1, 1))
-    request.raw_input_contents.append(data)
 
 
 def _with_length(text: bytes) -> bytes:
