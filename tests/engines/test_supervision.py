@@ -10,7 +10,7 @@ import pytest
 from tests.support import nvidia
 from tests.support.server import tritok, wait_for
 from tests.support.tensorrt_llm import HANG, SLOW, TEXT, WithDouble, double_environment, refused
-from tritok.triton.launcher.binary import find_triton
+from tritok.triton.launcher.setup import find_triton
 
 MISMATCH = "Assertion failed: input_ids: expected 2 dims, provided 1 dims"
 

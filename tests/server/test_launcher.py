@@ -14,8 +14,8 @@ from tests.support.server import Served, free_ports, tritok, wait_for
 from tritok.repository.writer import repository_files
 from tritok.settings import Settings
 from tritok.triton.launcher.endpoints import Endpoints
-from tritok.triton.launcher.scratch import Scratch
 from tritok.triton.launcher.server import Server
+from tritok.triton.launcher.setup import Scratch
 
 WORDS = " ".join(["tide"] * 40)
 

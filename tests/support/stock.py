@@ -15,7 +15,7 @@ from tokenizers import decoders, normalizers, pre_tokenizers, processors
 from tests.support import nvidia
 from tests.support.data import make_folder, needs
 from tests.support.server import free_ports, wait_for
-from tritok.triton.launcher.binary import find_triton
+from tritok.triton.launcher.setup import find_triton
 
 _WORDS = "At the has low tide ebb Count: one two three four five Hi"
 _PREPROCESSING_INPUTS = """

@@ -101,7 +101,6 @@ def _check_keys(where: str, data: Any, known: Collection[str]) -> None:
 
 
 _parser = importlib.import_module("re._parser" if sys.version_info >= (3, 11) else "sre_parse")
-UNBOUNDED: int = _parser.MAXREPEAT
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _MOST_SPELLINGS = 16

@@ -16,8 +16,8 @@ from tritok.preprocessing.length import Capacity, Truncation, truncate_ids, trun
 from tritok.preprocessing.media.expand import Expanded, Items, Media
 from tritok.preprocessing.media.parts import sources_of
 from tritok.preprocessing.media.plain import PlainChat
+from tritok.preprocessing.options import check_id
 from tritok.preprocessing.request import Request
-from tritok.preprocessing.words import check_id
 from tritok.settings import Settings
 
 Chat = TemplateChat | LayoutChat | PlainChat

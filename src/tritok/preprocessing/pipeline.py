@@ -9,13 +9,11 @@ from tritok.checkpoint.files import digest_of
 from tritok.checkpoint.modality import why_no_media
 from tritok.checkpoint.model import Checkpoint
 from tritok.checkpoint.reply_format import find_format
-from tritok.checkpoint.template.chat_template import Message
 from tritok.contract.fields import Row
 from tritok.contract.prompt import Prompt, ReplyPlan
 from tritok.contract.values import refuse
 from tritok.errors import RequestError, TritokError, blaming
 from tritok.plugins import Plugin
-from tritok.preprocessing import words
 from tritok.preprocessing.chat.messages import AcceptedMedia, Conversation, read_conversation
 from tritok.preprocessing.chat.template_options import TemplateOptions
 from tritok.preprocessing.encode import Encoded, Encoder
@@ -25,11 +23,10 @@ from tritok.preprocessing.guides.requested import Guide, requested_guide
 from tritok.preprocessing.length import Capacity
 from tritok.preprocessing.media.expand import check_array_size
 from tritok.preprocessing.media.parts import check_options
+from tritok.preprocessing.options import Sampling, StopPlanner, bad_sequences, token_biases
 from tritok.preprocessing.reply_plan import ReplyPlanner
 from tritok.preprocessing.request import Request, check_options_together
-from tritok.preprocessing.sampling import Sampling
 from tritok.preprocessing.validate import Validator, with_size_limits
-from tritok.preprocessing.words import StopPlanner
 from tritok.settings import Settings
 
 
@@ -89,7 +86,7 @@ class Preprocessor:
         for request, conversation in zip(requests, conversations, strict=True):
             encoded = self.encoder.encode(request, conversation)
             end = self.replies.prompt_end(conversation, encoded.ids)
-            plan = self.guides.plan(request, _tools_of(conversation), end)
+            plan = self.guides.plan(request, conversation.tools if conversation else [], end)
             if plan.prefill:
                 encoded = self.encoder.with_prefill(request, conversation, encoded, plan.prefill)
             # The engine's input is padded to the largest row.
@@ -146,9 +143,9 @@ class Preprocessor:
             media=encoded.media,
         )
         if request.bad_words:
-            prompt.bad_words = words.bad_sequences(request.bad_words, self.tokenizer)
+            prompt.bad_words = bad_sequences(request.bad_words, self.tokenizer)
         if request.embedding_bias_words or request.logit_bias:
-            biases = words.token_biases(request, self.tokenizer, self.capacity.vocab_size, self.settings)
+            biases = token_biases(request, self.tokenizer, self.capacity.vocab_size, self.settings)
             prompt.biases = list(biases.items())
         return prompt
 
@@ -184,14 +181,8 @@ class Preprocessor:
         self._sampling.engine_options(request)
         requested_guide(request, self.settings)
         self._stops.check(request)
-        words.token_biases(request, self.tokenizer, self.capacity.vocab_size, self.settings)
+        token_biases(request, self.tokenizer, self.capacity.vocab_size, self.settings)
         self.normalise([replace(request, messages=[{"role": "user", "content": "Hi"}], continue_final_message=None)])
-
-
-def _tools_of(conversation: Conversation | None) -> list[Message]:
-    if conversation is None:
-        return []
-    return conversation.tools
 
 
 def _accepted_media(checkpoint: Checkpoint) -> AcceptedMedia:

@@ -180,8 +180,9 @@ class _Delivery:
 
 async def call_preprocessing(client: TritonClient, rows: Sequence[Row], settings: Settings, model: str) -> list[Prompt]:
     """Has the model `preprocessing` prepare a request. Cancelling this ends that work."""
-    inputs = {FIELD_NAMES[name]: array for name, array in tensors.arrays_of(rows).items()}
-    request = infer_request(model, inputs or _no_fields(), [PACKED_PROMPTS.name])
+    # Triton takes no request without inputs.
+    arrays = tensors.arrays_of(rows) or tensors.arrays_of([{"stream": False}])
+    request = infer_request(model, {FIELD_NAMES[name]: array for name, array in arrays.items()}, [PACKED_PROMPTS.name])
     request.id = origin.current.get().request_id
     seconds = PREPARE_SECONDS + settings.max_media_items * settings.max_fetch_seconds
     ticket = secrets.token_hex(8)
@@ -199,11 +200,6 @@ def is_held(ticket: str) -> bool:
     """Whether a caller of `call_preprocessing` on this machine still waits for this ticket's answer."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as trial:
         return trial.connect_ex(_TICKET_PREFIX + ticket) == 0
-
-
-def _no_fields() -> dict[str, Array]:
-    """Triton takes no request without inputs."""
-    return {FIELD_NAMES["stream"]: tensors.arrays_of([{"stream": False}])["stream"]}
 
 
 async def run_all(run: Callable[[int], Coroutine[Any, Any, None]], count: int) -> None:

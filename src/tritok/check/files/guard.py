@@ -2,39 +2,140 @@
 
 import logging
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from tritok.check import findings
+from tritok.check.files import config, ensemble, folders
+from tritok.check.files import repository as rules
+from tritok.check.files.config import check_fields, warn_if_unavailable
 from tritok.check.files.folders import check_program_exists
-from tritok.check.files.loading import check_loading
 from tritok.check.files.parameters import check_arguments, check_required, check_values, count_ranks, parse, sources
-from tritok.check.files.repository import (
-    check_native_tensors,
-    check_paths,
-    check_plugins_agree,
-    check_postprocessing_is_used,
-    check_siblings,
-    check_tensor_names,
-    check_variables,
-    check_wiring,
-)
 from tritok.check.files.tokenizer import check_tokenizer_fits, read_vocabulary
 from tritok.check.findings import Finding, warning
-from tritok.checkpoint.files import locate
+from tritok.checkpoint.files import check_weights, locate
 from tritok.contract.releases import Runtime, count_gpus, image_with
 from tritok.errors import TritokError
 from tritok.repository.engine import Engine, read_engine
-from tritok.repository.model_sets import USUAL
+from tritok.repository.model_sets import USUAL, set_of
+from tritok.repository.pbtxt import VARIABLE
 from tritok.repository.read import ModelFolder, engine_folder, pipelines, read_models, served_sets
+from tritok.settings import Settings
 from tritok.support.parsing import as_path, parse_boolean
+
+_NEEDED = "the checkpoint's folder at that path, wherever the repository is served."
 
 log = logging.getLogger(__name__)
 
 # How `serve` passes --skip-version-check on to the models. It works for a Triton started by hand too.
 SKIP_VARIABLE = "TRITOK_SKIP_VERSION_CHECK"
 OVERRIDDEN = "WARNING: the guard failed, and --skip-version-check overrides it. Expect crashes or wrong replies."
+
+
+def check_loading(repository: Path, count_gpus: Callable[[], int | None]) -> Iterator[Finding]:
+    """Leaves out what `Guard.check_repository` finds, such as a config that does not parse."""
+    models, unreadable = read_models(repository)
+    if not models and not unreadable:
+        return
+    yield from folders.check_strays(repository)
+    yield from warn_if_unavailable()
+    # A config that Triton cannot read says nothing reliable about the rest.
+    readable = {}
+    for name, model in models.items():
+        if _has_bare_variable(model):
+            continue
+        errors = list(folders.check_encoding(model)) or list(check_fields(model))
+        yield from errors
+        if not errors:
+            readable[name] = model
+    for model in readable.values():
+        yield from folders.check_model(model)
+        yield from config.check_config(model, count_gpus)
+        if model.config.has("ensemble_scheduling"):
+            yield from ensemble.check_ensemble(model, readable)
+    yield from check_stages(readable)
+
+
+def _has_bare_variable(model: ModelFolder) -> bool:
+    return any(VARIABLE.search(value.text) and not value.quoted for value in model.config.values())
+
+
+def check_stages(models: Mapping[str, ModelFolder]) -> Iterator[Finding]:
+    # The stages of one pipeline read the same files, so each checkpoint is read once.
+    read: set[tuple[str, bool, str]] = set()
+    for model in models.values():
+        is_ours = model.imports_our_adapter() and model.config.text("backend") in ("python", "")
+        if not is_ours and not {"QUERY", "TOKENS_BATCH"} & model.input_names():
+            continue
+        settings = None
+        if is_ours and not model.is_unfilled("tokenizer_dir"):
+            try:
+                settings = Settings.from_parameters(model.stored())
+            except TritokError as error:
+                needed = "parameters as `tritok init` writes them."
+                yield Finding("parameter-invalid", f"{model.path}: {error}", needed, "Correct it, or run that again.")
+                continue
+            yield from _check_siblings(model)
+            yield from _check_weights(model, settings)
+        name = model.config.parameter("tokenizer_dir")
+        key = (name, is_ours, model.stored().get("chat_template", ""))
+        if name and key not in read:
+            read.add(key)
+            yield from _check_checkpoint(model, name, settings)
+
+
+def _check_siblings(model: ModelFolder) -> Iterator[Finding]:
+    """Our default `ensemble` has no steps for Triton to check."""
+    if not model.is_our_ensemble:
+        return
+    existing = [folder.name for folder in model.path.parent.parent.iterdir() if folder.is_dir()]
+    names = set_of(model.name, existing)
+    for name in (names.preprocessing, names.engine):
+        if name not in existing:
+            found = f"{model.name} calls {name}, which is not in the repository, so it can answer no request."
+            fix = "Put it back, or write the repository again with `tritok init --force`."
+            yield Finding("step-without-model", found, f"the model {name}.", fix)
+
+
+def _check_weights(model: ModelFolder, settings: Settings) -> Iterator[Finding]:
+    folder, backend = as_path(settings.model), settings.backend_row
+    # LLM reads more formats of weights than tritok knows.
+    if "input_ids" in model.input_names() and backend.needs_weights and not backend.uses_llm_api and folder.is_dir():
+        try:
+            check_weights(folder)
+        except TritokError as error:
+            needed = f"the model's weights, for the backend {backend.name}."
+            yield Finding("weights-unreadable", str(error), needed, "Give a whole checkpoint.")
+
+
+def _check_checkpoint(model: ModelFolder, name: str, settings: Settings | None) -> Iterator[Finding]:
+    folder = as_path(name)
+    if not folder.is_dir():
+        # Any other name may be a Hugging Face id.
+        if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+            found = f"tokenizer_dir in {model.path} is {name}, which is no folder."
+            yield Finding("file-missing", found, _NEEDED, "Correct the path, or run the check where it is served.")
+        return
+    # NVIDIA's stages run the checkpoint's own code, which may read files that tritok does not know.
+    if (settings is None or settings.trust_remote_code) and any(folder.glob("*.py")):
+        return
+    try:
+        _read(folder, settings)
+    except TritokError as error:
+        yield Finding("tokenizer-unreadable", f"{model.name} cannot load. {error}", _NEEDED, "Give a whole checkpoint.")
+
+
+def _read(folder: Path, settings: Settings | None) -> None:
+    """As far as this Python can. Raises `TritokError`."""
+    try:
+        from tritok.checkpoint.model import Checkpoint
+    except ImportError:
+        settings = None
+    if settings is None:
+        read_vocabulary(folder)
+    else:
+        Checkpoint.load(settings)
 
 
 def skipped_by_environment() -> bool:
@@ -113,10 +214,10 @@ class Guard:
             self.add([Finding("not-a-repository", found, "the folder that holds the models.", fix)])
         for entry in models.values():
             self.waived |= entry.is_on("skip_version_check")
-            self.add(check_variables(entry, self._runs_engine(entry)))
-            self.add(check_wiring(entry, models))
-            self.add(check_siblings(entry, models))
-            self.add(check_paths(entry))
+            self.add(rules.check_variables(entry, self._runs_engine(entry)))
+            self.add(rules.check_wiring(entry, models))
+            self.add(rules.check_siblings(entry, models))
+            self.add(rules.check_paths(entry))
             self.add(check_program_exists(entry))
             if entry.is_ours and entry.runs_tensorrt_llm and not entry.is_native:
                 self.add(findings.check_llm_api(self.runtime))
@@ -124,8 +225,8 @@ class Guard:
                 self.add(check_values(str(entry.path), entry.stored()))
             self._check_llm_arguments(entry)
         for names in dict.fromkeys([USUAL, *served_sets(models)]):
-            self.add(check_postprocessing_is_used(models, names))
-            self.add(check_plugins_agree(models, names))
+            self.add(rules.check_postprocessing_is_used(models, names))
+            self.add(rules.check_plugins_agree(models, names))
         for stages in pipelines(models):
             self._check_pipeline(stages, model)
 
@@ -163,24 +264,22 @@ class Guard:
                 fix = "Set tokenizer_dir to the same checkpoint in every config.pbtxt."
                 self.add([Finding("tokenizers-differ", found, "one tokenizer, or ids turn into other text.", fix)])
 
-        engine_models = [stage for stage in stages if stage.is_engine_model]
-        for engine_model in engine_models or stages[:1]:
-            runs, version = self._runs_engine(engine_model), self.runtime.version
-            folder = engine_folder([engine_model, *(stage for stage in stages if not stage.is_engine_model)])
+        runners = [stage for stage in stages if stage.is_engine_model]
+        for runner in runners or stages[:1]:
+            runs, version = self._runs_engine(runner), self.runtime.version
+            folder = engine_folder([runner, *(stage for stage in stages if not stage.is_engine_model)])
             if folder and (engine := self.check_engine(folder, tokenizers.values(), runs)):
                 version = version or (engine.version if runs else None)
                 if runs:
-                    self.ranks[engine_model.name] = engine.ranks
-                    self.add(_check_beams(engine_model, engine))
-            elif engine_model.is_native and not folder and not engine_model.is_unfilled("gpt_model_path"):
-                self.add([findings.no_engine(f"{engine_model.path} names no engine in gpt_model_path.")])
-            if version and engine_model.is_engine_model and not engine_model.is_ours:
-                self.add(check_tensor_names(engine_model, version))
-            if engine_model.is_native:
-                self.add(
-                    check_required(str(engine_model.path), engine_model.stored(), version.release if version else None)
-                )
-                self.add(check_native_tensors(engine_model))
+                    self.ranks[runner.name] = engine.ranks
+                    self.add(_check_beams(runner, engine))
+            elif runner.is_native and not folder and not runner.is_unfilled("gpt_model_path"):
+                self.add([findings.no_engine(f"{runner.path} names no engine in gpt_model_path.")])
+            if version and runner.is_engine_model and not runner.is_ours:
+                self.add(rules.check_tensor_names(runner, version))
+            if runner.is_native:
+                self.add(check_required(str(runner.path), runner.stored(), version.release if version else None))
+                self.add(rules.check_native_tensors(runner))
 
     def enforce(self, skip: bool, warnings: bool = True) -> None:
         """Logs the findings, and raises `TritokError` if one is an error and nothing overrides it."""
@@ -212,13 +311,10 @@ class Guard:
         }
 
 
-def _check_beams(engine_model: ModelFolder, engine: Engine) -> Iterable[Finding]:
-    width = engine_model.config.parameter("max_beam_width")
+def _check_beams(model: ModelFolder, engine: Engine) -> Iterable[Finding]:
+    width = model.config.parameter("max_beam_width")
     if width.isdecimal() and int(width) > engine.max_beam_width:
-        found, needed = (
-            f"max_beam_width in {engine_model.path} is {width}.",
-            f"at most {engine.max_beam_width}, as built.",
-        )
+        found, needed = f"max_beam_width in {model.path} is {width}.", f"at most {engine.max_beam_width}, as built."
         yield Finding("beam-width", found, needed, "Lower it, or build the engine again with --max-beam-width.")
 
 

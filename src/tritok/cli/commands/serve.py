@@ -40,8 +40,8 @@ from tritok.support.memory import settle_after_loading
 from tritok.support.parsing import parse_strings
 from tritok.triton.launcher.endpoints import LOOPBACK, Address, Endpoints, check_ports
 from tritok.triton.launcher.monitor import Activity, EngineWatch
-from tritok.triton.launcher.scratch import scratch_space
 from tritok.triton.launcher.server import Server
+from tritok.triton.launcher.setup import scratch_space
 from tritok.triton.probe import NoAnswerError, Probe, TooSlowError, UnhealthyError
 
 log = logging.getLogger(__name__)

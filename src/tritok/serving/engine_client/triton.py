@@ -21,15 +21,8 @@ from tritok.contract import messages
 from tritok.contract.messages import Generate, Question, from_wire
 from tritok.errors import FAILURE_PREFIX, EngineError, NotReadyError, RequestError, TritokError, one_line
 from tritok.serving import origin
-from tritok.serving.engine_client.channel import (
-    INVALID_ARGUMENT,
-    NOT_FOUND,
-    UNAVAILABLE,
-    UNKNOWN,
-    Call,
-    CallError,
-    Channel,
-)
+from tritok.serving.engine_client import channel as grpc
+from tritok.serving.engine_client.channel import Call, CallError, Channel
 from tritok.serving.tensors import DTYPES, Array
 from tritok.triton import quirks
 
@@ -57,14 +50,14 @@ class ModelInfo:
     steps: tuple[str, ...] = ()
 
 
-def _error_of(text: str, status: int = UNKNOWN) -> TritokError:
+def _error_of(text: str, status: int = grpc.UNKNOWN) -> TritokError:
     """An error is a refusal only where its sender says so. Any other is a failure."""
     if error := from_wire(text):
         return error
     message = one_line(quirks.bare_error(text).removeprefix(FAILURE_PREFIX), 400)
-    if status in (UNAVAILABLE, NOT_FOUND) or quirks.means_not_ready(message):
+    if status in (grpc.UNAVAILABLE, grpc.NOT_FOUND) or quirks.means_not_ready(message):
         return NotReadyError(message)
-    if status == INVALID_ARGUMENT and not quirks.means_mismatch(message):
+    if status == grpc.INVALID_ARGUMENT and not quirks.means_mismatch(message):
         return RequestError(message)
     return EngineError(message)
 

@@ -26,10 +26,9 @@ from tritok.errors import LOG_PREFIX, SHUTTING_DOWN, TritokError
 from tritok.serving import access_log
 from tritok.support.memory import STEADY_HEAP
 from tritok.triton import processes, quirks
-from tritok.triton.launcher.binary import find_triton
 from tritok.triton.launcher.endpoints import Address, Endpoints
 from tritok.triton.launcher.monitor import WORKER_DIED, Activity, EngineLog, EngineWatch, ProcessMonitor
-from tritok.triton.launcher.scratch import Scratch
+from tritok.triton.launcher.setup import Scratch, find_triton
 from tritok.triton.probe import Probe
 
 _CHILD = Path(__file__).with_name("child.py")

@@ -6,19 +6,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tritok.contract import tensors as contract
 from tritok.contract.backends import MEDIA_ADVICE
 from tritok.contract.fields import Row
 from tritok.contract.messages import Notices, Prepare, question_in
 from tritok.contract.prompt import Prompt
-from tritok.contract.tensors import (
-    FIELD_NAMES,
-    PACKED_PROMPTS,
-    PREPARED_NAMES,
-    PROMPT_TABLE_IN,
-    PROMPT_TABLE_OUT,
-    REPLY_PLAN,
-    STOCK_OUTPUT_NAMES,
-)
 from tritok.errors import RequestError, TritokError
 from tritok.serving import tensors
 from tritok.serving.metrics import Metrics
@@ -31,13 +23,13 @@ from tritok.triton.models import common
 from tritok.triton.models.common import Publisher
 from tritok.triton.models.responses import Responder, make_error_response, make_last_response
 
-_FIELDS = {inner: outer for outer, inner in FIELD_NAMES.items()}
+_FIELDS = {inner: outer for outer, inner in contract.FIELD_NAMES.items()}
 
 
-_PACKED, _PLAN = PACKED_PROMPTS.name, REPLY_PLAN.name
+_PACKED, _PLAN = contract.PACKED_PROMPTS.name, contract.REPLY_PLAN.name
 # The engine's inputs that NVIDIA's preprocessing always makes.
-_STOCK = STOCK_OUTPUT_NAMES.keys() - {"prompt_table_extra_ids"}
-_INPUT_NAMES = {output: name for name, output in PREPARED_NAMES.items()}
+_STOCK = contract.STOCK_OUTPUT_NAMES.keys() - {"prompt_table_extra_ids"}
+_INPUT_NAMES = {output: name for name, output in contract.PREPARED_NAMES.items()}
 
 
 @dataclass
@@ -99,8 +91,8 @@ class TritonPythonModel:
 
     def _outputs(self, work: _Work, prompts: Sequence[Prompt], started: float) -> dict[str, Array]:
         outputs = prepared_outputs(prompts, work.wanted, self._preprocessor.settings)
-        if work.prompt_table is not None and PROMPT_TABLE_OUT.name in work.wanted:
-            outputs[PROMPT_TABLE_OUT.name] = work.prompt_table
+        if work.prompt_table is not None and contract.PROMPT_TABLE_OUT.name in work.wanted:
+            outputs[contract.PROMPT_TABLE_OUT.name] = work.prompt_table
         if work.is_counted:
             self._metrics.prepared(prompts, time.monotonic() - started)
         return outputs
@@ -122,7 +114,7 @@ def _check_prompt_is_not_echoed(model: common.LoadingModel) -> None:
 
 def _read(request: Any, wanted: Collection[str], parameters: Mapping[str, Any]) -> _Work:
     inputs = common.inputs_of(request)
-    table = inputs.pop(PROMPT_TABLE_IN.name, None)
+    table = inputs.pop(contract.PROMPT_TABLE_IN.name, None)
     if retired := inputs.keys() - _FIELDS.keys():
         raise RequestError(f"{min(retired)} is not supported. Send media in messages. {MEDIA_ADVICE}", "unsupported")
     rows = tensors.rows_of({_FIELDS[name]: array for name, array in inputs.items()})
@@ -187,5 +179,5 @@ def _check_true_ensemble(
             "unsupported",
         )
     for name in sorted(needed):
-        if PREPARED_NAMES[name] not in wanted:
+        if contract.PREPARED_NAMES[name] not in wanted:
             raise tensors.cannot_honour(name)
