@@ -4,7 +4,7 @@ import pytest
 
 from tritok.errors import NotReadyError
 from tritok.gateway.catalog import Catalog, Deployment
-from tritok.repository.model_sets import named_set
+from tritok.repository.read import named_set
 
 
 def deployment(label, *adapters):

@@ -8,7 +8,7 @@ from tests.support.data import assistant, make_byte_model, user
 from tests.support.formats import QUESTION, TOOLS, public_processor
 from tritok import Processor
 from tritok.gateway.protocols.responses import read_response
-from tritok.preprocessing.defaults import with_defaults
+from tritok.preprocessing.validate import with_defaults
 
 WINDOW = 4100
 

@@ -179,8 +179,9 @@ async def generate(rows: Sequence[Row], deployment: Deployment) -> AsyncGenerato
 
         await wait_until(lambda: not unaccepted)
         if silent:
+            seconds = _GUIDE_REFUSAL_SECONDS if "guided_decoding_guide_type" in rows[0] else _REFUSAL_SECONDS
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(wait_until(lambda: not silent), _seconds_to_refuse(rows[0]))
+                await asyncio.wait_for(wait_until(lambda: not silent), seconds)
         if silent and running.done():
             running.result()
         while arrived or not running.done():
@@ -190,9 +191,3 @@ async def generate(rows: Sequence[Row], deployment: Deployment) -> AsyncGenerato
             if events:
                 yield events
         running.result()
-
-
-def _seconds_to_refuse(row: Row) -> float:
-    if "guided_decoding_guide_type" in row:
-        return _GUIDE_REFUSAL_SECONDS
-    return _REFUSAL_SECONDS

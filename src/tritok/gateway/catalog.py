@@ -19,7 +19,7 @@ from tritok.contract.tensors import ENSEMBLE, MODELS, REPLY_NAMES
 from tritok.errors import EngineError, NotReadyError, TritokError, show
 from tritok.gateway.errors import ApiError
 from tritok.gateway.transports import Transport, choose_transport
-from tritok.repository.model_sets import ModelSet, role_of, set_of
+from tritok.repository.read import ModelSet, role_of, set_of
 from tritok.serving.engine_client.triton import ModelInfo, TritonClient, infer_request, outputs_of
 from tritok.serving.service import PREPARE_SECONDS
 from tritok.serving.sharing import Admission

@@ -20,7 +20,7 @@ from tritok.errors import EngineError, NotReadyError, TritokError, one_line
 from tritok.postprocessing.call_stream import parts_of
 from tritok.postprocessing.reader import Delta
 from tritok.processor import Processor
-from tritok.repository.model_sets import ModelSet
+from tritok.repository.read import ModelSet
 from tritok.serving import origin
 from tritok.serving.engine_client.engine import EngineClient
 from tritok.serving.engine_client.triton import CONTROL_SECONDS, ModelInfo, TritonClient, infer_request, outputs_of

@@ -112,12 +112,6 @@ def check_values(row: Row, settings: Settings) -> dict[str, Any]:
     return values
 
 
-def check_together(request: Request, settings: Settings) -> None:
-    """The rules that involve several fields."""
-    _check_prompt(request)
-    check_options_together(request, settings)
-
-
 def check_options_together(request: Request, settings: Settings) -> None:
     for name in ("beam_width", "num_return_sequences"):
         if request.options.get(name, 1) > settings.max_sequences:
@@ -138,7 +132,7 @@ def check_options_together(request: Request, settings: Settings) -> None:
         )
 
 
-def _check_prompt(request: Request) -> None:
+def check_prompt_fields(request: Request) -> None:
     given = [name for name in PROMPT_FIELDS if getattr(request, name) is not None]
     if len(given) != 1:
         found = " and ".join(given) or "neither"

@@ -14,7 +14,7 @@ from tritonclient.grpc import model_config_pb2 as pb
 from tritok.contract import tensors
 from tritok.contract.tensors import Tensor
 from tritok.errors import TritokError
-from tritok.repository.model_sets import USUAL, ModelSet
+from tritok.repository.read import USUAL, ModelSet
 from tritok.settings import Settings
 
 log = logging.getLogger(__name__)

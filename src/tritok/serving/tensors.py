@@ -94,10 +94,6 @@ def _column(values: Iterable[Any], dtype: Any = np.int32) -> Array:
     return np.array(list(values), dtype=dtype)[:, None]
 
 
-def _lengths(rows: Sequence[Array]) -> Array:
-    return _column(map(len, rows))
-
-
 def _bias(prompts: Sequence[Prompt]) -> Array:
     size = 0
     if any(prompt.biases for prompt in prompts):
@@ -124,12 +120,12 @@ def _pads(prompts: Sequence[Prompt]) -> list[int]:
 
 _BUILDERS: dict[str, Callable[[Sequence[Prompt]], Array]] = {
     "input_ids": lambda prompts: pad_rows([p.ids for p in prompts], _pads(prompts)),
-    "input_lengths": lambda prompts: _lengths([p.ids for p in prompts]),
+    "input_lengths": lambda prompts: _column(len(p.ids) for p in prompts),
     "stop_words_list": lambda prompts: word_list([p.stop_words for p in prompts]),
     "bad_words_list": lambda prompts: word_list([p.bad_words for p in prompts]),
     "embedding_bias": _bias,
     "decoder_input_ids": lambda prompts: pad_rows(_decoder_rows(prompts), _pads(prompts)),
-    "decoder_input_lengths": lambda prompts: _lengths(_decoder_rows(prompts)),
+    "decoder_input_lengths": lambda prompts: _column(map(len, _decoder_rows(prompts))),
     "prompt_table_extra_ids": _extra_ids,
     "exclude_input_in_output": lambda prompts: np.ones((len(prompts), 1), dtype=np.bool_),
     "multimodal_data": lambda prompts: pad_rows([np.frombuffer(p.media, dtype=np.uint8) for p in prompts]),

@@ -14,10 +14,10 @@ from tritok.checkpoint.model import Checkpoint
 from tritok.contract.backends import TRANSFORMERS
 from tritok.contract.media_tensor import Array
 from tritok.errors import RequestError, TritokError, show
-from tritok.preprocessing.defaults import with_defaults
 from tritok.preprocessing.media.parts import KINDS, read_part
 from tritok.preprocessing.pipeline import Preprocessor
 from tritok.preprocessing.request import Request, check_values
+from tritok.preprocessing.validate import with_defaults
 from tritok.processor import Processor
 from tritok.repository.flags import FLAG_NAMES, settings_from_flags
 from tritok.settings import Settings

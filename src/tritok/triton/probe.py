@@ -18,7 +18,7 @@ from tritok.contract import messages
 from tritok.contract.llm_args import fixed_beam_width
 from tritok.contract.tensors import PREPROCESSING
 from tritok.errors import TritokError, one_line
-from tritok.repository.model_sets import USUAL, ModelSet, set_of
+from tritok.repository.read import USUAL, ModelSet, set_of
 from tritok.support.parsing import decode_text
 from tritok.triton import quirks
 

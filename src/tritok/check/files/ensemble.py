@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from tritok.check.files.config import enum_name
-from tritok.check.files.folders import versions
+from tritok.check.files.config import enum_name, versions
 from tritok.check.findings import Finding
 from tritok.errors import closest
 from tritok.repository.pbtxt import VARIABLE, Block

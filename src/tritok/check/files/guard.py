@@ -7,10 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from tritok.check import findings
-from tritok.check.files import config, ensemble, folders
+from tritok.check.files import config, ensemble
 from tritok.check.files import repository as rules
-from tritok.check.files.config import check_fields, warn_if_unavailable
-from tritok.check.files.folders import check_program_exists
+from tritok.check.files.config import (
+    check_encoding,
+    check_fields,
+    check_model,
+    check_program_exists,
+    check_strays,
+    warn_if_unavailable,
+)
 from tritok.check.files.parameters import check_arguments, check_required, check_values, count_ranks, parse, sources
 from tritok.check.files.tokenizer import check_tokenizer_fits, read_vocabulary
 from tritok.check.findings import Finding, warning
@@ -18,9 +24,8 @@ from tritok.checkpoint.files import check_weights, locate
 from tritok.contract.releases import Runtime, count_gpus, image_with
 from tritok.errors import TritokError
 from tritok.repository.engine import Engine, read_engine
-from tritok.repository.model_sets import USUAL, set_of
 from tritok.repository.pbtxt import VARIABLE
-from tritok.repository.read import ModelFolder, engine_folder, pipelines, read_models, served_sets
+from tritok.repository.read import USUAL, ModelFolder, engine_folder, pipelines, read_models, served_sets, set_of
 from tritok.settings import Settings
 from tritok.support.parsing import as_path, parse_boolean
 
@@ -38,19 +43,19 @@ def check_loading(repository: Path, count_gpus: Callable[[], int | None]) -> Ite
     models, unreadable = read_models(repository)
     if not models and not unreadable:
         return
-    yield from folders.check_strays(repository)
+    yield from check_strays(repository)
     yield from warn_if_unavailable()
     # A config that Triton cannot read says nothing reliable about the rest.
     readable = {}
     for name, model in models.items():
         if _has_bare_variable(model):
             continue
-        errors = list(folders.check_encoding(model)) or list(check_fields(model))
+        errors = list(check_encoding(model)) or list(check_fields(model))
         yield from errors
         if not errors:
             readable[name] = model
     for model in readable.values():
-        yield from folders.check_model(model)
+        yield from check_model(model)
         yield from config.check_config(model, count_gpus)
         if model.config.has("ensemble_scheduling"):
             yield from ensemble.check_ensemble(model, readable)

@@ -6,8 +6,7 @@ from tritok.check.findings import Finding, warning
 from tritok.contract.releases import DISPUTED_NAMES, Version
 from tritok.contract.tensors import ENGINE, ENGINE_INPUTS, NATIVE_INPUTS, OLD_NAMES
 from tritok.repository import pbtxt
-from tritok.repository.model_sets import ModelSet, set_of
-from tritok.repository.read import ModelFolder
+from tritok.repository.read import ModelFolder, ModelSet, set_of
 from tritok.support.parsing import as_path, parse_strings
 
 _RENAMED = OLD_NAMES | {old: new for new, old in OLD_NAMES.items()}

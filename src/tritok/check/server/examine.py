@@ -7,11 +7,10 @@ from urllib.parse import SplitResult
 
 from tritok.check.files.tokenizer import check_tokenizer_fits
 from tritok.check.findings import Finding
-from tritok.check.server.client import Exchange, Triton
+from tritok.check.server.client import Exchange, Reference, Report, Triton, failure
 from tritok.check.server.models import ModelConfig, Pipeline, beam_fields, find_pipelines
 from tritok.check.server.prompts import TEXT, Outcome, PromptCheck
 from tritok.check.server.replies import ReplyCheck, check_chunks, check_decoding, decodes_each_chunk
-from tritok.check.server.report import Reference, Report, failure
 from tritok.contract.messages import Generate, as_parameters
 from tritok.contract.releases import image_with
 from tritok.contract.tensors import ENGINE, MODELS

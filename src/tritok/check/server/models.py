@@ -10,7 +10,7 @@ from typing import Any
 from tritok.contract.llm_args import fixed_beam_width
 from tritok.contract.tensors import ENGINE, POSTPROCESSING, PREPROCESSING, REPLY_PLAN, STOCK_OUTPUT_NAMES
 from tritok.errors import TritokError
-from tritok.repository.model_sets import set_of
+from tritok.repository.read import set_of
 from tritok.support.parsing import parse_boolean
 
 # NVIDIA's names on `preprocessing`, for what the ensemble calls these.

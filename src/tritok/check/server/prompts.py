@@ -6,9 +6,8 @@ from typing import Any
 
 from tritok.check.findings import Finding
 from tritok.check.known_errors import WHOLE
-from tritok.check.server.client import Exchange, Triton
+from tritok.check.server.client import Exchange, Reference, Report, Triton, failure, into, right_ids
 from tritok.check.server.models import ModelConfig, Pipeline, beam_fields
-from tritok.check.server.report import Reference, Report, failure, into, right_ids
 from tritok.support.parsing import parse_boolean
 from tritok.triton.probe import parse_json
 

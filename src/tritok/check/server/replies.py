@@ -7,10 +7,9 @@ from typing import Any
 
 from tritok.check.findings import Finding
 from tritok.check.known_errors import WHOLE
-from tritok.check.server.client import Exchange, Triton
+from tritok.check.server.client import Exchange, Reference, Report, Triton, failure, into
 from tritok.check.server.models import ModelConfig, Pipeline, beam_fields
 from tritok.check.server.prompts import TEXT
-from tritok.check.server.report import Reference, Report, failure, into
 from tritok.contract.messages import Generate, as_parameters
 from tritok.contract.releases import DISPUTED_NAMES, Version
 

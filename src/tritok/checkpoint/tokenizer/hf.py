@@ -18,6 +18,7 @@ from tritok.checkpoint.tokenizer import token_bytes
 from tritok.checkpoint.tokenizer.base import AddedToken, Tokenizer, declared_markup, declared_tokens
 from tritok.checkpoint.tokenizer.control_mask import ControlMask
 from tritok.checkpoint.tokenizer.fast import FASTOKENS, GIGATOKEN, FastEncoder, Ids, from_json, from_json_by_fastokens
+from tritok.checkpoint.tokenizer.token_bytes import OpaqueDecoder
 from tritok.errors import CheckpointError
 from tritok.support.work_budget import SlowWorkError, before_reference_encoding
 
@@ -262,9 +263,7 @@ class HfTokenizer(Tokenizer):
             dummy_space = self._tokenizer.decoder.decode(["▁a"]) == "a"
             return token_bytes.TokenBytes(table, self.special_ids, self.prefix, dummy_space)
         decode = self._tokenizer.decode
-        return token_bytes.OpaqueDecoder(
-            lambda ids: decode(ids, skip_special_tokens=False), self.size, self.special_ids
-        )
+        return OpaqueDecoder(lambda ids: decode(ids, skip_special_tokens=False), self.size, self.special_ids)
 
 
 def _encode(tokenizer: Any, text: str, offsets: bool = False) -> Any:

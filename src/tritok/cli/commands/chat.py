@@ -16,7 +16,7 @@ import tritonclient.grpc as triton
 from tritok.cli.options import positive
 from tritok.contract.tensors import ENSEMBLE
 from tritok.errors import RequestError, TritokError
-from tritok.repository.model_sets import role_of
+from tritok.repository.read import role_of
 
 _HELP = """\
 /clear  forgets the conversation

@@ -13,8 +13,8 @@ from typing import Any
 from tritok.check.files.guard import OVERRIDDEN, Guard, skipped_by_environment
 from tritok.check.findings import Finding
 from tritok.check.log import Explanation, explain_log, read_log
+from tritok.check.server.client import Report
 from tritok.check.server.examine import examine
-from tritok.check.server.report import Report
 from tritok.cli.commands.health import address
 from tritok.cli.options import MODEL_HELP, positive
 from tritok.contract.releases import VERSION_VARIABLE, Runtime, find_runtime, parse_image

@@ -11,7 +11,7 @@ from tritok.cli.options import MODEL_HELP, add_settings, given_settings, setting
 from tritok.contract.releases import find_runtime
 from tritok.repository.deployment import deployment_files, resolve
 from tritok.repository.into import plan_stages, replace_stages
-from tritok.repository.model_sets import named_set
+from tritok.repository.read import named_set
 from tritok.repository.writer import write_repository
 
 log = logging.getLogger(__name__)

@@ -31,8 +31,7 @@ from tritok.contract.releases import VERSION_VARIABLE, find_runtime
 from tritok.contract.tensors import ENSEMBLE
 from tritok.errors import TritokError
 from tritok.repository.deployment import deployment_files, resolve
-from tritok.repository.model_sets import USUAL, ModelSet, role_of, set_of
-from tritok.repository.read import ModelFolder, read_models, served_sets
+from tritok.repository.read import USUAL, ModelFolder, ModelSet, read_models, role_of, served_sets, set_of
 from tritok.repository.writer import write_repository
 from tritok.serving import access_log
 from tritok.settings import DEFAULT_MODEL

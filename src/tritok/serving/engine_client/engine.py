@@ -19,7 +19,7 @@ from tritok.contract.prompt import Prompt
 from tritok.contract.tensors import CACHED_TOKENS, CUT_SHORT, MEDIA, OLD_NAMES, PYTHON_ENGINE_INPUTS, RELAYED_OUTPUTS
 from tritok.errors import EngineError, NotReadyError, RequestError, TritokError
 from tritok.postprocessing.tokens import Score
-from tritok.repository.model_sets import USUAL, ModelSet
+from tritok.repository.read import USUAL, ModelSet
 from tritok.serving import origin, tensors
 from tritok.serving.engine_client import scores, triton
 from tritok.serving.engine_client.feed import Feed, FeedSubscription

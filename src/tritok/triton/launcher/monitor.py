@@ -7,7 +7,7 @@ import psutil
 
 from tritok.contract.messages import Notices
 from tritok.errors import TritokError
-from tritok.repository.model_sets import ModelSet
+from tritok.repository.read import ModelSet
 from tritok.triton import processes
 from tritok.triton.probe import MetricValues, Probe, TooSlowError
 

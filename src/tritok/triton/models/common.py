@@ -27,8 +27,7 @@ from tritok.plugins import load_plugins
 from tritok.postprocessing.reader import Postprocessor
 from tritok.processor import Processor
 from tritok.repository.deployment import check_at_load
-from tritok.repository.model_sets import ModelSet, set_of
-from tritok.repository.read import ModelFolder, read_models
+from tritok.repository.read import ModelFolder, ModelSet, read_models, set_of
 from tritok.serving.metrics import DESCRIPTIONS, FLUSH_SECONDS, GAUGES, SHARED_GAUGES, Series
 from tritok.serving.origin import Origin
 from tritok.serving.tensors import Array, check_undeclared
