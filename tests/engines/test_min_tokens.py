@@ -56,7 +56,7 @@ def test_transformers_chooses_no_stop_id_until_then(byte_model, tmp_path):
 
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=258, **sizes)).save_pretrained(tmp_path)
-    backend = TransformersBackend(tmp_path, Settings())
+    backend = TransformersBackend(Settings(str(tmp_path)))
     fields = {"text_input": "Hi", "end_id": [33], "min_tokens": 3, "max_tokens": 9}
     try:
         assert generate(backend, byte_model, logit_bias={"33": 100, "257": 75, "46": 50}, **fields) == [46, 46, 46, 33]

@@ -106,7 +106,7 @@ class Replies(queue.SimpleQueue):
 
 def backend_reply(folder, messages, tokens):
     prompt = prepare(folder, messages=messages, max_tokens=tokens, temperature=0, ignore_eos=True)
-    backend, replies = TransformersBackend(folder, Settings()), Replies()
+    backend, replies = TransformersBackend(Settings(str(folder))), Replies()
     (job,) = read_jobs({key: engine_input(key, [prompt]) for key in needed_inputs(prompt)}, backend)
     backend.submit(job, replies)
     reply = replies.get(timeout=120)

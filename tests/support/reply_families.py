@@ -8,7 +8,7 @@ from tests.support.data import ROOT, checkpoint
 from tests.support.formats import ids_of_text, public_processor, public_replies, read
 from tritok import Processor
 from tritok.checkpoint.reply_format import find_format
-from tritok.preprocessing.reply_plan import ReplyPlanner
+from tritok.preprocessing.pipeline import ReplyPlanner
 
 PAGE = ROOT / "docs/families.md"
 # A public template for each way of writing replies.

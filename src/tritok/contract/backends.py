@@ -14,8 +14,8 @@ Release = tuple[int, int]
 @dataclass(frozen=True)
 class Backend:
     name: str
-    # Its module under `tritok.engines`, which has `start(settings)`. NVIDIA's C++ backend has none.
-    module: str = ""
+    # What starts it, given the settings, as `module:name` under `tritok.engines`. Empty for NVIDIA's.
+    starter: str = ""
     # It loads the checkpoint's weights.
     needs_weights: bool = False
     # Packages that it imports, and the extra of tritok that has them.
@@ -36,13 +36,13 @@ class Backend:
     @property
     def is_native(self) -> bool:
         """Whether this is NVIDIA's C++ backend, which runs a built engine and takes only NVIDIA's tensors."""
-        return not self.module
+        return not self.starter
 
 
 TENSORRTLLM = Backend("tensorrtllm", takes_media=False)
 LLMAPI = Backend(
     "llmapi",
-    "llmapi.backend",
+    "llmapi.backend:LlmApiBackend",
     needs_weights=True,
     uses_llm_api=True,
     processes_media=True,
@@ -50,13 +50,13 @@ LLMAPI = Backend(
 )
 TRANSFORMERS = Backend(
     "transformers",
-    "hf.backend",
+    "hf.backend:TransformersBackend",
     needs_weights=True,
     needs_packages=("torch", "transformers"),
     extra="local",
     has_full_guides=True,
 )
-ECHO = Backend("echo", "echo", replays_prompt=True)
+ECHO = Backend("echo", "echo:start", replays_prompt=True)
 BACKENDS = {backend.name: backend for backend in (TENSORRTLLM, LLMAPI, TRANSFORMERS, ECHO)}
 # For a request that brings media to a backend without `takes_media`.
 MEDIA_ADVICE = f"Serve the model with --backend {LLMAPI.name}, or {TRANSFORMERS.name} if TensorRT-LLM lacks its family."

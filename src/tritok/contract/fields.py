@@ -8,20 +8,8 @@ from dataclasses import KW_ONLY, dataclass
 from enum import Enum, auto
 from typing import Any
 
-from tritok.contract.values import (
-    UINT64_MAX,
-    Check,
-    boolean,
-    integer,
-    json_of,
-    json_text,
-    number,
-    several,
-    text,
-    token_ids,
-    word,
-    word_or_json,
-)
+from tritok.contract import values
+from tritok.contract.values import boolean, integer, json_of, number, several, text, word
 
 # One prompt's fields as they arrive, before any check. A string may still be bytes, and JSON may still be a string.
 Row = Mapping[str, Any]
@@ -44,7 +32,7 @@ class Field:
     name: str
     # The type of its tensor.
     type: str
-    check: Check
+    check: values.Check
     role: Role = Role.PREPARED
     _: KW_ONLY
     # One prompt has a list of these.
@@ -85,7 +73,7 @@ class Field:
 
 
 _OBJECT = json_of(dict, "a JSON object")
-_UINT64 = integer(0, UINT64_MAX)
+_UINT64 = integer(0, values.UINT64_MAX)
 _WORDS = several(word)
 
 # The order is that of the tensors in each config.pbtxt. A row with `openai=()` is no field of the gateway.
@@ -96,7 +84,7 @@ _ROWS = (
     Field("messages", "STRING", json_of(list, "a JSON list of messages"), json=list, needs="messages",
           engine="multimodal_data"),
     Field("tools", "STRING", json_of(list, "a JSON list of tools"), json=list, needs="messages"),
-    Field("tool_choice", "STRING", word_or_json, json=(str, dict), needs="tools"),
+    Field("tool_choice", "STRING", values.word_or_json, json=(str, dict), needs="tools"),
     Field("chat_template_kwargs", "STRING", _OBJECT, json=dict, needs="messages", hints=("enable_thinking",)),
     Field("mm_processor_kwargs", "STRING", _OBJECT, json=dict, needs="messages"),
     Field("documents", "STRING", json_of(list, "a JSON list of documents"), json=list, needs="messages"),
@@ -104,14 +92,14 @@ _ROWS = (
     Field("cache_salt", "STRING", word, OPTION, off="", hints=("extra_key",)),
     Field("logit_bias", "STRING", _OBJECT, json=dict, engine="embedding_bias"),
     Field("guided_decoding_guide_type", "STRING", word, openai=(), hints=("response_format",)),
-    Field("guided_decoding_guide", "STRING", json_text, openai=()),
+    Field("guided_decoding_guide", "STRING", values.json_text, openai=()),
     Field("lora_name", "STRING", word, OPTION, off="",
           hints=("adapter", "adapter_id", "lora", "lora_path", "lora_request")),
     Field("stop_words", "STRING", _WORDS, many=True, stock="STOP_WORDS_DICT", engine="stop_words_list",
           openai=("stop",), hints=("stop_sequences",)),
     Field("bad_words", "STRING", _WORDS, many=True, stock="BAD_WORDS_DICT", engine="bad_words_list"),
     Field("embedding_bias_words", "STRING", _WORDS, many=True, openai=()),
-    Field("prompt_ids", "INT32", token_ids, many=True, openai=(), hints=("input_ids", "prompt_token_ids")),
+    Field("prompt_ids", "INT32", values.token_ids, many=True, openai=(), hints=("input_ids", "prompt_token_ids")),
     Field("end_id", "INT32", several(integer(-1)), many=True, openai=("stop_token_ids",), hints=("eos_token_id",)),
     Field("embedding_bias_weights", "FP32", several(number()), many=True, openai=()),
 

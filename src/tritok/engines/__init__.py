@@ -1,6 +1,6 @@
 """The backends that run as the Python model `tensorrt_llm`."""
 
-import importlib
+import pkgutil
 from dataclasses import replace
 
 from tritok.checkpoint.files import locate
@@ -17,5 +17,5 @@ def start_backend(settings: Settings) -> Runner:
         )
     if backend.needs_weights:
         settings = replace(settings, model=str(locate(settings.model, weights=True)))
-    runner: Runner = importlib.import_module(f"tritok.engines.{backend.module}").start(settings)
+    runner: Runner = pkgutil.resolve_name(f"tritok.engines.{backend.starter}")(settings)
     return runner

@@ -1,7 +1,5 @@
 """Replies with the prompt's own ids, one a step. For trying a tokenizer without weights, and for load tests."""
 
-from __future__ import annotations
-
 import itertools
 import queue
 import threading
@@ -18,14 +16,6 @@ from tritok.contract.tensors import SCORE_PROMPT, TOP_COUNT
 from tritok.engines.job import SAMPLING_OPTIONS, Chunk, Job, Sink
 from tritok.repository.engine import read_engine
 from tritok.settings import Settings
-
-
-def start(settings: Settings) -> EchoBackend:
-    checkpoint = Checkpoint.load(settings)
-    vocab_size = max(checkpoint.vocab_size, checkpoint.tokenizer.size)
-    if settings.engine:
-        vocab_size = read_engine(Path(settings.engine)).vocab_size
-    return EchoBackend(vocab_size, settings.echo_step_ms / 1000, checkpoint.stop_ids)
 
 
 class EchoBackend:
@@ -75,6 +65,14 @@ class EchoBackend:
                 time.sleep(max(due - time.monotonic(), 0))
             running = [entry for entry in running if _advance(*entry)]
             self.after_step()
+
+
+def start(settings: Settings) -> EchoBackend:
+    checkpoint = Checkpoint.load(settings)
+    vocab_size = max(checkpoint.vocab_size, checkpoint.tokenizer.size)
+    if settings.engine:
+        vocab_size = read_engine(Path(settings.engine)).vocab_size
+    return EchoBackend(vocab_size, settings.echo_step_ms / 1000, checkpoint.stop_ids)
 
 
 def _advance(steps: Iterator[bool], sink: Sink) -> bool:

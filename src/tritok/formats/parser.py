@@ -1,7 +1,5 @@
 """The state machine that reads a reply in any format, streamed or whole."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -61,6 +59,65 @@ def _firsts(markers: Sequence[Marker], entries: Sequence[Entry]) -> frozenset[st
 @lru_cache(maxsize=64)
 def _markers_of(text: str) -> _Markers:
     return _Markers(format_from_json(text))
+
+
+class Stretches:
+    def __init__(self, holds_space: bool) -> None:
+        """With `holds_space`, white space waits until more text shows that no markup follows it."""
+        self._holds_space = holds_space
+        self._ready: list[str] = []
+        self._held: list[str] = []
+        self._has_words = False
+        # Since the last markup, if no words have followed it: the white space, and what stands in if there is none.
+        self._gap: list[str] | None = None
+        self._joiner = ""
+        self.at_line_start = True
+
+    @property
+    def held_length(self) -> int:
+        return sum(map(len, self._held))
+
+    def add(self, text: str) -> None:
+        if not text:
+            return
+        inked = text.rstrip(" \t")
+        if inked:
+            self.at_line_start = inked.endswith("\n")
+        if self._gap is not None:
+            words = text.lstrip()
+            self._gap.append(text[: len(text) - len(words)])
+            if not words:
+                return
+            if self._has_words:
+                self._ready.append("".join(self._held) or "".join(self._gap) or self._joiner)
+            self._held, self._gap, self._joiner, text = [], None, "", words
+        words = text.rstrip()
+        # Before the first words, any format may still open a block.
+        if not self._holds_space and (words or self._has_words):
+            words = text
+        if words:
+            self._ready += self._held
+            self._ready.append(words)
+            self._held = []
+            self._has_words = True
+        self._held.append(text[len(words) :])
+
+    def interrupt(self, joiner: str = "") -> None:
+        """Markup came. `joiner` goes between the words before and after it, if the model put no space there."""
+        if self._gap is None:
+            self._gap = []
+        self._joiner = self._joiner or joiner
+        self.at_line_start = True
+
+    def keep_last_space(self) -> None:
+        if self._gap is None:
+            self._ready += self._held
+        self._held = []
+
+    def take(self) -> str:
+        text = "".join(self._ready)
+        self._ready.clear()
+        return text
 
 
 class ReplyParser:
@@ -323,62 +380,3 @@ class ReplyParser:
             start = cursor.position
             if not self._markers.has_token(cursor.rest()):
                 cursor.rewind(start)
-
-
-class Stretches:
-    def __init__(self, holds_space: bool) -> None:
-        """With `holds_space`, white space waits until more text shows that no markup follows it."""
-        self._holds_space = holds_space
-        self._ready: list[str] = []
-        self._held: list[str] = []
-        self._has_words = False
-        # Since the last markup, if no words have followed it: the white space, and what stands in if there is none.
-        self._gap: list[str] | None = None
-        self._joiner = ""
-        self.at_line_start = True
-
-    @property
-    def held_length(self) -> int:
-        return sum(map(len, self._held))
-
-    def add(self, text: str) -> None:
-        if not text:
-            return
-        inked = text.rstrip(" \t")
-        if inked:
-            self.at_line_start = inked.endswith("\n")
-        if self._gap is not None:
-            words = text.lstrip()
-            self._gap.append(text[: len(text) - len(words)])
-            if not words:
-                return
-            if self._has_words:
-                self._ready.append("".join(self._held) or "".join(self._gap) or self._joiner)
-            self._held, self._gap, self._joiner, text = [], None, "", words
-        words = text.rstrip()
-        # Before the first words, any format may still open a block.
-        if not self._holds_space and (words or self._has_words):
-            words = text
-        if words:
-            self._ready += self._held
-            self._ready.append(words)
-            self._held = []
-            self._has_words = True
-        self._held.append(text[len(words) :])
-
-    def interrupt(self, joiner: str = "") -> None:
-        """Markup came. `joiner` goes between the words before and after it, if the model put no space there."""
-        if self._gap is None:
-            self._gap = []
-        self._joiner = self._joiner or joiner
-        self.at_line_start = True
-
-    def keep_last_space(self) -> None:
-        if self._gap is None:
-            self._ready += self._held
-        self._held = []
-
-    def take(self) -> str:
-        text = "".join(self._ready)
-        self._ready.clear()
-        return text

@@ -197,11 +197,9 @@ def _logged_as(route: str, endpoint: Endpoint) -> Endpoint:
     return logged
 
 
-def make_app(
-    url: str, api_keys: Sequence[str], model_name: str, max_body_bytes: int, cutoffs: Cutoffs | None = None
-) -> Starlette:
+def make_app(url: str, api_keys: Sequence[str], model_name: str, max_body_bytes: int, cutoffs: Cutoffs) -> Starlette:
     """`url` is Triton's gRPC address. Without `api_keys`, it admits everyone. An empty `model_name` is worked out."""
-    routes = _Routes(url, api_keys, model_name, max_body_bytes, cutoffs or Cutoffs())
+    routes = _Routes(url, api_keys, model_name, max_body_bytes, cutoffs)
     app = Starlette(lifespan=routes.lifespan)
     for method, path, endpoint in (
         ("GET", "/health", routes.health),

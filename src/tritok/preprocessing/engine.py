@@ -1,7 +1,5 @@
 """Fits a prompt to the engine: its limits, the outputs for logprobs, and what it would ignore or be harmed by."""
 
-from __future__ import annotations
-
 import contextlib
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,6 +26,17 @@ from tritok.support.parsing import parse_boolean
 _MOST_LOGITS_BYTES = 512 * MIB
 # With any of these, the token that a greedy request gets need not be the model's likeliest.
 _STEERING = ("repetition_penalty", "presence_penalty", "frequency_penalty", "min_tokens", "guided_decoding_guide_type")
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """What an engine can say beyond the log-probability of each token that it chooses."""
+
+    # How to get the likeliest tokens at each place, and the prompt's own log-probabilities; empty where it has them.
+    lacks_top: str = ""
+    lacks_prompt: str = ""
+    # It gives only logits, from which `serving` works both out.
+    by_logits: bool = False
 
 
 class EngineRules:
@@ -216,17 +225,6 @@ def _stages(settings: Settings, repository: Path | None) -> list[ModelFolder]:
     if repository is None:
         return []
     return stages_with(repository, settings.model, settings.engine)
-
-
-@dataclass(frozen=True)
-class Scorer:
-    """What an engine can say beyond the log-probability of each token that it chooses."""
-
-    # How to get the likeliest tokens at each place, and the prompt's own log-probabilities; empty where it has them.
-    lacks_top: str = ""
-    lacks_prompt: str = ""
-    # It gives only logits, from which `serving` works both out.
-    by_logits: bool = False
 
 
 def plan_scores(request: Request, prompt: Prompt, scorer: Scorer) -> None:

@@ -134,10 +134,8 @@ class ModelFolder:
 
     def runs_our_adapter_unchanged(self) -> bool:
         """Whether its code is still the one import that `tritok init` wrote. Comments make no difference."""
-        if self.config.text("backend") != "python" or self.config.text("default_model_filename") not in (
-            "",
-            "model.py",
-        ):
+        program = self.config.text("default_model_filename") or "model.py"
+        if self.config.text("backend") != "python" or program != "model.py":
             return False
         return self.imports_our_adapter() and all(len(statements) == 1 for statements in self._programs())
 

@@ -142,12 +142,12 @@ class Collator:
         if isinstance(messages, str):
             messages = check_values({"messages": messages}, settings).get("messages")
         else:
-            messages = _without_nulls(messages)
+            messages = _copied(messages, nulls=False)
         if not isinstance(messages, (list, tuple)) or not messages:
             raise RequestError(
                 f"{show(example)} has no list of messages. With transformers.Trainer, set remove_unused_columns=False."
             )
-        values = check_values({name: _without_nulls(example.get(name)) for name in _REQUEST_FIELDS}, settings)
+        values = check_values({name: _copied(example.get(name), nulls=False) for name in _REQUEST_FIELDS}, settings)
         values.update(messages=_with_columns(messages, example), truncate=self.truncate)
         values = with_defaults(values, _copied(self.defaults))
         return self._preprocessor.validator.complete(values, unchecked=["messages"])
@@ -201,21 +201,15 @@ def _pad(rows: Sequence[Array], fill: int, left: bool = False, step: int = 1) ->
     return batch
 
 
-def _copied(value: Any) -> Any:
-    """New lists and dicts around the same texts and images, so that nothing changes the caller's data set."""
-    if isinstance(value, Mapping):
-        return {key: _copied(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)) and not (value and isinstance(value[0], (int, float))):
-        return [_copied(item) for item in value]
-    return value
+def _copied(value: Any, nulls: bool = True) -> Any:
+    """Returns new lists and dicts around the same texts and images, so that nothing changes the caller's data set.
 
-
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives every object in a column the keys of all the others, as null. JSON in a string keeps its own."""
+    Arrow gives every object in a column the keys of all the others, as null. `nulls=False` leaves those out.
+    """
     if isinstance(value, Mapping):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+        return {key: _copied(item, nulls) for key, item in value.items() if nulls or item is not None}
     if isinstance(value, (list, tuple)) and not (value and isinstance(value[0], (int, float))):
-        return [_without_nulls(item) for item in value]
+        return [_copied(item, nulls) for item in value]
     return value
 
 

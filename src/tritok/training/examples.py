@@ -1,7 +1,5 @@
 """One conversation -> the ids to train on, or the prompt and answer to evaluate with."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -100,6 +98,14 @@ def _closed(conversation: Conversation) -> Conversation:
     return replace(conversation, add_generation_prompt=False, continue_final=False)
 
 
+@dataclass(frozen=True)
+class Turns:
+    # The whole conversation, closed.
+    ids: Ids
+    # Where each assistant message starts and ends in `ids`.
+    spans: list[tuple[int, int]]
+
+
 def _turns(preprocessor: Preprocessor, conversation: Conversation) -> Turns:
     chat = preprocessor.encoder.require_chat()
     return find_turns(preprocessor.checkpoint, preprocessor.reply_format, chat, conversation)
@@ -115,14 +121,6 @@ _MARK = "60481729503817264950"
 _CALL_MARK = "39174062858204716395"
 # A token that closes a turn in mid-conversation need not be one that stops a reply, as in gpt-oss.
 _CLOSER = re.compile(r"(?<![a-z])(end|eo[mst])(?![a-z])", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class Turns:
-    # The whole conversation, closed.
-    ids: Ids
-    # Where each assistant message starts and ends in `ids`.
-    spans: list[tuple[int, int]]
 
 
 def find_turns(

@@ -141,12 +141,16 @@ class Probe:
             return False
         return True
 
+    def index(self) -> list[dict[str, str]] | None:
+        """Returns each model's name, state and reason, or None where the server keeps that to itself."""
+        entries = call("Triton", self.url, "/v2/repository/index", self.seconds, {}).json()
+        if not isinstance(entries, list):
+            return None
+        keys = ("name", "state", "reason")
+        return [{key: str(entry.get(key, "")) for key in keys} for entry in entries if isinstance(entry, dict)]
+
     def ready_models(self) -> list[str]:
-        """Empty where the server keeps that to itself."""
-        index = call("Triton", self.url, "/v2/repository/index", self.seconds, {"ready": True}).json()
-        if not isinstance(index, list):
-            return []
-        return [entry["name"] for entry in index if isinstance(entry, dict) and isinstance(entry.get("name"), str)]
+        return [entry["name"] for entry in self.index() or () if entry["state"] == "READY"]
 
     def config(self, model: str) -> dict[str, Any]:
         return dict(self.ask(model, f"/v2/models/{model}/config") or {})
@@ -212,15 +216,17 @@ class Probe:
         body = {"input_ids": [0], "input_lengths": 1, "request_output_len": 1, **self._beams(names.engine)}
         self.ask(names.engine, f"/v2/models/{names.engine}/generate", body)
 
-    def metrics(self) -> MetricValues | None:
-        """Reads a metrics port. None if it does not answer."""
+    def metrics(self, models: Collection[str] = ()) -> MetricValues | None:
+        """Reads a metrics port, for these models or else for all. None if it does not answer."""
         try:
             response = call("Triton", self.url, "/metrics", self.seconds)
         except NoAnswerError:
             return None
         if response.status != 200:
             return None
-        return MetricValues({series: float(value) for series, value in _SERIES.findall(response.text)})
+        labels = [f'model="{name}"' for name in models] or [""]
+        found = _SERIES.findall(response.text)
+        return MetricValues({name: float(value) for name, value in found if any(label in name for label in labels)})
 
     def _beams(self, model: str) -> dict[str, int]:
         """The LLM API takes only requests of the beam width that it was started with."""
@@ -240,10 +246,6 @@ class Probe:
 class MetricValues:
     # Each series by its name and labels, as Prometheus writes them.
     values: dict[str, float]
-
-    def of_models(self, names: Collection[str]) -> MetricValues:
-        labels = [f'model="{name}"' for name in names]
-        return MetricValues({name: n for name, n in self.values.items() if any(label in name for label in labels)})
 
     def matching(self, family: str, label: str = "") -> list[float]:
         return [value for series, value in self.values.items() if series.startswith(f"{family}{{") and label in series]

@@ -62,14 +62,6 @@ class Triton:
             )
         return one_line(str(about.get("version", "")), 40)
 
-    def index(self) -> list[dict[str, str]] | None:
-        """Each model's name, state and reason. None where the server keeps that to itself."""
-        entries = call("Triton", self.url, "/v2/repository/index", self.seconds, {}).json()
-        if not isinstance(entries, list):
-            return None
-        keys = ("name", "state", "reason")
-        return [{key: str(entry.get(key, "")) for key in keys} for entry in entries if isinstance(entry, dict)]
-
     def model(self, name: str) -> ModelConfig | None:
         response = call("Triton", self.url, _path(name, "config"), self.seconds)
         if response.status != 200:

@@ -17,6 +17,7 @@ from tritok.contract.tensors import ENGINE, MODELS
 from tritok.errors import TritokError
 from tritok.repository.engine import Engine, read_engine
 from tritok.support.parsing import as_path
+from tritok.triton.probe import Probe
 
 _USUAL_NAMES = (*MODELS, f"{ENGINE}_bls")
 # These bound an examination's requests and its time, whatever the server holds.
@@ -50,7 +51,7 @@ def examine(url: SplitResult, model: str, only: Collection[str], seconds: float)
 
 def _read_models(triton: Triton, report: Report, only: Collection[str]) -> dict[str, ModelConfig]:
     """Those that are ready. One that failed to load is a finding."""
-    entries = triton.index()
+    entries = Probe(triton.url, triton.seconds).index()
     if entries is None:
         report.skip("Triton", "models with unusual names", "it does not list its models. Name them with --only")
         found = map(triton.model, dict.fromkeys([*_USUAL_NAMES, *only]))

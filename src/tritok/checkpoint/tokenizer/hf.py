@@ -1,7 +1,5 @@
 """`tokenizer.json`, and `vocab.json` with `merges.txt`, through the `tokenizers` library."""
 
-from __future__ import annotations
-
 import json
 import secrets
 from dataclasses import asdict, replace
@@ -23,90 +21,6 @@ from tritok.errors import CheckpointError
 from tritok.support.work_budget import SlowWorkError, before_reference_encoding
 
 _SENTENCEPIECE_STEPS = {"Replace", "ByteFallback", "Fuse", "Strip", "Metaspace"}
-
-
-def from_tokenizer_json(folder: Folder) -> HfTokenizer:
-    path = folder.path / "tokenizer.json"
-    spec = read_json(path)
-    try:
-        _add_tokens(spec, folder, declared_tokens(folder))
-    except (AttributeError, KeyError, TypeError) as error:
-        raise damaged(path, f"it lacks {error}") from None
-    return HfTokenizer(spec, path)
-
-
-def from_vocab_and_merges(folder: Folder) -> HfTokenizer:
-    vocab = read_json(folder.path / "vocab.json")
-    path = folder.path / "merges.txt"
-    merges = [line for line in read_text(path).split("\n") if line and not line.startswith("#version")]
-    declared = declared_tokens(folder)
-    _check_merges(path, merges, vocab, {token.content for token in declared})
-
-    config, name = folder.tokenizer_config, tokenizer_class(folder)
-    family = recognise(folder, "vocab.json", len(vocab))
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-    spec: Json = {
-        "version": "1.0",
-        "added_tokens": [],
-        "normalizer": None,
-        "pre_tokenizer": byte_level | {"use_regex": True, "add_prefix_space": bool(config.get("add_prefix_space"))},
-        "decoder": byte_level,
-        "model": {"type": "BPE", "vocab": vocab, "merges": merges},
-    }
-    if name == "Qwen2Tokenizer" or (family is QWEN2 and name != "GPT2Tokenizer"):
-        pattern = {"Regex": config.get("pretokenize_regex") or QWEN_SPLIT}
-        split = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
-        spec["normalizer"] = {"type": "NFC"}
-        spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [split, byte_level]}
-    implied = [AddedToken(n, text) for n, text in enumerate(family.specials, len(vocab))]
-    if "<|endoftext|>" in vocab:
-        implied.append(AddedToken(vocab["<|endoftext|>"], "<|endoftext|>"))
-    _add_tokens(spec, folder, [*declared, *implied])
-
-    tokenizer = HfTokenizer(spec, path)
-    tokenizer.source = "vocab.json + merges.txt"
-    tokenizer.family = family
-    tokenizer.eos = "<|endoftext|>" if "<|endoftext|>" in tokenizer.added else ""
-    if config.get("add_bos_token"):
-        named = (tokenizer.token_id(text) for text, _ in folder.named_tokens("bos_token")[:1])
-        tokenizer.prefix = tuple(token for token in named if token is not None)
-    return tokenizer
-
-
-def _check_merges(path: Path, merges: list[str], vocab: Json, added: set[str]) -> None:
-    """A file cut at a line's end still parses, but leaves pieces of the vocabulary that nothing builds."""
-    built = {merge.replace(" ", "") for merge in merges}
-    orphans = [
-        piece
-        for piece in vocab.keys() - built - added
-        if len(piece) > 1 and not (piece[0] in "<[" and piece[-1] in ">]") and not piece.startswith("madeupword")
-    ]
-    if orphans:
-        raise CheckpointError(
-            f"{path} has no merge that builds {len(orphans)} pieces of vocab.json. If it was cut off, copy it again. "
-            "If those pieces were added by hand, list them in added_tokens.json."
-        )
-
-
-def _add_tokens(spec: Json, folder: Folder, tokens: list[AddedToken]) -> None:
-    """Adds what the configs declare and `spec` lacks. What `spec` already holds stays as written."""
-    entries = spec["added_tokens"] = spec.get("added_tokens") or []
-    vocab = spec["model"]["vocab"]
-    if isinstance(vocab, dict):
-        tokens = tokens + [AddedToken(vocab[text], text) for text in declared_markup(folder) if text in vocab]
-    ids, texts = {entry["id"] for entry in entries}, {entry["content"] for entry in entries}
-    for token in tokens:
-        free = token.id >= len(vocab) or not isinstance(vocab, dict) or vocab.get(token.content) == token.id
-        if free and token.id not in ids and token.content not in texts:
-            entries.append(asdict(token))
-            ids.add(token.id)
-            texts.add(token.content)
-    entries.sort(key=lambda entry: entry["id"])
-    if isinstance(vocab, dict):
-        # `tokenizers` numbers new tokens in a row, whatever ids they declare. Entries in the vocabulary keep theirs.
-        new = {entry["content"]: entry["id"] for entry in entries if entry["content"] not in vocab}
-        if list(new.values()) != list(range(len(vocab), len(vocab) + len(new))):
-            vocab.update(new)
 
 
 class HfTokenizer(Tokenizer):
@@ -264,6 +178,90 @@ class HfTokenizer(Tokenizer):
             return token_bytes.TokenBytes(table, self.special_ids, self.prefix, dummy_space)
         decode = self._tokenizer.decode
         return OpaqueDecoder(lambda ids: decode(ids, skip_special_tokens=False), self.size, self.special_ids)
+
+
+def from_tokenizer_json(folder: Folder) -> HfTokenizer:
+    path = folder.path / "tokenizer.json"
+    spec = read_json(path)
+    try:
+        _add_tokens(spec, folder, declared_tokens(folder))
+    except (AttributeError, KeyError, TypeError) as error:
+        raise damaged(path, f"it lacks {error}") from None
+    return HfTokenizer(spec, path)
+
+
+def from_vocab_and_merges(folder: Folder) -> HfTokenizer:
+    vocab = read_json(folder.path / "vocab.json")
+    path = folder.path / "merges.txt"
+    merges = [line for line in read_text(path).split("\n") if line and not line.startswith("#version")]
+    declared = declared_tokens(folder)
+    _check_merges(path, merges, vocab, {token.content for token in declared})
+
+    config, name = folder.tokenizer_config, tokenizer_class(folder)
+    family = recognise(folder, "vocab.json", len(vocab))
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    spec: Json = {
+        "version": "1.0",
+        "added_tokens": [],
+        "normalizer": None,
+        "pre_tokenizer": byte_level | {"use_regex": True, "add_prefix_space": bool(config.get("add_prefix_space"))},
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": vocab, "merges": merges},
+    }
+    if name == "Qwen2Tokenizer" or (family is QWEN2 and name != "GPT2Tokenizer"):
+        pattern = {"Regex": config.get("pretokenize_regex") or QWEN_SPLIT}
+        split = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
+        spec["normalizer"] = {"type": "NFC"}
+        spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [split, byte_level]}
+    implied = [AddedToken(n, text) for n, text in enumerate(family.specials, len(vocab))]
+    if "<|endoftext|>" in vocab:
+        implied.append(AddedToken(vocab["<|endoftext|>"], "<|endoftext|>"))
+    _add_tokens(spec, folder, [*declared, *implied])
+
+    tokenizer = HfTokenizer(spec, path)
+    tokenizer.source = "vocab.json + merges.txt"
+    tokenizer.family = family
+    tokenizer.eos = "<|endoftext|>" if "<|endoftext|>" in tokenizer.added else ""
+    if config.get("add_bos_token"):
+        named = (tokenizer.token_id(text) for text, _ in folder.named_tokens("bos_token")[:1])
+        tokenizer.prefix = tuple(token for token in named if token is not None)
+    return tokenizer
+
+
+def _check_merges(path: Path, merges: list[str], vocab: Json, added: set[str]) -> None:
+    """A file cut at a line's end still parses, but leaves pieces of the vocabulary that nothing builds."""
+    built = {merge.replace(" ", "") for merge in merges}
+    orphans = [
+        piece
+        for piece in vocab.keys() - built - added
+        if len(piece) > 1 and not (piece[0] in "<[" and piece[-1] in ">]") and not piece.startswith("madeupword")
+    ]
+    if orphans:
+        raise CheckpointError(
+            f"{path} has no merge that builds {len(orphans)} pieces of vocab.json. If it was cut off, copy it again. "
+            "If those pieces were added by hand, list them in added_tokens.json."
+        )
+
+
+def _add_tokens(spec: Json, folder: Folder, tokens: list[AddedToken]) -> None:
+    """Adds what the configs declare and `spec` lacks. What `spec` already holds stays as written."""
+    entries = spec["added_tokens"] = spec.get("added_tokens") or []
+    vocab = spec["model"]["vocab"]
+    if isinstance(vocab, dict):
+        tokens = tokens + [AddedToken(vocab[text], text) for text in declared_markup(folder) if text in vocab]
+    ids, texts = {entry["id"] for entry in entries}, {entry["content"] for entry in entries}
+    for token in tokens:
+        free = token.id >= len(vocab) or not isinstance(vocab, dict) or vocab.get(token.content) == token.id
+        if free and token.id not in ids and token.content not in texts:
+            entries.append(asdict(token))
+            ids.add(token.id)
+            texts.add(token.content)
+    entries.sort(key=lambda entry: entry["id"])
+    if isinstance(vocab, dict):
+        # `tokenizers` numbers new tokens in a row, whatever ids they declare. Entries in the vocabulary keep theirs.
+        new = {entry["content"]: entry["id"] for entry in entries if entry["content"] not in vocab}
+        if list(new.values()) != list(range(len(vocab), len(vocab) + len(new))):
+            vocab.update(new)
 
 
 def _encode(tokenizer: Any, text: str, offsets: bool = False) -> Any:

@@ -1,7 +1,5 @@
 """Vocabularies of ranked byte strings: the tiktoken files of Qwen 1, GLM-4, Kimi and Llama, and Mistral's Tekken."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -24,16 +22,6 @@ from tritok.support.work_budget import before_reference_encoding
 
 # No combining mark is ASCII, a letter or a digit.
 _LONG_RUN = re.compile(r"[^\w\x00-\x7f]{64,}")
-
-
-def from_tekken(folder: Folder, path: Path) -> RankTokenizer:
-    tekken = read_tekken(path)
-    try:
-        tokenizer = RankTokenizer(folder, path, tekken.ids, replace(TEKKEN, split=tekken.split), tekken.specials)
-    except (TypeError, ValueError) as error:
-        raise damaged(path, f"its pattern: {error}") from None
-    tokenizer.eos = TEKKEN.eos[0]
-    return tokenizer
 
 
 class RankTokenizer(SplittingTokenizer):
@@ -83,6 +71,16 @@ class RankTokenizer(SplittingTokenizer):
         for token in self.added.values():
             pieces[token.id] = token.content.encode()
         return TokenBytes(pieces, self.special_ids)
+
+
+def from_tekken(folder: Folder, path: Path) -> RankTokenizer:
+    tekken = read_tekken(path)
+    try:
+        tokenizer = RankTokenizer(folder, path, tekken.ids, replace(TEKKEN, split=tekken.split), tekken.specials)
+    except (TypeError, ValueError) as error:
+        raise damaged(path, f"its pattern: {error}") from None
+    tokenizer.eos = TEKKEN.eos[0]
+    return tokenizer
 
 
 def to_nfc(text: str) -> str:

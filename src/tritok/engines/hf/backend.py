@@ -39,10 +39,6 @@ _SAMPLING_ARGUMENTS = {
 }
 
 
-def start(settings: Settings) -> TransformersBackend:
-    return TransformersBackend(as_path(settings.model), settings)
-
-
 def load_model(folder: Path, settings: Settings) -> Any:
     config = Folder(folder).config
     named: Any = getattr(transformers, (config.get("architectures") or ["?"])[0], None)
@@ -67,7 +63,8 @@ def load_model(folder: Path, settings: Settings) -> Any:
 class TransformersBackend:
     name = TRANSFORMERS.name
 
-    def __init__(self, folder: Path, settings: Settings) -> None:
+    def __init__(self, settings: Settings) -> None:
+        folder = as_path(settings.model)
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         self.model = model = load_model(folder, settings)

@@ -1,7 +1,5 @@
 """Runs jobs on `tensorrt_llm.LLM`, from one asyncio thread."""
 
-from __future__ import annotations
-
 import asyncio
 import importlib
 import logging
@@ -45,10 +43,6 @@ log = logging.getLogger(__name__)
 
 # How long LLM waits for the next record, and the pause before it is asked again.
 _WAIT_SECONDS, _PAUSE_SECONDS = 2.0, 0.2
-
-
-def start(settings: Settings) -> LlmApiBackend:
-    return LlmApiBackend(settings)
 
 
 class LlmApiBackend:

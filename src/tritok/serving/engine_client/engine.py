@@ -18,10 +18,11 @@ from tritok.contract.messages import Generate
 from tritok.contract.prompt import Prompt
 from tritok.contract.tensors import CACHED_TOKENS, CUT_SHORT, MEDIA, OLD_NAMES, PYTHON_ENGINE_INPUTS, RELAYED_OUTPUTS
 from tritok.errors import EngineError, NotReadyError, RequestError, TritokError
+from tritok.postprocessing import tokens
 from tritok.postprocessing.tokens import Score
 from tritok.repository.read import USUAL, ModelSet
 from tritok.serving import origin, tensors
-from tritok.serving.engine_client import scores, triton
+from tritok.serving.engine_client import triton
 from tritok.serving.engine_client.feed import Feed, FeedSubscription
 from tritok.serving.engine_client.lora import EngineAdapters, is_not_cached
 from tritok.serving.tensors import Array
@@ -336,8 +337,8 @@ class Generation:
         plan = self.prompt.reply
         if plan.scores_prompt and sequence not in self._scored:
             self._scored.add(sequence)
-            step.prompt_scores = await asyncio.to_thread(scores.prompt_scores, self.prompt, outputs)
+            step.prompt_scores = await asyncio.to_thread(tokens.prompt_scores, self.prompt, outputs)
         if plan.logprobs and "generation_logits" in outputs:
-            step.scores = await asyncio.to_thread(scores.reply_scores, step.ids[sequence], outputs, plan)
+            step.scores = await asyncio.to_thread(tokens.reply_scores, step.ids[sequence], outputs, plan)
         elif plan.logprobs:
-            step.scores = scores.reply_scores(step.ids[sequence], outputs, plan)
+            step.scores = tokens.reply_scores(step.ids[sequence], outputs, plan)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tritok.checkpoint.adapters import WEIGHTS, Adapter, read_adapters
+from tritok.checkpoint.adapters import WEIGHTS, read_adapters
 from tritok.errors import EngineError
 from tritok.serving.engine_client.triton import as_type
 from tritok.serving.tensors import Array, pad_rows
@@ -36,8 +36,10 @@ class EngineAdapters:
 
     def _convert(self, name: str, weights_type: str) -> dict[str, Array]:
         """A row for each module: both its matrices, flat, with the adapter's scale in the second."""
+        from safetensors import deserialize
+
         adapter = read_adapters(self._entries)[name]
-        stored = _read_tensors(adapter)
+        stored: dict[str, Any] = dict(deserialize((adapter.path / WEIGHTS).read_bytes()))
         rows, config = [], []
         for module in adapter.modules_for_tensorrt_llm():
             inward, outward = _as_floats(stored[module.inward]), _as_floats(stored[module.outward])
@@ -49,12 +51,6 @@ class EngineAdapters:
 def is_not_cached(error: Exception) -> bool:
     """Whether the engine asks for an adapter's weights."""
     return "not found in cache. Please send LoRA weights" in str(error)
-
-
-def _read_tensors(adapter: Adapter) -> dict[str, Any]:
-    import safetensors
-
-    return dict(safetensors.deserialize((adapter.path / WEIGHTS).read_bytes()))  # type: ignore[no-untyped-call, unused-ignore]
 
 
 def _as_floats(stored: dict[str, Any]) -> Array:

@@ -129,10 +129,7 @@ class EngineWatch:
         return metrics is not None and metrics.matching(*_NVIDIAS_OPEN) == [0]
 
     def _read_metrics(self) -> MetricValues | None:
-        metrics = self._metrics.metrics()
-        if metrics is None:
-            return None
-        return metrics.of_models(self._names.by_role.values())
+        return self._metrics.metrics(self._names.by_role.values())
 
 
 def open_requests(metrics: MetricValues) -> float:
