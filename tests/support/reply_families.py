@@ -1,4 +1,4 @@
-"""The checks behind the table in docs/families.md. To write it: python -m tests.support.reply_families"""
+"""The checks behind the table in docs/tools.md. To write it: python -m tests.support.reply_families"""
 
 import json
 from dataclasses import replace
@@ -10,7 +10,7 @@ from tritok import Processor
 from tritok.checkpoint.reply_format import find_format
 from tritok.preprocessing.pipeline import ReplyPlanner
 
-PAGE = ROOT / "docs/families.md"
+PAGE = ROOT / "docs/tools.md"
 # A public template for each way of writing replies.
 FAMILIES = {
     "Cohere Command R7B": "CohereForAI-c4ai-command-r7b-12-2024-tool_use",
@@ -118,7 +118,7 @@ def table():
 
 
 def page():
-    return PAGE.read_text(encoding="utf-8").partition("| Family |")[0] + table()
+    return PAGE.read_text(encoding="utf-8").partition("| Family | Calls |")[0] + table()
 
 
 if __name__ == "__main__":

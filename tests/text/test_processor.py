@@ -32,7 +32,7 @@ def test_the_examples_in_the_docstrings_run(smollm, name):
 
 @pytest.mark.parametrize(("page", "printed"), [("README.md", "The Nile."), ("docs/python.md", "is Paris.")])
 def test_the_examples_in_the_docs_run(smollm, page, printed):
-    [code] = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    code, *_ = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert printed in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
 
 
