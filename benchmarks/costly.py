@@ -38,6 +38,7 @@ def _guide(kind, guide):
 def costly_requests():
     prose = ("".join(topics.values()).encode("ascii", "ignore").decode() * 9)[: 19 * MB // 10]
     schema = {"type": "object", "properties": {f"p{n}": {"type": "string"} for n in range(5000)}}
+    tool = {"type": "function", "function": {"name": "moon", "parameters": {"type": "object", "properties": {}}}}
     requests = {
         "128 prompts, and a stop string of 2 MB": _many_prompts("a" * 2 * MB),
         "128 prompts, and a stop string of 20 MB": _many_prompts("a" * 20 * MB),
@@ -49,6 +50,7 @@ def costly_requests():
         "250 KB of control strings": _chat("<think><|im_end|>" * 15_000),
         "2 MB of one letter": _chat("a" * 2 * MB),
         "2 MB of one letter, on /generate": (GENERATE, {"text_input": "a" * 2 * MB, "max_tokens": 4}),
+        "A new tool beside json_object": _chat("Hi", tools=[tool], response_format={"type": "json_object"}),
         "A regex of 1,400 wide classes": _guide("regex", "[ -\uffff]" * 1400),
         "A schema of 5,000 properties": _guide("json_schema", json.dumps(schema)),
     }

@@ -5,13 +5,16 @@ import http.client
 import json
 import random
 import statistics
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 
 from benchmarks.costly import CHAT, GENERATE, costly_requests
 from tests.support.server import Served
+from tests.support.tensorrt_llm import WithDouble
 
 _MESSAGES = [{"role": "user", "content": "When is high tide?"}]
 _TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": {"type": "object", "properties": {}}}}]
@@ -64,9 +67,9 @@ def _peak_megabytes(server, until):
     return peak
 
 
-def report(model):
-    print("| Request | Status | Takes, s | Longest wait beside it, ms | Growth, MB |\n|---|--:|--:|--:|--:|")
-    with Served(model, "--backend", "echo", openai=True) as server, ThreadPoolExecutor(2) as pool:
+def _waits(server):
+    """For each costly request: its status and seconds, the longest wait beside it, and the server's growth."""
+    with server, ThreadPoolExecutor(2) as pool:
         _longest_ordinary_wait(server)
         for request in costly_requests():
             before = megabytes(server)
@@ -77,8 +80,17 @@ def report(model):
                 time.sleep(0.02)
                 longest = max(longest, _longest_ordinary_wait(server))
             status, seconds = answer.result()
-            growth = max(peak.result() - before, 0)
-            print(f"| {request.name} | {status} | {seconds:.2f} | {1000 * longest:.0f} | {growth:.0f} |", flush=True)
+            yield f"{status} | {seconds:.2f} | {1000 * longest:.0f} | {max(peak.result() - before, 0):.0f}"
+
+
+def report(model):
+    on_echo = list(_waits(Served(model, "--backend", "echo", openai=True)))
+    with tempfile.TemporaryDirectory() as folder:
+        on_double = list(_waits(WithDouble(Path(folder), model, "max_num_tokens: 16384", openai=True)))
+    columns = "Status | Takes, s | Longest wait, ms | Growth, MB"
+    print(f"| Request | `echo`: {columns} | `llmapi`: {columns} |\n|---|{'--:|' * 8}")
+    for request, *cells in zip(costly_requests(), on_echo, on_double, strict=True):
+        print(f"| {request.name} | {' | '.join(cells)} |", flush=True)
 
 
 def report_many_sequences():

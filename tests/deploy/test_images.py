@@ -16,7 +16,7 @@ import pytest
 import requests
 
 from tests.support import containers
-from tests.support.data import needs, shared, unavailable
+from tests.support.data import shared, unavailable
 from tests.support.server import free_ports, wait_for
 
 pytestmark = pytest.mark.timeout(1800)
@@ -37,7 +37,6 @@ services:
 
 @pytest.fixture(scope="module")
 def host():
-    needs("a container engine")
     containers.compose_command()
     if not containers.cpu_torch_wheels() and not os.environ.get("TRITOK_TORCH_INDEX_URL"):
         unavailable("needs TRITOK_TORCH_INDEX_URL, or the build would download gigabytes of CUDA")

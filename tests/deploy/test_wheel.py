@@ -10,13 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.data import ROOT, needs
+from tests.support.data import ROOT
 from tests.support.server import Served
 
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    needs("a download")
     folder = tmp_path_factory.mktemp("dist")
     subprocess.run([sys.executable, "-m", "build", "--outdir", folder, ROOT], check=True)
     return next(folder.glob("*.whl"))

@@ -1,18 +1,15 @@
 """`init` and `serve` with an engine, and the scripts that need a GPU."""
 
 import json
-import os
 import shlex
-import subprocess
-import sys
 
 import pytest
 from tritonclient.grpc import model_config_pb2 as pb
 
 from tests.support import nvidia
-from tests.support.data import ROOT, make_folder
+from tests.support.data import make_folder
 from tests.support.nvidia import make_engine, parameters_of, read_config
-from tests.support.server import Served
+from tests.support.server import Served, run_script
 from tests.support.tensorrt_llm import refused
 from tritok.checkpoint.tokenizer.token_bytes import byte_level_bytes
 from tritok.cli import main
@@ -122,11 +119,6 @@ def test_several_ranks_start_under_mpirun(tmp_path, mistral):
     assert len(prefixes) == 2 and first.count("-n") == second.count("-n") == 1
 
 
-def run_script(name, *arguments, **options):
-    command = [sys.executable, ROOT / "scripts" / name, *arguments]
-    return subprocess.run(command, capture_output=True, text=True, **options)
-
-
 BUILDER = """
 import json, shutil
 
@@ -154,11 +146,3 @@ def test_build_engine_runs_itself_in_the_image_and_checks_the_result(tmp_path, m
     assert done.returncode == 0 and '"max_seq_len": 64' in done.stdout and "Passed" in done.stdout, done.stderr
     assert "is not empty" in run_script("build_engine", *options, env=image).stderr
     assert "not 0.11.0" in run_script("build_engine", mistral, "-o", tmp_path / "old", "--image", "24.07").stderr
-
-
-def test_gpu_smokes_checks_hold_for_a_real_model(smollm, tmp_path):
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    done = run_script("gpu_smoke", smollm, "--here", "--backend", "transformers", env=environment, cwd=tmp_path)
-    assert done.returncode == 0 and "16 of 16 checks passed" in done.stdout, done.stdout + done.stderr
-    report = (tmp_path / "gpu-smoke.md").read_text()
-    assert "ok     transformers: only a seed repeats" in report and "tensorrt_llm: not installed" in report

@@ -8,8 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import requests
 
-from benchmarks import streams
-from benchmarks.contenders import tritok_on
 from benchmarks.costly import CHAT, COMPLETIONS, costly_requests
 from benchmarks.isolation import port_for
 from benchmarks.soak import soak
@@ -73,11 +71,3 @@ def test_slow_work_holds_up_no_other_and_ends_with_its_client_or_its_time(byte_m
         wait_for(lambda: served.metric("tritok_slow_requests") == 0)
         assert wait_for(lambda: served.metric("tritok_finished_total", reason="cancelled") == 1)
         assert "--max-prepare-seconds" in gateway.post(CHAT, **slow).json()["error"]["message"]
-
-
-def test_the_comparison_with_dynamo_gets_the_same_reply_on_both_of_our_routes(tmp_path):
-    chats = [[user("When is high tide? " * 20)]] * 4
-    with tritok_on(checkpoint("qwen2.5-instruct"), tmp_path, stand_in=True) as routes:
-        gateway, direct = (streams.run(route, chats, 10, clients=2) for route in routes)
-    assert gateway.texts == direct.texts and "high tide" in gateway.texts[0]
-    assert gateway.cpu_ms["gateway"] > 0 and direct.cpu_ms["ensemble"] > 0

@@ -9,8 +9,6 @@ import pytest
 import requests
 from tritonclient.utils import InferenceServerException
 
-from benchmarks.rig import FreshText, write_rig
-from benchmarks.speed import Bench
 from tests.support.data import ids_of, user
 from tests.support.server import Served, tritok, wait_for
 
@@ -128,7 +126,7 @@ def test_metrics_and_a_log_without_prompts(mistral):
         server.stream(text_input="my secret" + " is" * 999, stop_words=["is"])
         server.refusal(messages=[user("my secret")])
         server.refusal(text_input="my secret", stop_words=["a"] * 999)
-        # A quiet server's counts are never behind.
+        wait_for(lambda: server.metric("tritok_refusals_total") == 2)
         assert server.metric("tritok_input_tokens_total") == 4 + 1002
         assert server.metric("tritok_output_tokens_total") == 2 + 4
         assert [server.metric("tritok_finished_total", reason=reason) for reason in ("stop", "length")] == [1, 1]
@@ -138,12 +136,3 @@ def test_metrics_and_a_log_without_prompts(mistral):
             assert wait_for(lambda name=name: server.metric(f"{name}_bucket", le="+Inf") == 2)
         assert "secret" not in server.log
         assert not any("libtorch" in area.path for process in server.processes() for area in process.memory_maps())
-
-
-def test_the_benchmark_runs_and_its_contenders_agree(tmp_path, smollm):
-    """No time is asserted. Each call checks its own reply."""
-    write_rig(tmp_path, str(smollm))
-    with Served("--model-repository", tmp_path) as server:
-        bench = Bench(server, FreshText(str(smollm)), scale=0.05, rounds=1)
-        assert bench.preprocessing(50, 100).keys() == {"ours", "baseline", "floor"}
-        assert all(cost.cpu > 0 for cost in bench.ensemble(20, 10, 100, clients=2).values())

@@ -11,7 +11,7 @@ from tritok.serving.sharing import Admission
 
 HOLDER = """
 import pathlib, sys
-from tritok.serving.admission import Admission
+from tritok.serving.sharing import Admission
 with Admission(9, pathlib.Path(sys.argv[1])).holding(2):
     print(flush=True)
     sys.stdin.read()

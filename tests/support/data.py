@@ -29,14 +29,13 @@ def unavailable(reason):
     (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
 
-def needs(what):
-    """`scripts/test --quick` skips a test here, at the first server or download that it asks for."""
+def before_download():
     if os.environ.get("TRITOK_QUICK_TESTS"):
-        pytest.skip(f"--quick leaves out what needs {what}")
+        pytest.skip("--quick downloads nothing")
 
 
 def from_hub(name, weights=False):
-    needs("a download")
+    before_download()
     return locate(name, weights=weights)
 
 
@@ -52,7 +51,7 @@ def checkpoint(name):
 
 
 def wheel_file(requirement):
-    needs("a download")
+    before_download()
     folder = DOWNLOADS / requirement
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):

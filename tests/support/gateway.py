@@ -11,7 +11,6 @@ import openai
 import requests
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from tests.support.data import needs
 from tests.support.server import TRITOK, free_ports, wait_for
 
 
@@ -53,7 +52,6 @@ class Gateway:
 @contextlib.contextmanager
 def gateway_for(grpc_url, *options, key="none", preexec_fn=None, **environment):
     """It has a `process`, and `log()` gives what that has printed."""
-    needs("a server")
     gateway = Gateway(*free_ports(1), key)
     command = [*TRITOK, "gateway", "--url", grpc_url, "--port", str(gateway.port), *options]
     with tempfile.NamedTemporaryFile() as log:

@@ -19,15 +19,18 @@ import psutil
 import requests
 import tritonclient.grpc
 
-from tests.support.data import needs
+from tests.support.data import ROOT
 
 TRITOK = (sys.executable, "-m", "tritok")
 
 
 def tritok(*arguments, **options):
-    if arguments[0] == "serve":
-        needs("a server")
     return subprocess.run([*TRITOK, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options)
+
+
+def run_script(name, *arguments, **options):
+    command = [sys.executable, ROOT / "scripts" / name, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, **options)
 
 
 def _port_numbers():
@@ -104,7 +107,6 @@ class Served:
         self._popen = popen
 
     def __enter__(self):
-        needs("a server")
         self._log = tempfile.NamedTemporaryFile()
         self.process = subprocess.Popen(self.command, stdout=self._log, stderr=subprocess.STDOUT, **self._popen)
         try:

@@ -13,7 +13,7 @@ import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
 from tests.support import nvidia
-from tests.support.data import make_folder, needs
+from tests.support.data import make_folder
 from tests.support.server import free_ports, wait_for
 from tritok.triton.launcher.setup import find_triton
 
@@ -122,7 +122,6 @@ class PlainTriton:
     """`with PlainTriton(scratch, repository) as triton:`. It stays up although models fail to load."""
 
     def __init__(self, scratch, repository, *options):
-        needs("a server")
         (scratch / "cwd").mkdir(parents=True)
         binary, (port,) = find_triton(scratch), free_ports(1)
         self.address, self.log_file = f"127.0.0.1:{port}", scratch / "triton.log"

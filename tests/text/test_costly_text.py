@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.data import checkpoint, user
+from tests.support.data import SMOLLM, from_hub, user
 from tritok import Processor, RequestError
 from tritok.checkpoint.tokenizer.ranks import to_nfc
-from tritok.serving import cost
+from tritok.support.work_budget import SlowWorkError, quick_work_only
 
 MARKS = "\u0316\u0301\u0323\u0345\u0344\u0f71\u0f73\u0f74\u05b0\u20e3\u200d"
 
@@ -22,7 +22,7 @@ def test_nfc_is_unicodes(parts):
 
 @pytest.mark.parametrize("unit", [" tide", "7", "a", " ", "潮", "<|im_end|>", "e\u0301", "=" * 9 + "\n"])
 def test_a_long_prompt_is_refused_only_if_it_does_not_fit(unit):
-    folder, messages = checkpoint("qwen3"), [user(unit * (150_000 // len(unit)) + "<|im_end|>")]
+    folder, messages = from_hub(SMOLLM), [user(unit * (150_000 // len(unit)) + "<|im_end|>")]
     ids = Processor.from_pretrained(folder, max_sequence_tokens=400_000).prepare(messages=messages).input_ids
     just_fits = Processor.from_pretrained(folder, max_sequence_tokens=400_000, max_input_tokens=ids.size)
     assert just_fits.prepare(messages=messages).input_ids.tolist() == ids.tolist()
@@ -31,9 +31,11 @@ def test_a_long_prompt_is_refused_only_if_it_does_not_fit(unit):
 
 
 def test_the_loop_that_streams_leaves_long_text_for_a_slow_tokenizer_to_others(qwen_chat):
-    preprocessor = Processor.from_pretrained(qwen_chat).preprocessor
+    preprocessor = Processor.from_pretrained(qwen_chat, max_sequence_tokens=99_000).preprocessor
     # Unicode versions disagree on this mark, so the reference tokenizer must take the text.
-    for repeats, is_quick in ((10, True), (5000, False)):
-        rows = [{"text_input": ("tide " * repeats + "\u1dfb").encode()}]
-        assert bool(cost.prepare_if_quick(rows, preprocessor)) == is_quick
-        assert preprocessor.prepare(rows)
+    short, long = ([{"text_input": "tide " * repeats + "\u1dfb"}] for repeats in (10, 10_000))
+    with quick_work_only():
+        assert preprocessor.prepare(short)
+        with pytest.raises(SlowWorkError):
+            preprocessor.prepare(long)
+    assert preprocessor.prepare(long)

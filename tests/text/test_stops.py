@@ -13,7 +13,7 @@ from tritok.contract.prompt import ReplyPlan
 from tritok.contract.tensors import PREPARED_NAMES, REPLY_PLAN
 from tritok.postprocessing.reader import whole_reply
 from tritok.postprocessing.tokens import Score
-from tritok.triton.models.preprocessing import prepared_outputs
+from tritok.serving.tensors import prepared_outputs
 
 TOOLS = [tool("tide", {"port": {"type": "string"}})]
 CALL = '<tool_call>\n{"name": "tide", "arguments": {"port": "St. John"}}\n</tool_call>'

@@ -1,19 +1,22 @@
 """Prompts and replies <-> arrays in the contract's layouts."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
+from tritok.contract import tensors as contract
 from tritok.contract.backends import MEDIA_ADVICE
 from tritok.contract.fields import BY_SPELLING, OPTIONS, Row, field_for_input
 from tritok.contract.prompt import Prompt, ReplyPlan
 from tritok.contract.tensors import EXTRA_OPTIONS, LOGPROBS, MEDIA, PYTHON_ENGINE_INPUTS
 from tritok.errors import RequestError
 from tritok.postprocessing.reader import Delta
+from tritok.settings import Settings
 
 Array = npt.NDArray[Any]
 
@@ -32,6 +35,11 @@ _ENGINE_DTYPES = {t.name: DTYPES[t.type] for t in PYTHON_ENGINE_INPUTS}
 # What a row gets when only other rows of its batch set an option. Zero otherwise.
 _NEUTRAL = {row.engine_name: row.off or 0 for row in OPTIONS} | {"temperature": 1, "len_penalty": 1}
 _SAME_IN_A_BATCH = ("beam_width", "num_return_sequences", "guided_decoding_guide_type")
+
+_PACKED, _PLAN = contract.PACKED_PROMPTS.name, contract.REPLY_PLAN.name
+# The engine's inputs that NVIDIA's preprocessing always makes.
+_STOCK = contract.STOCK_OUTPUT_NAMES.keys() - {"prompt_table_extra_ids"}
+_INPUT_NAMES = {output: name for name, output in contract.PREPARED_NAMES.items()}
 
 
 def rows_of(arrays: Mapping[str, Array]) -> list[dict[str, Any]]:
@@ -241,3 +249,59 @@ def join_outputs(rows: Sequence[Sequence[Mapping[str, Array]]]) -> dict[str, Arr
             merged.append(stacked.reshape(stacked.shape[0] * stacked.shape[1], *stacked.shape[2:]))
         joined[name] = pad_rows(merged, fill * len(merged))
     return joined
+
+
+def is_for_serving(wanted: Collection[str]) -> bool:
+    """Whether the caller is the default `ensemble` or the gateway."""
+    return _PACKED in wanted and _PLAN not in wanted
+
+
+def prepared_outputs(prompts: Sequence[Prompt], wanted: Collection[str], settings: Settings) -> dict[str, Array]:
+    """Builds only the outputs that the caller asks for, which are also all that tells a true ensemble from others."""
+    if is_for_serving(wanted):
+        return {_PACKED: pack_prompts(prompts)}
+    needed: set[str] = set()
+    for prompt in prompts:
+        if prompt.reply.logprobs:
+            raise RequestError(
+                "logprobs needs the streaming ensemble. Use return_log_probs, or serve without --no-streaming.",
+                "unsupported",
+                fields=["logprobs"],
+            )
+        needed.update(needed_inputs(prompt))
+    if _PLAN in wanted and _PACKED not in wanted:
+        _check_true_ensemble(prompts, needed, wanted, settings)
+        plans = strings(json.dumps(vars(prompt.reply)) for prompt in prompts)
+        return _engine_inputs(prompts, needed | {"exclude_input_in_output"}, wanted) | {_PLAN: plans[:, None]}
+    # NVIDIA's ensemble, or a client. For a client that names no output, Triton asks for all, and it gets NVIDIA's.
+    if _PACKED in wanted:
+        needed -= prompts[0].options.keys()
+    else:
+        # There, postprocessing gets no plan, so only the engine can apply a stop.
+        prompts = [replace(prompt, stop_words=[*prompt.stop_words, *prompt.withheld_stop_words]) for prompt in prompts]
+    return _engine_inputs(prompts, needed | _STOCK, wanted)
+
+
+def _engine_inputs(prompts: Sequence[Prompt], names: set[str], wanted: Collection[str]) -> dict[str, Array]:
+    outputs = {}
+    for output in wanted:
+        if _INPUT_NAMES.get(output) in names:
+            outputs[output] = engine_input(_INPUT_NAMES[output], prompts)
+    return outputs
+
+
+def _check_true_ensemble(
+    prompts: Sequence[Prompt], needed: set[str], wanted: Collection[str], settings: Settings
+) -> None:
+    if prompts[0].stream:
+        raise RequestError("stream needs the streaming ensemble. Serve without --no-streaming.", "unsupported")
+    several = len(prompts) > 1 or ("num_return_sequences" in needed and "beam_width" not in needed)
+    if several and settings.backend_row.is_native:
+        raise RequestError(
+            "With --no-streaming, the engine takes one prompt and returns one sequence. "
+            "Send separate requests, or serve without --no-streaming.",
+            "unsupported",
+        )
+    for name in sorted(needed):
+        if contract.PREPARED_NAMES[name] not in wanted:
+            raise cannot_honour(name)
