@@ -71,6 +71,8 @@ def _waits(server):
     """For each costly request: its status and seconds, the longest wait beside it, and the server's growth."""
     with server, ThreadPoolExecutor(2) as pool:
         _longest_ordinary_wait(server)
+        # The double imports xgrammar for its first guide, which `LLM` does at its start. tritok loads nothing for this.
+        server.post(text_input="Hi", guided_decoding_guide_type="json", max_tokens=1)
         for request in costly_requests():
             before = megabytes(server)
             answer = pool.submit(_post, server, request.path, request.body)
