@@ -61,6 +61,7 @@ class Settings:
 
     backend: str = _setting("auto", "what runs the model", "common", choices=("auto", *BACKENDS))
     engine: str = _setting("", "a built TensorRT-LLM engine", "common", metavar="DIR", parameter="gpt_model_path")
+    engine_url: str = _setting("", "remote: the address of a running trtllm-serve", "common", metavar="URL")
     runtime_version: str = _setting("", "the TensorRT-LLM release to write for, if not the one here", "engine")
     skip_version_check: bool = _setting(False, "go on although the guard fails", "engine")
     engine_param: tuple[str, ...] = _setting(
