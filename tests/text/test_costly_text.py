@@ -23,8 +23,8 @@ def test_nfc_is_unicodes(parts):
 @pytest.mark.parametrize("unit", [" tide", "7", "a", " ", "潮", "<|im_end|>", "e\u0301", "=" * 9 + "\n"])
 def test_a_long_prompt_is_refused_only_if_it_does_not_fit(unit):
     folder, messages = from_hub(SMOLLM), [user(unit * (150_000 // len(unit)) + "<|im_end|>")]
-    ids = Processor.from_pretrained(folder, max_sequence_tokens=400_000).prepare(messages=messages).input_ids
-    just_fits = Processor.from_pretrained(folder, max_sequence_tokens=400_000, max_input_tokens=ids.size)
+    ids = Processor.from_pretrained(folder, max_sequence_tokens=500_000).prepare(messages=messages).input_ids
+    just_fits = Processor.from_pretrained(folder, max_sequence_tokens=500_000, max_input_tokens=ids.size)
     assert just_fits.prepare(messages=messages).input_ids.tolist() == ids.tolist()
     with pytest.raises(RequestError, match="too long"):
         just_fits.prepare(messages=messages * 3)
