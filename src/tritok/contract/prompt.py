@@ -51,6 +51,8 @@ class ReplyPlan:
     # The form of a call's id, where the model reads the tool's name from it; and the first call's number.
     call_id: str = ""
     first_call: int = 0
+    # The ids of the conversation's calls, which no new call may repeat.
+    used_call_ids: Sequence[str] = ()
 
 
 @dataclass

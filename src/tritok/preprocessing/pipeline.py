@@ -257,6 +257,8 @@ class ReplyPlanner:
         reply.tool_names = [function["name"] for function in functions]
         reply.parallel_tool_calls = request.parallel_tool_calls
         reply.strict_schemas = plan.strict_schemas
+        calls = [call for message in conversation.messages for call in message.get("tool_calls", ())]
+        reply.used_call_ids = [call["id"] for call in calls if "id" in call]
         forms = self.found.format.calls
         if any(form.syntax != "json" for form in forms):
             nested = any(form.nests for form in forms)
@@ -265,7 +267,7 @@ class ReplyPlanner:
             }
         if self.found.name_in_id:
             reply.call_id = ID_WITH_NAME
-            reply.first_call = sum(len(message.get("tool_calls", ())) for message in conversation.messages)
+            reply.first_call = len(calls)
 
     def _as_json(self, written: ReplyFormat) -> str:
         return written.with_tokens(self._tokenizer.control).as_json()

@@ -26,6 +26,8 @@ class Event:
     # The prompt's tokens, and the sequence's so far.
     input_tokens: int = 0
     output_tokens: int = 0
+    # Of the sequence's tokens, those that are reasoning.
+    reasoning_tokens: int = 0
     # Of the prompt's tokens, those that the engine found in its cache. None where it does not say.
     cached_tokens: int | None = None
 
@@ -67,11 +69,11 @@ class Tally:
     """A request's tokens so far. Each prompt counts once, however many sequences it has."""
 
     def __init__(self) -> None:
-        self.input_tokens = self.output_tokens = 0
+        self.input_tokens = self.output_tokens = self.reasoning_tokens = 0
         self.cached_tokens: int | None = None
         self._rows: set[int] = set()
         self._cached_rows: set[int] = set()
-        self._counts: dict[tuple[int, int], int] = {}
+        self._counts: dict[tuple[int, int], tuple[int, int]] = {}
 
     def add(self, event: Event) -> None:
         if event.row not in self._rows:
@@ -80,5 +82,7 @@ class Tally:
         if event.cached_tokens is not None and event.row not in self._cached_rows:
             self._cached_rows.add(event.row)
             self.cached_tokens = (self.cached_tokens or 0) + event.cached_tokens
-        self.output_tokens += event.output_tokens - self._counts.get((event.row, event.sequence), 0)
-        self._counts[event.row, event.sequence] = event.output_tokens
+        output_before, reasoning_before = self._counts.get((event.row, event.sequence), (0, 0))
+        self.output_tokens += event.output_tokens - output_before
+        self.reasoning_tokens += event.reasoning_tokens - reasoning_before
+        self._counts[event.row, event.sequence] = event.output_tokens, event.reasoning_tokens
