@@ -1,6 +1,5 @@
 """A real vocabulary takes seconds to load. A test process does that once, and servers do it for themselves."""
 
-import copy
 from functools import cache
 
 from tests.support.data import SHARED
@@ -20,7 +19,11 @@ def _load_tokenizer(folder, trust_remote_code=False):
     """A folder that a test has made is read afresh. Each caller gets an object of its own."""
     if trust_remote_code or folder.path.parent != SHARED / "checkpoints":
         return load_tokenizer(folder, trust_remote_code)
-    return copy.copy(_unedited(folder.path))
+    loaded = _unedited(folder.path)
+    # `copy.copy` would leave the reference tokenizer out.
+    own = object.__new__(type(loaded))
+    vars(own).update(vars(loaded))
+    return own
 
 
 @cache

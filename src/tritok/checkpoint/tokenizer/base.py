@@ -102,8 +102,11 @@ class Tokenizer(ABC):
     def accelerate(self) -> None:  # noqa: B027
         """Moves to the fast encoder, where one gives the same ids."""
 
+    def load_reference(self) -> None:  # noqa: B027
+        """Loads the reference library now, where that would otherwise wait for the first text that needs it."""
+
     def drop_reference(self) -> None:  # noqa: B027
-        """Frees the reference library's memory, where that is large. What needs it then raises `SlowWorkError`."""
+        """Frees the reference library's memory, where that is large. Loading it again is slow work."""
 
     @property
     def encoder(self) -> str:

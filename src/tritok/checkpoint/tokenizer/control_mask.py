@@ -93,6 +93,10 @@ class ControlMask:
             return [self._mask(text) for text in texts]
         return hidden
 
+    def places(self, text: str) -> list[int]:
+        """Returns where each stand-in starts."""
+        return [match.start() for match in _MASK.finditer(text)]
+
     def reveal(self, text: str) -> str:
         hidden = list(self._masks)
         return _MASK.sub(lambda match: hidden[int(match[1])], text) if hidden else text

@@ -75,6 +75,12 @@ def _all_settled(text: str) -> bool:
     return True
 
 
+def probe_ids(reference: Callable[[str], Ids], added: Iterable[str] = ()) -> dict[str, list[int]]:
+    """Returns the reference's ids for texts on which encoders tend to differ, some of them around added tokens."""
+    around = [form.format(token) for token in added for form in ("{0}a{0}{0} b {0} \n{0}\nc", "a {0}")]
+    return {probe: reference(probe).tolist() for probe in (*_PROBES, *around)}
+
+
 class FastEncoder:
     """Encodes as `reference` does."""
 
@@ -88,15 +94,18 @@ class FastEncoder:
 
     @classmethod
     def checked(
-        cls, builds: Mapping[str, Callable[[], Encode]], reference: Callable[[str], Ids], added: Iterable[str] = ()
+        cls,
+        builds: Mapping[str, Callable[[], Encode]],
+        reference: Callable[[str], Ids],
+        expected: Mapping[str, list[int]] | None = None,
     ) -> FastEncoder | None:
-        """The first of these libraries that gives the reference's ids. If none does, None and a log line."""
-        around = [form.format(token) for token in added for form in ("{0}a{0}{0} b {0} \n{0}\nc", "a {0}")]
+        """Returns the first of these libraries that gives the `expected` ids, which are those of `probe_ids`."""
+        expected = expected or probe_ids(reference)
         for name, build in builds.items():
             try:
                 encoder = cls(name, build, reference)
-                for probe in (*_PROBES, *around):
-                    if encoder._encode(probe).tolist() != reference(probe).tolist():
+                for probe, ids in expected.items():
+                    if encoder._encode(probe).tolist() != ids:
                         raise ValueError(f"it gives other ids for {probe!r}")
                 return encoder
             except (KeyboardInterrupt, SystemExit):

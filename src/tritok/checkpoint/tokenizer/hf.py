@@ -2,8 +2,10 @@
 
 import json
 import secrets
+from bisect import bisect
 from dataclasses import asdict, replace
 from functools import cached_property, partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +17,18 @@ from tritok.checkpoint.files import Folder, Json, damaged, read_json, read_text
 from tritok.checkpoint.tokenizer import token_bytes
 from tritok.checkpoint.tokenizer.base import AddedToken, Tokenizer, declared_markup, declared_tokens
 from tritok.checkpoint.tokenizer.control_mask import ControlMask
-from tritok.checkpoint.tokenizer.fast import FASTOKENS, GIGATOKEN, FastEncoder, Ids, from_json, from_json_by_fastokens
+from tritok.checkpoint.tokenizer.fast import (
+    FASTOKENS,
+    GIGATOKEN,
+    FastEncoder,
+    Ids,
+    from_json,
+    from_json_by_fastokens,
+    probe_ids,
+)
 from tritok.checkpoint.tokenizer.token_bytes import OpaqueDecoder
 from tritok.errors import CheckpointError
-from tritok.support.work_budget import SlowWorkError, before_reference_encoding
+from tritok.support.work_budget import before_reference_encoding, before_slow_work
 
 _SENTENCEPIECE_STEPS = {"Replace", "ByteFallback", "Fuse", "Strip", "Metaspace"}
 
@@ -32,8 +42,9 @@ class HfTokenizer(Tokenizer):
         if spec["model"].get("dropout"):
             spec["model"]["dropout"] = None
         self._spec = json.dumps(spec, ensure_ascii=False).encode()
+        self._normalises = bool(spec.get("normalizer"))
         try:
-            self._loaded: Any = tokenizers.Tokenizer.from_buffer(self._spec)
+            whole = tokenizers.Tokenizer.from_buffer(self._spec)
         except Exception as error:
             raise CheckpointError(
                 f"tokenizers {tokenizers.__version__} cannot load {path}: {error}. If a newer release wrote it, "
@@ -42,40 +53,80 @@ class HfTokenizer(Tokenizer):
         self.source = path.name
         self._decoder: Json = spec.get("decoder") or {}
         declared = (AddedToken.from_entry(entry["id"], entry) for entry in spec["added_tokens"])
-        self.added = {t.content: replace(t, id=self._tokenizer.token_to_id(t.content)) for t in declared if t.content}
+        self.added = {t.content: replace(t, id=whole.token_to_id(t.content)) for t in declared if t.content}
         vocab = spec["model"]["vocab"]
         last = max(vocab.values(), default=0) if isinstance(vocab, dict) else len(vocab) - 1
         self.size = max([last, *(token.id for token in self.added.values())]) + 1
 
-        wrapped = self._tokenizer.encode("a")
+        wrapped = whole.encode("a")
         own = [n for n, sequence in enumerate(wrapped.sequence_ids) if sequence is not None]
         if own:
             self.prefix, self.suffix = tuple(wrapped.ids[: own[0]]), tuple(wrapped.ids[own[-1] + 1 :])
-        self._tokenizer.post_processor = tokenizers.processors.Sequence([])
+        self._tokenizer = _without_post_processor(whole)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the tables that take long to make, and loads the reference only if it needs it."""
+        state = vars(self) | {"detokenizer": self.detokenizer, "_probe_ids": self._probe_ids}
+        return {name: value for name, value in state.items() if name not in ("_tokenizer", "_aliased")}
 
     def accelerate(self) -> None:
-        kinds = {replace(token, id=0, content=""): token.content for token in self.added.values()}
         builds = {GIGATOKEN: partial(from_json, self._spec)}
         if self._decoder.get("type") == "ByteLevel":
             builds[FASTOKENS] = partial(from_json_by_fastokens, self._spec)
-        self.fast_encoder = FastEncoder.checked(builds, self._reference, kinds.values())
+        self.fast_encoder = FastEncoder.checked(builds, self._reference, self._probe_ids)
+        if not self._can_do_without_reference():
+            self.load_reference()
+
+    def load_reference(self) -> None:
+        assert self._tokenizer
 
     def drop_reference(self) -> None:
-        if self.fast_encoder and isinstance(self.detokenizer, token_bytes.TokenBytes) and not self._matches_normalised:
-            self._loaded = None
+        if self._can_do_without_reference():
+            vars(self).pop("_tokenizer", None)
             vars(self).pop("_aliased", None)
 
-    @property
+    def _can_do_without_reference(self) -> bool:
+        has_table = isinstance(self.detokenizer, token_bytes.TokenBytes)
+        return bool(self.fast_encoder) and has_table and not self._matches_normalised
+
+    @cached_property
     def _tokenizer(self) -> Any:
-        if self._loaded is None:
-            raise SlowWorkError
-        return self._loaded
+        before_slow_work()
+        return _without_post_processor(tokenizers.Tokenizer.from_buffer(self._spec))
+
+    @cached_property
+    def _probe_ids(self) -> dict[str, list[int]]:
+        kinds = {replace(token, id=0, content=""): token.content for token in self.added.values()}
+        return probe_ids(self._reference, kinds.values())
 
     def _reference(self, text: str) -> Ids:
         return np.array(_encode(self._tokenizer, text).ids, dtype=np.int32)
 
     def encode(self, text: str, mask: ControlMask | None = None) -> Ids:
-        return self._encode_masked(text, mask) if mask else (self.fast_encoder or self._reference)(text)
+        if not mask:
+            return (self.fast_encoder or self._reference)(text)
+        if self.fast_encoder and not self._matching_depends_on_context:
+            return self._encode_in_stretches(text, mask, self.fast_encoder)
+        return self._encode_masked(text, mask)
+
+    def _encode_in_stretches(self, text: str, mask: ControlMask, fast: FastEncoder) -> Ids:
+        """Gives the reference only the stretches between control tokens that hold a hidden control string.
+
+        Neighbouring pieces both have the control token between them, since it may strip white space on either side.
+        """
+        controls = list(self.control.finditer(text))
+        starts = [control.start() for control in controls]
+        # Stretch n lies before control token n.
+        masked = {bisect(starts, place) for place in mask.places(text)}
+        pieces = []
+        for is_masked, run in groupby(range(len(controls) + 1), masked.__contains__):
+            stretches = list(run)
+            first, last = stretches[0], stretches[-1]
+            start = controls[first - 1].start() if first else 0
+            end = controls[last].end() if last < len(controls) else len(text)
+            ids = self._encode_masked(text[start:end], mask) if is_masked else fast(text[start:end])
+            pieces.append(ids[1:] if first else ids)
+        return np.concatenate(pieces)
 
     def token_id(self, text: str) -> int | None:
         if text in self.added:
@@ -89,7 +140,7 @@ class HfTokenizer(Tokenizer):
     @cached_property
     def _matches_normalised(self) -> bool:
         normalised = any(token.normalized and token.is_control for token in self.added.values())
-        return normalised and self._tokenizer.normalizer is not None
+        return normalised and self._normalises
 
     def _disguised(self, text: str) -> bool:
         """Whether normalising makes a control string, as NFKC does of full-width brackets."""
@@ -262,6 +313,12 @@ def _add_tokens(spec: Json, folder: Folder, tokens: list[AddedToken]) -> None:
         new = {entry["content"]: entry["id"] for entry in entries if entry["content"] not in vocab}
         if list(new.values()) != list(range(len(vocab), len(vocab) + len(new))):
             vocab.update(new)
+
+
+def _without_post_processor(tokenizer: Any) -> Any:
+    """tritok adds BOS itself, and needs offsets that are not trimmed."""
+    tokenizer.post_processor = tokenizers.processors.Sequence([])
+    return tokenizer
 
 
 def _encode(tokenizer: Any, text: str, offsets: bool = False) -> Any:

@@ -1,22 +1,26 @@
 """Chooses the reader for a checkpoint's vocabulary. One that tritok does not know goes through transformers."""
 
+import contextlib
 import json
 import logging
+import os
+import pickle
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tritok.checkpoint.families import FAMILIES, GENERIC, recognise, tokenizer_class
-from tritok.checkpoint.files import Folder, read_bytes
+from tritok.checkpoint.files import Folder, digest_of, read_bytes
 from tritok.checkpoint.tokenizer import hf, ranks
 from tritok.checkpoint.tokenizer.base import AddedToken, Tokenizer
 from tritok.checkpoint.tokenizer.control_mask import ControlMask
 from tritok.checkpoint.tokenizer.fast import Ids
 from tritok.checkpoint.tokenizer.hf import HfTokenizer
 from tritok.checkpoint.tokenizer.spm import SentencePieceTokenizer
-from tritok.checkpoint.tokenizer.token_bytes import OpaqueDecoder
+from tritok.checkpoint.tokenizer.token_bytes import OpaqueDecoder, TokenBytes
 from tritok.checkpoint.vocabulary_files import is_rank_file, read_ranks, single_file
+from tritok.contract.messages import Notices
 from tritok.errors import CheckpointError, RequestError, one_line
 from tritok.support.work_budget import before_reference_encoding
 
@@ -32,6 +36,26 @@ _KNOWN_CLASSES = {
 
 
 def load_tokenizer(folder: Folder, trust_remote_code: bool = False) -> Tokenizer:
+    """Reads a checkpoint's vocabulary. The processes of one server parse it once, and share the result."""
+    # Only the server's own account can write to this folder, so a pickle in it is safe to load.
+    scratch = Notices.from_environment().folder
+    if not scratch:
+        return _read_tokenizer(folder, trust_remote_code)
+    saved = Path(scratch, f"tokenizer-{digest_of(folder.path)}-{trust_remote_code}")
+    with contextlib.suppress(OSError):
+        known: Tokenizer = pickle.loads(saved.read_bytes())
+        return known
+    tokenizer = _read_tokenizer(folder, trust_remote_code)
+    if isinstance(tokenizer, HfTokenizer) and isinstance(tokenizer.detokenizer, TokenBytes):
+        draft = saved.with_suffix(f".{os.getpid()}")
+        # On a full disk, each process parses the files.
+        with contextlib.suppress(OSError):
+            draft.write_bytes(pickle.dumps(tokenizer))
+            draft.rename(saved)
+    return tokenizer
+
+
+def _read_tokenizer(folder: Folder, trust_remote_code: bool) -> Tokenizer:
     name = tokenizer_class(folder)
     known = name in _KNOWN_CLASSES
     has_code = not known and "auto_map" in folder.tokenizer_config
