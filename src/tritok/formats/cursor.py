@@ -114,6 +114,10 @@ class Cursor:
     def position(self) -> int:
         return self._base + self._at
 
+    @property
+    def unread(self) -> str:
+        return self._text[self._at :]
+
     def add(self, text: str) -> None:
         self._passed.append(self._text[: self._at])
         self._base += self._at

@@ -140,6 +140,11 @@ class ReplyParser:
         self._filtered_reasoning: list[str] = []
         self._checked_answer: list[str] = []
         self.in_reasoning = plan.reasoning_start in ("open", "midway")
+        # The positions at which each finished block of reasoning starts and ends, without its markers.
+        self.reasoning_blocks: list[tuple[int, int]] = []
+        self._block_start = 0
+        # While it reads what may end the open block: where that starts.
+        self._block_end: int | None = None
         self._last_piece: CallPiece | None = None
         self._long_tries = 0
         self._dropped_call = False
@@ -163,6 +168,17 @@ class ReplyParser:
     @property
     def sure_calls(self) -> list[ToolCall]:
         return self.calls[: self._unsure_from]
+
+    @property
+    def open_block(self) -> tuple[int, int] | None:
+        """Where the open block of reasoning starts, and how far it is sure to reach. Its opener may end the text."""
+        cursor = self._cursor
+        if self.in_reasoning:
+            return self._block_start, cursor.position if self._block_end is None else self._block_end
+        if self._plan.reasoning_start and cursor.unread in (opener.text for opener in self._markers.reasoning_open):
+            end = cursor.position + len(cursor.unread)
+            return end, end
+        return None
 
     @property
     def in_answer(self) -> bool:
@@ -304,7 +320,10 @@ class ReplyParser:
     def _read_reasoning(self) -> Step[None]:
         """Passes a block of reasoning. Its filter ends with it, so what that held back comes before the answer."""
         self.in_reasoning = True
+        self._block_start = self._cursor.position
         yield from self._read_to_reasoning_end()
+        self.reasoning_blocks.append(self.open_block or (0, 0))
+        self._block_end = None
         self.in_reasoning = False
         self._filtered_reasoning.append(self._reasoning_filter.finish(self._reasoning.take()))
 
@@ -317,6 +336,7 @@ class ReplyParser:
             if not (yield from self._read_words(self._reasoning.add, markers.reasoning_firsts)):
                 return
             cursor.ran_out = False
+            self._block_end = cursor.position
             if (yield from cursor.take_any(markers.reasoning_close)):
                 return
             self._drop_half_a_marker()
@@ -324,6 +344,7 @@ class ReplyParser:
                 # The model may go on to its calls without closing the block. Anywhere else, a call is a draft.
                 if (yield from self._try(entry, must_end_reply=True)):
                     return
+            self._block_end = None
             self._reasoning.add(cursor.advance())
 
     def _read_calls(self, entries: Sequence[Entry], after_text: bool) -> Step[bool]:
