@@ -67,12 +67,13 @@ def test_a_template_that_writes_only_a_calls_id_gets_one_that_names_the_tool():
 
 
 @pytest.mark.parametrize("name", [THINKER, "openai-gpt-oss-120b", "trl_gemma3"])
-def test_a_developer_message_joins_the_system_message_where_it_has_no_place(name):
+def test_a_developer_message_joins_its_neighbour_where_it_has_no_place(name):
     developer, first = {"role": "developer", "content": "Use metres."}, system("Be brief.")
     both = system("Be brief.\n\nUse metres.")
     assert rendered(name, [first, developer, *QUESTION]) == rendered(name, [both, *QUESTION])
     turn = [*QUESTION, assistant("Low.")]
-    assert rendered(name, [first, *turn, developer, user("So?")]) == rendered(name, [both, *turn, user("So?")])
+    late = rendered(name, [first, *turn, developer, user("So?")])
+    assert late == rendered(name, [first, *turn, user("Use metres.\n\nSo?")])
 
 
 def test_a_developer_message_stays_where_it_is_if_the_template_takes_it():

@@ -44,9 +44,9 @@ def test_documents_are_shown_as_text_or_refused(byte_model):
 
 
 @pytest.mark.parametrize("mode", ["auto", "required"])
-def test_allowed_tools_are_the_only_ones(mode):
+def test_allowed_tools_leave_the_prompt_alone(mode):
     model = checkpoint("qwen2.5-instruct")
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": TOOLS[1:]}}
-    assert text_of(model, tools=TOOLS, tool_choice=choice) == text_of(model, tools=TOOLS[1:], tool_choice=mode)
+    assert text_of(model, tools=TOOLS, tool_choice=choice) == text_of(model, tools=TOOLS, tool_choice=mode)
     with pytest.raises(RequestError, match=r"wind.*one of the tools"):
         text_of(model, tools=TOOLS[:1], tool_choice=choice)

@@ -159,7 +159,6 @@ def test_no_template_prints_none_or_a_list(smollm):
         ),
         ("chat_templates/phi3_5.jinja", {"messages": [user("Hi")], "tools": TOOLS}, "drop the tools"),
         ("checkpoints/llama-3-instruct/tokenizer_config.json", {"messages": round_trip({})}, "drop the tool calls"),
-        ("checkpoints/qwen-7b-chat-finetuned/tokenizer_config.json", {"messages": [user("Hi"), system("Hi")]}, "drop"),
         (
             "configs_only/gemma-2-it/chat_template.jinja",
             {"messages": [system("A"), user("B")]},

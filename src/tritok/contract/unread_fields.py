@@ -46,6 +46,8 @@ _ROWS: tuple[tuple[str, tuple[Any, ...], str], ...] = (
     ("tool_choice", ("none", "auto"), ""),
     ("truncation", ("disabled",), "Set truncate to true."),
     ("top_logprobs", (0,), "On /v1/completions, give that number as logprobs."),
+    ("thinking_token_budget", (-1,), ""),
+    ("return_token_ids", (False,), "It applies to /v1/chat/completions and /v1/completions."),
     ("echo", (False,), "It applies to /v1/completions."),
     ("beam_width num_beams", (1,), "Use beam_width on Triton's /generate."),
     ("lora_task_id lora_weights lora_config prompt_embedding_table", (), "It applies to Triton's /generate."),
@@ -75,7 +77,6 @@ _ROWS: tuple[tuple[str, tuple[Any, ...], str], ...] = (
     ("modalities", (["text"],), "Replies are text."),
     ("truncate_prompt_tokens", (), "Set truncate to true."),
     ("truncation_side", ("left",), _LEAVE_OUT),
-    ("thinking_token_budget", (-1,), "Use reasoning_effort or a limit on all tokens."),
     ("include_reasoning separate_reasoning stream_reasoning", (True,), "Reasoning comes in a field of its own."),
     ("image_data audio_data video_data", (), "Put media in the parts of a message."),
     ("priority", (0, 0.5), "Requests are served in the order of their arrival."),
@@ -84,7 +85,7 @@ _ROWS: tuple[tuple[str, tuple[Any, ...], str], ...] = (
     ("detokenize", (True,), _LEAVE_OUT),
     ("top_p_min prompt_ignore_length no_repeat_ngram_size routed_experts_prompt_start routed_experts_start_len "
      "top_logprobs_num", (0,), _LEAVE_OUT),
-    ("return_token_ids return_token_strs return_tokens_as_token_ids return_token_offsets return_prompt_text "
+    ("return_token_strs return_tokens_as_token_ids return_token_offsets return_prompt_text "
      "return_prompt_token_ids return_hidden_states return_routed_experts return_cached_tokens_details "
      "return_spec_tokens_details return_meta_info return_input_ids_in_sglext return_output_ids_in_sglext "
      "return_sampling_mask return_flat_raw_output_top_logprobs return_flat_raw_sampling_mask return_audio "

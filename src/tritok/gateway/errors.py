@@ -16,6 +16,10 @@ _CODES = {"too_long": "context_length_exceeded", "unsupported": "unsupported_par
 # The cause of an error that has none of its own, by its code and else by its status.
 _CAUSES = {"unsupported_parameter": "unsupported", 401: "unauthorized", 404: "not_found", 405: "not_found"}
 _CAUSES |= {413: "limit", 500: "error", 503: "not_ready"}
+# A place in the fields, such as `messages[2].content[0]`, and each of its steps.
+_STEP = r"\.\w+|\[\d+\]"
+_PLACE = re.compile(rf"\b(?:messages|tools)\[\d+\](?:{_STEP})*")
+_OVERFLOW = re.compile(r"too long: (?:about )?(\d+) tokens\D*(\d+)")
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     404: "not_found_error",
@@ -77,7 +81,24 @@ def _refusal(error: RequestError, client_names: Mapping[str, str]) -> ApiError:
     if error.cause == "busy":
         return ApiError(503, message, code="overloaded", cause=error.cause)
     given = [field for field in error.fields if field in client_names]
-    for field in given:
-        message = re.sub(rf"\b{field}\b", client_names[field], message, count=1)
     param = next((client_names[field] for field in given), None)
+    for field in given:
+        message = re.sub(rf"\b{field}\b(?!\[\d)", client_names[field], message, count=1)
+    message = _PLACE.sub(lambda place: _clients_place(place[0], client_names), message)
+    if error.cause == "too_long" and (lengths := _OVERFLOW.search(message)):
+        # Claude Code and LangChain look for Anthropic's words, and LiteLLM for OpenAI's, before they shorten a chat.
+        tokens, limit = lengths.groups()
+        message = (
+            f"prompt is too long: {tokens} tokens > {limit} maximum. "
+            f"This model's maximum context length is {limit} tokens. {message}"
+        )
     return ApiError(400, message, param, _CODES.get(error.cause), error.cause)
+
+
+def _clients_place(place: str, client_names: Mapping[str, str]) -> str:
+    """Replaces the longest start of a place for which the client has a name of its own."""
+    ends = [step.start() for step in re.finditer(_STEP, place)]
+    for end in reversed([*ends, len(place)]):
+        if place[:end] in client_names:
+            return client_names[place[:end]] + place[end:]
+    return place

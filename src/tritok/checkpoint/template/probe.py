@@ -1,10 +1,12 @@
 """Learns from small renderings which forms of message a chat template takes, and how it ends a turn."""
 
+import contextlib
 import itertools
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import lru_cache
 from typing import Any
 
@@ -15,9 +17,20 @@ from tritok.errors import RequestError
 from tritok.formats.samples import ANSWER, IDS, NAMES, SIMPLE, THOUGHT, TOOLS
 
 ASKED, RESULT = "7304918265", "5861207394"
-_VALUE = "9157360248"
+_VALUE, _FIRST, _NEXT = "9157360248", "3920571846", "6482019375"
+_FILLER = "Neaptide"
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "tool_plan")
 
 _OPENS_REPLY = re.compile(r"\W*assistant\W*", re.IGNORECASE)
+
+
+class Place(Enum):
+    """Where a system or developer message may stand, other than first."""
+
+    SECOND = auto()
+    BEFORE_QUESTION = auto()
+    AFTER_QUESTION = auto()
+    AFTER_RESULT = auto()
 
 
 @dataclass(frozen=True)
@@ -51,10 +64,22 @@ class TemplateForms:
     thinking_parts: bool = False
     # A message with calls may have either words or reasoning.
     refuses_words_beside_reasoning: bool = False
-    # The role of a developer's message; whether it may follow a system message; and whether it may come later.
+    # The key under which it reads a message's reasoning.
+    reasoning_key: str = "reasoning_content"
+    takes_parallel_calls: bool = True
+    # The role of a developer's message.
     developer_role: str = "system"
-    takes_two_instructions: bool = True
-    takes_late_instructions: bool = True
+    # The roles and places in which it refuses an instruction, or drops or moves it.
+    refused_places: frozenset[tuple[str, Place]] = frozenset()
+    # A user's turn after a result leaves the prompt before it as it was, with its reasoning.
+    takes_user_after_result: bool = True
+    # It leaves out tools that have `defer_loading`, and shows one where a result has a `tool_reference` to it.
+    knows_references: bool = False
+    # The keys of a function, and of each of its parameters, that it fails without, with a value for each.
+    tool_defaults: tuple[tuple[str, Any], ...] = ()
+    property_defaults: tuple[tuple[str, Any], ...] = ()
+    # It fails where the default of an `enum` is no string.
+    needs_text_defaults: bool = False
 
 
 class TemplateProbe:
@@ -62,7 +87,7 @@ class TemplateProbe:
 
     def __init__(self, template: ChatTemplate, tools: bool, forms: TemplateForms) -> None:
         self._template = template
-        self._tools = TOOLS if tools else None
+        self.tools = TOOLS if tools else None
         self.forms = forms
 
     def render(self, *messages: Message, prompt: bool = False, variables: Mapping[str, Any] | None = None) -> str:
@@ -72,10 +97,14 @@ class TemplateProbe:
     def render_all(
         self, messages: list[Message], prompt: bool = True, variables: Mapping[str, Any] | None = None
     ) -> str:
-        try:
-            return self._template.render(messages, self._tools, prompt, variables)
-        except RequestError:
-            return ""
+        with contextlib.suppress(RequestError):
+            return self._template.render(messages, self.tools, prompt, variables)
+        # Some templates refuse an assistant's turn that has no reasoning.
+        filled = [_reasoning(_FILLER) | m if m["role"] == "assistant" else m for m in messages]
+        if filled != messages:
+            with contextlib.suppress(RequestError):
+                return self._template.render(filled, self.tools, prompt, variables).replace(_FILLER, "")
+        return ""
 
     def say(self, role: str, text: str) -> Message:
         if self.forms.string_content:
@@ -90,7 +119,7 @@ class TemplateProbe:
         if thought and self.forms.thinking_parts:
             message["content"] = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": answer}]
         elif thought:
-            message.update(reasoning_content=thought, thinking=thought, reasoning=thought, tool_plan=thought)
+            message |= _reasoning(thought)
         for n, arguments in enumerate(calls):
             if not self.forms.object_arguments and not isinstance(arguments, str):
                 arguments = json.dumps(arguments, ensure_ascii=False)
@@ -100,6 +129,10 @@ class TemplateProbe:
 
     def result(self, call_id: str = IDS[0]) -> Message:
         return self.say("tool", RESULT) | {"tool_call_id": call_id, "name": NAMES[0]}
+
+
+def _reasoning(thought: str) -> Message:
+    return dict.fromkeys(_REASONING_KEYS, thought)
 
 
 @lru_cache(maxsize=8)
@@ -118,18 +151,65 @@ def probe_forms(template: ChatTemplate, tools: bool) -> TemplateForms:
         keeps_result_order=template.keeps_result_order,
         shows_tools=NAMES[0] in probe.render(prompt=True),
     )
-    _learn_instructions(probe, "developer" in text)
     if "tool_calls" in text:
         _learn_arguments(probe)
         _learn_calls(probe)
     if parts:
         _learn_string_roles(probe)
-    if "thinking" in text and THOUGHT not in probe.render(probe.reply(ANSWER, THOUGHT)):
-        with_parts = TemplateProbe(template, tools, replace(probe.forms, thinking_parts=True))
-        shown = with_parts.render(with_parts.reply(ANSWER, THOUGHT))
-        if parts and THOUGHT in shown and f"'{THOUGHT}'" not in shown and f'"{THOUGHT}"' not in shown:
-            return with_parts.forms
+    _learn_reasoning(probe, text)
+    _learn_instructions(probe, "developer" in text)
+    if probe.forms.shows_tools:
+        _learn_tools(TemplateProbe(template, tools, probe.forms), probe, parts and "tool_reference" in text)
     return probe.forms
+
+
+def _learn_reasoning(probe: TemplateProbe, text: str) -> None:
+    def shows(keys: Message) -> bool:
+        turns = ([probe.reply(ANSWER) | keys], [probe.reply(calls=[SIMPLE]) | keys, probe.result()])
+        return any(_shows_unquoted(probe.render(*messages), THOUGHT) for messages in turns)
+
+    for key in _REASONING_KEYS:
+        if key in text and shows({key: THOUGHT}):
+            probe.forms = replace(probe.forms, reasoning_key=key)
+            return
+    if probe.forms.part_content and "thinking" in text and THOUGHT not in probe.render(probe.reply(ANSWER, THOUGHT)):
+        content = [{"type": "thinking", "thinking": THOUGHT}, {"type": "text", "text": ANSWER}]
+        probe.forms = replace(probe.forms, thinking_parts=shows({"content": content}))
+
+
+def _shows_unquoted(prompt: str, text: str) -> bool:
+    return text in prompt and f"'{text}'" not in prompt and f'"{text}"' not in prompt
+
+
+def _learn_tools(trial: TemplateProbe, probe: TemplateProbe, names_references: bool) -> None:
+    """Offers other tools through `trial`, and notes the findings in `probe`."""
+
+    def render(function: Message, *messages: Message) -> str:
+        trial.tools = [TOOLS[0], {"type": "function", "function": {"name": _VALUE, **function}}]
+        return trial.render(*messages, prompt=True)
+
+    def taking(schema: Message) -> Message:
+        return {"description": "A.", "parameters": {"type": "object", "properties": {"a": schema}, "required": []}}
+
+    def needed(whole: Message, defaults: Message, as_function: Callable[[Message], Message]) -> Any:
+        without = {key: {other: value for other, value in whole.items() if other != key} for key in defaults}
+        return tuple((key, value) for key, value in defaults.items() if not render(as_function(without[key])))
+
+    schema = {"type": "string", "description": "A."}
+    function = taking(schema)
+    if not render(function):
+        return
+    probe.forms = replace(
+        probe.forms,
+        tool_defaults=needed(function, {"description": "", "parameters": {"type": "object", "properties": {}}}, dict),
+        property_defaults=needed(schema, {"description": ""}, taking),
+        needs_text_defaults=not render(taking(schema | {"enum": [1], "default": 1}))
+        and bool(render(taking(schema | {"enum": [1], "default": "1"}))),
+    )
+    if names_references:
+        reference = trial.result() | {"content": [{"type": "tool_reference", "name": _VALUE}]}
+        text = render(function | {"description": RESULT, "defer_loading": True}, trial.reply(calls=[SIMPLE]), reference)
+        probe.forms = replace(probe.forms, knows_references=text.find(RESULT) > text.find(ASKED) >= 0)
 
 
 def _shows_as_text(prompt: str, text: str) -> bool:
@@ -160,19 +240,46 @@ def _learn_string_roles(probe: TemplateProbe) -> None:
 
 
 def _learn_instructions(probe: TemplateProbe, names_developer: bool) -> None:
-    question, first = probe.say("user", ASKED), probe.say("system", RESULT)
-    role = "system"
+    question, first = probe.say("user", ASKED), probe.say("system", _FIRST)
+    developer = "system"
     if names_developer and _VALUE in probe.render_all([probe.say("developer", _VALUE), question]):
-        role = "developer"
-    second = probe.say(role, _VALUE)
-    beside = probe.render_all([first, second, question])
-    late = probe.render_all([first, question, probe.reply(ANSWER), second, question])
+        developer = "developer"
+    exchange = [question, probe.reply("", THOUGHT, [SIMPLE]), probe.result()]
+    # The messages before each place, the last text in them, and the messages after it.
+    trials = {
+        Place.BEFORE_QUESTION: ([question, probe.reply(ANSWER)], ANSWER, [probe.say("user", _NEXT)]),
+        Place.AFTER_QUESTION: ([question], ASKED, []),
+        Place.AFTER_RESULT: (exchange, RESULT, []),
+    }
+    refused = set()
+    for role in {"system", developer}:
+        beside = probe.render_all([first, probe.say(role, _VALUE), question])
+        if _FIRST not in beside or _VALUE not in beside:
+            refused.add((role, Place.SECOND))
+        for place, (before, last, after) in trials.items():
+            if not all(_stays(probe, role, [*start, *before], last, after) for start in ([], [first])):
+                refused.add((role, place))
     probe.forms = replace(
         probe.forms,
-        developer_role=role,
-        takes_two_instructions=RESULT in beside and _VALUE in beside,
-        takes_late_instructions=RESULT in late and _VALUE in late,
+        developer_role=developer,
+        refused_places=frozenset(refused),
+        takes_user_after_result=_stays(probe, "user", exchange, RESULT, []),
     )
+
+
+def _stays(probe: TemplateProbe, role: str, before: list[Message], last: str, after: list[Message]) -> bool:
+    """Whether a message of this role is written in its place, changes nothing before it, and still gets a reply."""
+    plain = probe.render_all([*before, *after])
+    head, found, tail = plain.partition(last)
+    text = probe.render_all([*before, probe.say(role, _VALUE), *after])
+    between, shown, end = text.removeprefix(head + found).partition(_VALUE)
+    if not (found and shown and text.startswith(head + found)):
+        return False
+    if after or end == tail or role == "user":
+        return True
+    # Some templates open the reply right after a question, whatever follows it.
+    opener = tail.removeprefix(probe.render_all(before, prompt=False).partition(last)[2])
+    return end.endswith(opener) and not (tail.strip() and between.startswith(tail))
 
 
 def _learn_arguments(probe: TemplateProbe) -> None:
@@ -209,10 +316,12 @@ def _learn_calls(probe: TemplateProbe) -> None:
     named = exchange(IDS[0])
     nameless = probe.render(probe.reply(calls=calls), probe.say("tool", RESULT) | {"tool_call_id": IDS[0]})
     takes_nine = bool(named)
+    two = [*calls, {"haven": _NEXT}]
     probe.forms = replace(
         probe.forms,
         shows_ids=not named or named != exchange(IDS[1]),
         needs_result_name=named != nameless and (not nameless or len(named) - len(nameless) <= len(NAMES[0])),
+        takes_parallel_calls=all(text in probe.render(probe.reply(calls=two)) for text in (_VALUE, _NEXT)),
         name_in_id=NAMES[0] not in turn and IDS[0] in turn,
         refuses_short_ids=takes_nine and not exchange("call_1"),
         refuses_long_ids=takes_nine and not exchange("call_" + IDS[0]),

@@ -29,7 +29,7 @@ class ApiRequest:
 
     # The fields of each prompt.
     rows: list[dict[str, Any]]
-    # Field -> the key that the client knows it by.
+    # A field, or a place in one such as `messages[2]` -> the name that the client knows it by.
     client_names: dict[str, str]
     stream: bool = False
     include_usage: bool = False
@@ -40,6 +40,12 @@ class ApiRequest:
     is_prompt_only: bool = False
     # What the reply repeats of the request.
     repeated: dict[str, Any] = field(default_factory=dict)
+    # The tools whose calls are free text.
+    custom_tools: frozenset[str] = frozenset()
+    # The kinds of the hosted tools that it offers, for the log. A worker that reads a large body has none.
+    left_out_tools: frozenset[str] = frozenset()
+    # The reply has its reasoning only in packed form.
+    omits_reasoning: bool = False
 
     @property
     def choices_per_prompt(self) -> int:

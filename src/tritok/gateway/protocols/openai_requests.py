@@ -22,6 +22,7 @@ from tritok.gateway.protocols.body import (
     read_words,
     reader_for,
 )
+from tritok.preprocessing.chat.tools import hosted_kind, name_of
 
 _REGEX_SIGNS = re.compile(rb"[\\.^$*+?()\[\]{}|]")
 _read_schema = read_json((dict, str), "a JSON schema object")
@@ -103,11 +104,17 @@ _GUIDES |= {"json_schema": _GUIDES["guided_json"], "regex": _GUIDES["guided_rege
 def read_chat(source: bytes) -> ApiRequest:
     body = _open(source)
     body.require("messages")
+    tools = body.left.get("tools")
     _take_conversation(body)
     if body.take("logprobs", read_boolean):
         body.set_field("logprobs", True, "logprobs")
     take_logprobs_count(body)
-    return _generation(body, [{}])
+    request = _generation(body, [{}])
+    if isinstance(tools, list):
+        custom = [tool for tool in tools if isinstance(tool, dict) and tool.get("type") == "custom"]
+        request.custom_tools = frozenset(filter(None, map(name_of, custom)))
+        request.left_out_tools = frozenset(filter(None, map(hosted_kind, tools)))
+    return request
 
 
 def read_completion(source: bytes) -> ApiRequest:

@@ -20,6 +20,7 @@ from tritok.errors import RequestError, show
 from tritok.preprocessing.chat.layouts import with_metadata_calls
 from tritok.preprocessing.chat.messages import INSTRUCTING_ROLES, POSITION, REASONING_KEYS, Conversation, text_of
 from tritok.preprocessing.chat.steps import apply_steps
+from tritok.preprocessing.chat.tools import is_deferred
 from tritok.settings import Settings
 
 _ROLES = frozenset(("system", "developer", "user", "assistant", "tool"))
@@ -67,7 +68,9 @@ class TemplateChat:
         for n, message in enumerate(conversation.messages):
             if message["role"] not in self._roles:
                 refuse(f"messages[{n}].role", message["role"], f"one of {', '.join(sorted(self._roles))}")
-        return apply_steps(conversation, self._forms[bool(conversation.tools)], self._settings)
+        return apply_steps(
+            conversation, self._forms[bool(conversation.tools or conversation.shown_tools)], self._settings
+        )
 
     def encode(self, conversation: Conversation) -> Ids:
         return self.ids_of(self.render(conversation))
@@ -221,7 +224,7 @@ class TemplateChat:
                 return {**call, "id": name}
             return named(call, name)
 
-        tools = [named(tool, mark("the tools", "tools")) for tool in conversation.tools]
+        tools = [tool if is_deferred(tool) else named(tool, mark("the tools", "tools")) for tool in conversation.tools]
         messages = []
         for n, message in zip(positions, conversation.messages, strict=True):
             where = f"messages[{n}] (role {message['role']})"
@@ -257,7 +260,7 @@ def is_trusted(role: str, is_continued: bool, settings: Settings) -> bool:
 def _masked_content(content: str | list[Message], mask: ControlMask, keep: Collection[str]) -> str | list[Message]:
     if isinstance(content, str):
         return mask.hide(content, keep)
-    places = [(n, key) for n, part in enumerate(content) for key in ("text", "thinking") if key in part]
+    places = [(n, key) for n, part in enumerate(content) for key in ("text", "thinking", "name") if key in part]
     masked = list(content)
     for (n, key), text in zip(places, mask.hide_pieces([content[n][key] for n, key in places], keep), strict=True):
         masked[n] = masked[n] | {key: text}

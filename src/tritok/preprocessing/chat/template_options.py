@@ -10,9 +10,10 @@ from tritok.errors import RequestError
 from tritok.preprocessing.chat.messages import Conversation
 from tritok.preprocessing.request import Request
 
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-# A template that takes levels knows these three. It gets the nearest, unless it names the one that is asked for.
-_NEAREST = {"minimal": "low", "xhigh": "high", "max": "high"}
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra")
+# A template that takes levels knows those that it names and, unless it refuses them, these three.
+_USUAL_LEVELS = ("low", "medium", "high")
+_NO_REASONING = ("none", "no_think")
 # Variables that turn reasoning on and off, each with its two values.
 SWITCHES = (
     ("enable_thinking", True, False),
@@ -51,11 +52,8 @@ class TemplateOptions:
             variables[name] = on
             if effort == "none":
                 variables[name] = off
-        if self._takes_levels:
-            if self._names(effort):
-                variables["reasoning_effort"] = effort
-            elif effort != "none":
-                variables["reasoning_effort"] = _NEAREST.get(effort, effort)
+        if self._takes_levels and (level := self._level_for(effort)):
+            variables["reasoning_effort"] = level
         if effort == "none" and self._reasons and not variables:
             raise RequestError(
                 "reasoning_effort asks for no reasoning, and this model's template cannot turn that off. Leave it out.",
@@ -63,6 +61,13 @@ class TemplateOptions:
                 fields=["reasoning_effort"],
             )
         return variables
+
+    def _level_for(self, effort: str) -> str:
+        """Returns the template's nearest level, or the higher of two. Empty where a switch says all."""
+        if effort == "none" and (self._level_for_none or self._switches):
+            return self._level_for_none
+        wanted = _EFFORTS.index(effort)
+        return min(reversed(self._levels), key=lambda level: abs(_EFFORTS.index(level) - wanted), default="")
 
     def _checked(self, documents: list[Any], conversation: Conversation) -> list[Any]:
         for number, document in enumerate(documents):
@@ -93,6 +98,20 @@ class TemplateOptions:
     def _takes_levels(self) -> bool:
         turned_on = {name: on for name, on, _ in self._switches}
         return len({self._render(turned_on | {"reasoning_effort": level}) for level in _EFFORTS}) > 1
+
+    @cached_property
+    def _levels(self) -> list[str]:
+        return [level for level in _EFFORTS[1:] if self._knows(level)]
+
+    @cached_property
+    def _level_for_none(self) -> str:
+        turned_off = {name: off for name, _, off in self._switches}
+        named = filter(self._names, _NO_REASONING)
+        return next((level for level in named if self._render(turned_off | {"reasoning_effort": level})), "")
+
+    def _knows(self, level: str) -> bool:
+        variables = {name: on for name, on, _ in self._switches} | {"reasoning_effort": level}
+        return (level in _USUAL_LEVELS or self._names(level)) and bool(self._render(variables))
 
     def _names(self, effort: str) -> bool:
         assert self._template

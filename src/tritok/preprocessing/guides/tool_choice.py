@@ -7,6 +7,7 @@ from typing import Any
 from tritok.checkpoint.template.chat_template import Message
 from tritok.contract.values import refuse
 from tritok.errors import RequestError, blaming, show
+from tritok.preprocessing.chat.tools import BARRED, hosted_kind, name_of
 from tritok.preprocessing.guides.requested import check_schema, check_strict_cost, with_known_draft
 from tritok.preprocessing.guides.shapes import Schema
 from tritok.preprocessing.request import Request
@@ -21,31 +22,28 @@ def forces_a_call(choice: Any) -> bool:
 
 def allowed_tools(choice: Any, tools: list[Message]) -> list[Message]:
     """The tools among which a forced call may choose."""
-    function = None
-    if isinstance(choice, dict):
-        function = choice.get("function", choice)
-    if choice != "required" and not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+    name = name_of(choice)
+    if choice != "required" and name is None:
         refuse("tool_choice", choice, 'auto, none, required, or {"type": "function", "function": {"name": ...}}')
     if not tools:
-        raise RequestError("tool_choice asks for a call, but the request has no tools.", fields=["tool_choice"])
-    if function is None:
+        raise RequestError(
+            "tool_choice asks for a call, but the request has no tools that the client runs.", fields=["tool_choice"]
+        )
+    if name is None:
         return tools
-    named = [tool for tool in tools if tool["function"]["name"] == function["name"]]
+    named = [tool for tool in tools if tool["function"]["name"] == name]
     if not named:
         names = ", ".join(tool["function"]["name"] for tool in tools)
-        refuse("The name in tool_choice", function["name"], f"one of the tools: {names}", "tool_choice")
+        refuse("The name in tool_choice", name, f"one of the tools: {names}", "tool_choice")
     return named
 
 
 def strict_schemas(tools: list[Message]) -> dict[str, Schema]:
     """The schema of each `strict` tool, as its client wrote it, which every call must fit."""
     schemas = {}
-    for n, tool in enumerate(tools):
+    for tool in tools:
         function = tool["function"]
-        strict = function.get("strict")
-        if strict is not None and not isinstance(strict, bool):
-            refuse(f"tools[{n}].function.strict", strict, "true or false", "tools")
-        if strict:
+        if function.get("strict"):
             with blaming("tools"):
                 schema = schemas[function["name"]] = with_known_draft(_written_schema(function))
                 check_strict_cost(_schema_name(function), schema)
@@ -80,24 +78,39 @@ def _arguments_schema(function: Message) -> Schema:
 
 
 def with_allowed_tools(request: Request) -> Request:
-    """The model is shown only the allowed tools, as it is shown none for `none`."""
+    """Marks the tools that `allowed_tools` leaves out, which stay in the prompt. Refuses to force a hosted tool."""
     choice = request.tool_choice
-    if not isinstance(choice, dict) or choice.get("type") != "allowed_tools":
+    if not isinstance(choice, dict):
+        return request
+    if choice.get("type") != "allowed_tools":
+        _refuse_hosted(choice, request.tools or [])
         return request
     # OpenAI's chat API nests these, and its responses API does not.
     allowed = choice.get("allowed_tools", choice)
     is_valid = isinstance(allowed, dict) and isinstance(allowed.get("tools"), list)
     if not is_valid or allowed.get("mode", "auto") not in ("auto", "required"):
         refuse("tool_choice", choice, "allowed_tools with a mode, auto or required, and a list of tools")
-    offered = {_name_of(tool) for tool in request.tools or []}
-    names = [_name_of(tool) for tool in allowed["tools"]]
+    offered = {name_of(tool) for tool in request.tools or []}
+    names = [name_of(tool) for tool in allowed["tools"] if not hosted_kind(tool)]
     for name in names:
         if name is None or name not in offered:
             refuse("A name in tool_choice", name, "that of one of the tools", "tool_choice")
     # A tool without a name stays, to be refused as such.
     kept = {*names, None}
-    tools = [tool for tool in request.tools or [] if _name_of(tool) in kept]
+    tools = [tool if name_of(tool) in kept else tool | {BARRED: True} for tool in request.tools or []]
     return replace(request, tools=tools, tool_choice=allowed.get("mode", "auto"))
+
+
+def _refuse_hosted(choice: dict[str, Any], tools: list[Any]) -> None:
+    name = name_of(choice)
+    chosen = [tool for tool in tools if name and name_of(tool) == name] or [choice]
+    if all(map(hosted_kind, chosen)):
+        raise RequestError(
+            f"tool_choice forces the hosted tool {hosted_kind(chosen[0])}, and this server hosts no tools. "
+            "Offer a function that the client runs.",
+            "unsupported",
+            fields=["tool_choice"],
+        )
 
 
 def names_only_these(choice: Any, tools: list[Any]) -> bool:
@@ -108,12 +121,4 @@ def names_only_these(choice: Any, tools: list[Any]) -> bool:
     allowed = choice.get("allowed_tools", choice)
     if isinstance(allowed, dict) and isinstance(allowed.get("tools"), list):
         named = allowed["tools"]
-    return {_name_of(tool) for tool in named} <= {None, *map(_name_of, tools)}
-
-
-def _name_of(tool: Any) -> str | None:
-    if isinstance(tool, dict):
-        tool = tool.get("function", tool)
-    if isinstance(tool, dict) and isinstance(tool.get("name"), str):
-        return str(tool["name"])
-    return None
+    return {name_of(tool) for tool in named} <= {None, *map(name_of, tools)}
