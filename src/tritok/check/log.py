@@ -1,7 +1,5 @@
 """Explains the errors in a pasted log or error reply. Standard library only."""
 
-import bisect
-import itertools
 import re
 import shlex
 import sys
@@ -9,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tritok.check.findings import Finding
-from tritok.check.known_errors import KNOWN_ERRORS, is_harmless
+from tritok.check.known_errors import KnownError, Search
 from tritok.errors import TritokError, one_line
 from tritok.support.parsing import decode_text
 
@@ -19,7 +17,12 @@ _ESCAPED_CHARACTER = re.compile(r"(?<!\\)\\+u00([2-7][0-9a-fA-F])")
 _ESCAPED_QUOTE = re.compile(r"""(?<!\\)\\+(?=['"/])""")
 # Triton's table of models wraps a long status over several rows, in the middle of a word if need be.
 _CONTINUED_ROW = re.compile(r"^\|(?:\s+\|)+")
-_ERROR = re.compile(r"""\bE\d{4} \d\d:|\[ERROR\]|\[E\] |\w(?:Error|Exception): |"error" ?:|^error: |UNAVAILABLE: """)
+_ERROR = re.compile(
+    r"""\bE\d{4} \d\d:|\[ERROR\]|\[E\] |[\w.](?:Error|Exception)(?:: |$)|"error" ?[:,]|^(?:error|ERROR): """
+    r"|UNAVAILABLE: |failed to load '|Invalid argument: |Assertion failed|terminate called|Segmentation fault"
+    r"|Failed, NCCL error|exited on signal"
+)
+_WITHOUT_A_GPU = re.compile(r"unable to create stream for \S{1,200}: CUDA driver|CudaDriverHelper has not been")
 _MOST_UNKNOWN = 5
 _CONTEXT = 120
 
@@ -52,54 +55,53 @@ def explain_log(text: str, model: str = "") -> Explanation:
 
     `model` is the checkpoint, for the commands in the advice.
     """
-    lines = [_plain(line) for line in re.split(r"\r*\n|\r", text)]
-    # Searched as one line, so that an error is found wherever it was wrapped.
-    joined = "".join(lines)
-    starts = [0, *itertools.accumulate(map(len, lines))]
-    found: list[tuple[int, Finding]] = []
-    explained: set[int] = set()
-    for known in KNOWN_ERRORS:
-        matches = list(known.regex.finditer(joined))
-        if not matches:
-            continue
-        for match in matches:
-            explained.update(range(_line_at(starts, match.start()), _line_at(starts, match.end() - 1) + 1))
-        first = matches[0]
-        number = _line_at(starts, first.end() - 1)
-        start = max(starts[_line_at(starts, first.start()) - 1], first.start() - _CONTEXT)
-        end = min(starts[number], first.end() + _CONTEXT)
-        quote = one_line(joined[start : first.end()] + joined[first.end() : end].partition("\\n")[0])
-        where = f"Line {number}"
-        if len(matches) > 1:
-            where += f", and {len(matches) - 1} more"
-        needed, fix = (advice.replace("MODEL", shlex.quote(model or "MODEL")) for advice in (known.needed, known.fix))
-        finding = Finding(known.code, f"{where}: {known.cause}", needed, fix, known.level, received=quote)
-        found.append((first.end(), finding))
-    found.sort(key=lambda entry: entry[0])
-    return Explanation([finding for _, finding in found], _unknown_errors(lines, explained))
+    search = Search(map(_plain, re.split(r"\r{0,2}\n|\r", text)))
+    causes = sorted(search.causes(), key=lambda known: search.matches[known][0].end())
+    return Explanation([_finding(search, known, model) for known in causes], _unknown_errors(search))
 
 
 def _plain(line: str) -> str:
-    # A whole log may have been pasted as one quoted line.
-    line = "\\n".join(part for part in line.split("\\n") if not is_harmless(part))
     line = _COLOUR.sub("", line).strip()
     line = _ESCAPED_CHARACTER.sub(lambda match: chr(int(match[1], 16)), line)
     line = _ESCAPED_QUOTE.sub("", line)
     if line.startswith("|"):
         line = _CONTINUED_ROW.sub("", line).removesuffix("|")
-    return " ".join(line.split())
+    return line
 
 
-def _line_at(starts: list[int], offset: int) -> int:
-    """Counted from 1."""
-    return bisect.bisect_right(starts, offset)
+def _finding(search: Search, known: KnownError, model: str) -> Finding:
+    first, *others = search.matches[known]
+    number = search.line_at(first.end() - 1)
+    start = max(search.starts[search.line_at(first.start()) - 1], first.start() - _CONTEXT)
+    end = min(search.starts[number], first.end() + _CONTEXT)
+    quote = one_line(search.text[start : first.end()] + search.text[first.end() : end].partition("\\n")[0])
+    where = f"Line {number}"
+    if others:
+        where += f", and {len(others)} more"
+    needed, fix = (advice.replace("MODEL", shlex.quote(model or "MODEL")) for advice in (known.needed, known.fix))
+    return Finding(known.code, f"{where}: {known.cause}", needed, fix, known.level, received=quote)
 
 
-def _unknown_errors(lines: list[str], explained: set[int]) -> list[str]:
+def _unknown_errors(search: Search) -> list[str]:
+    explained: set[int] = set()
+    for matches in search.matches.values():
+        for match in matches:
+            explained.update(range(search.line_at(match.start()), search.line_at(match.end() - 1) + 1))
     unknown = []
-    for number, line in enumerate(lines, 1):
-        if number not in explained and _ERROR.search(line):
+    for number, line in enumerate(search.lines, 1):
+        if number not in explained and _has_error(search, number):
             unknown.append(f"Line {number} is no known error: {one_line(line, 300)}")
     if len(unknown) > _MOST_UNKNOWN:
         return [*unknown[:_MOST_UNKNOWN], f"{len(unknown) - _MOST_UNKNOWN} more lines are no known errors either."]
     return unknown
+
+
+def _has_error(search: Search, number: int) -> bool:
+    start = search.starts[number - 1]
+    # A whole log may have been pasted as one quoted line.
+    for part in search.lines[number - 1].split("\\n"):
+        errors = () if _WITHOUT_A_GPU.search(part) else _ERROR.finditer(part)
+        if any(not search.is_warning(start + error.start()) for error in errors):
+            return True
+        start += len(part) + len("\\n")
+    return False
