@@ -19,8 +19,8 @@ from tritok.settings import Settings
 class Processor:
     """Makes the prompts and reads the replies that a tritok server would, for an engine of your own.
 
-    It needs neither Triton nor torch. `from_pretrained`, `prepare` and `reader` are public; the rest is how tritok's
-    own models and gateway reach the two halves.
+    It needs neither Triton nor torch. `from_pretrained`, `prepare`, `reader` and `resume` are public; the rest is how
+    tritok's own models and gateway reach the two halves.
 
     >>> processor = Processor.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     >>> prompt = processor.prepare(messages=[{"role": "user", "content": "Name a river."}])
@@ -77,6 +77,17 @@ class Processor:
         ('stop', ' one', [])
         """
         return self.postprocessor.reader(prompt.reply)
+
+    def resume(self, prompt: Prompt, reader: Reader) -> Prompt | None:
+        """The prompt for the rest of a reply that has ended at its `thinking_token_budget`. None for any other reply.
+
+        `prompt` is the one from `prepare`. The new one adds the reasoning and its closing marker. Run the engine on
+        it, and feed the same reader. A reply that is not resumed ends with the finish reason `length`.
+        """
+        if not reader.is_at_budget:
+            return None
+        reader.resume()
+        return prompt.continued(reader.ids)
 
 
 def _as_python(value: Any) -> Any:

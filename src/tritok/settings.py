@@ -20,7 +20,8 @@ from tritok.support.parsing import parse_boolean, parse_strings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Format 2 added plugins, request defaults, adapters and reply formats, which a reader of format 1 would ignore.
-FORMAT_VERSION = 2
+# Format 3 added the tensors `thinking_token_budget` and `num_reasoning_tokens`.
+FORMAT_VERSION = 3
 MIB = 1 << 20
 
 T = TypeVar("T")

@@ -24,9 +24,13 @@ class Scripted(Served):
         (self._slot / "seen.jsonl").write_text("")
         return self
 
-    def say(self, ids, chunk=1, step=0.0, fail_after=None):
-        """Sets the reply to every later request, and forgets earlier ones. The engine heeds only the length."""
+    def say(self, ids, chunk=1, step=0.0, fail_after=None, after=()):
+        """Sets the reply to every later request, and forgets earlier ones. The engine heeds only the length.
+
+        `after` has pairs of ids: the end of a prompt, and the reply that such a prompt gets instead.
+        """
         script = {"ids": list(map(int, ids)), "chunk": chunk, "step": step, "fail_after": fail_after}
+        script["after"] = list(after)
         (self._slot / "script.json").write_text(json.dumps(script))
         (self._slot / "seen.jsonl").write_text("")
 

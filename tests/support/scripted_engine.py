@@ -26,7 +26,9 @@ class TritonPythonModel:
             threading.Thread(target=self.reply, args=(request.get_response_sender(), inputs, script)).start()
 
     def reply(self, sender, inputs, script):
-        ids, size = script["ids"][: inputs["request_output_len"][0]], script["chunk"]
+        [prompt] = inputs["input_ids"]
+        ids = next((reply for end, reply in script["after"] if prompt[-len(end) :] == end), script["ids"])
+        ids, size = ids[: inputs["request_output_len"][0]], script["chunk"]
         streaming = inputs.get("streaming", [False])[0]
         sent, cancelled, last = 0, False, None
         while sent < len(ids) and not (cancelled := sender.is_cancelled()):

@@ -54,6 +54,8 @@ class Field:
     openai: tuple[str, ...] | None = None
     # What other servers call it. Such a key is refused, with this name as the suggestion.
     hints: tuple[str, ...] = ()
+    # Without one, only the gateway takes it, and it must be among `CARRIED`.
+    has_tensor: bool = True
 
     @property
     def spellings(self) -> tuple[str, ...]:
@@ -107,6 +109,7 @@ _ROWS = (
           openai=("max_tokens", "max_completion_tokens"),
           hints=("max_new_tokens", "max_output_tokens", "max_length", "request_output_len")),
     Field("min_tokens", "INT32", integer(0), OPTION, off=0, alias="min_length", hints=("min_new_tokens",)),
+    Field("thinking_token_budget", "INT32", integer(-1), off=-1, hints=("budget_tokens",)),
     Field("pad_id", "INT32", integer(-1), openai=(), hints=("pad_token_id",)),
     Field("top_k", "INT32", integer(0), SAMPLING, off=0, in_checkpoint=True, engine="runtime_top_k"),
     Field("beam_width", "INT32", integer(1), OPTION, off=1, openai=(), hints=("num_beams",)),
@@ -141,6 +144,7 @@ _ROWS = (
     Field("return_kv_cache_reuse_stats", "BOOL", boolean, OPTION, off=False, openai=()),
     Field("return_num_input_tokens", "BOOL", boolean, openai=()),
     Field("return_num_output_tokens", "BOOL", boolean, openai=()),
+    Field("return_token_ids", "BOOL", boolean, openai=(), has_tensor=False),
 )
 # fmt: on
 
@@ -150,6 +154,8 @@ BY_SPELLING = {spelling: row for row in _ROWS for spelling in row.spellings}
 OPTIONS = tuple(row for row in _ROWS if row.role is not Role.PREPARED)
 # A key that a client may have meant as one of these fields, and that field.
 HINTS = {key: row.name for row in _ROWS for key in (*row.hints, *row.openai_names) if key != row.name}
+# Between tritok's own processes these travel in a message, so they reach a repository that has no tensor for them.
+CARRIED = frozenset(("thinking_token_budget", "return_token_ids"))
 # A request has exactly one of these.
 PROMPT_FIELDS = ("text_input", "messages", "prompt_ids")
 

@@ -73,8 +73,10 @@ def model_inputs(data: Array, length: int) -> dict[str, Array]:
     """For transformers: the processor's arrays for a prompt of `length` ids, with its placeholders expanded."""
     arrays, _ = unpack(data)
     for name, array in arrays.items():
-        marks_tokens = name.endswith("token_type_ids") and array.shape == (1, length)
-        if not marks_tokens and not is_media_name(name):
+        if name.endswith("token_type_ids") and array.shape[:-1] == (1,) and array.shape[-1] <= length:
+            # Text may have been added to the prompt since, such as reasoning that has reached its budget.
+            arrays[name] = np.pad(array, ((0, 0), (0, length - array.shape[-1])))
+        elif not is_media_name(name):
             raise not_ours()
     return arrays
 

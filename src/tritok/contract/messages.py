@@ -24,10 +24,12 @@ PARAMETER = "tritok_message"
 class Generate:
     """An ordinary request."""
 
-    # Has `ensemble` put each event's `EventDetails` in the tensor `tool_calls`.
+    # Has `ensemble`, in either form, put each event's `EventDetails` in the tensor `tool_calls`.
     wants_details: bool = False
     # False keeps a probe out of the metrics.
     is_counted: bool = True
+    # For each prompt, those of its fields that are `fields.CARRIED`.
+    carried: Sequence[Mapping[str, Any]] | None = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Prepare:
 
     # The name of a socket that the caller keeps open for as long as it wants the answer.
     ticket: str
+    # As in `Generate`.
+    carried: Sequence[Mapping[str, Any]] | None = None
 
 
 @dataclass(frozen=True)
@@ -122,6 +126,8 @@ class EnsembleState:
     runs_our_engine: bool
     triton_pid: int
     notices_folder: str
+    # The file of `--capture`; empty for none.
+    capture: str = ""
 
 
 @dataclass(frozen=True)
@@ -134,6 +140,9 @@ class EventDetails:
     input_tokens: int
     output_tokens: int
     cached_tokens: int | None
+    reasoning_tokens: int
+    token_ids: Sequence[int]
+    prompt_ids: Sequence[int]
 
 
 # A gRPC stream carries only an error's text. Between tritok's own processes, that text is this marker and JSON.

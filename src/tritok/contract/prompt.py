@@ -1,11 +1,17 @@
 """What preprocessing makes of one prompt, for the engine and for postprocessing. It crosses processes."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+
+# The options that a prompt does not hand on to its continuation, which is one sequence and has been scored.
+_ONLY_FOR_THE_START = ("num_return_sequences", "min_tokens", "return_prompt_log_probs", "return_context_logits")
+_GUIDE_OPTIONS = ("guided_decoding_guide_type", "guided_decoding_guide")
 
 
 @dataclass
@@ -27,6 +33,9 @@ class ReplyPlan:
     preamble: str = ""
     # Outputs that the request turned off.
     omit: Sequence[str] = ()
+    # Whether the client gets the ids of prompt and reply. The plan has the prompt's only where its reader needs them.
+    returns_ids: bool = False
+    prompt_ids: Sequence[int] = ()
 
     # Whether to list the tokens with their log-probabilities, and with how many of the likeliest in each place.
     logprobs: bool = False
@@ -40,6 +49,9 @@ class ReplyPlan:
     # Where the reply starts: "possible" (it may open a block of reasoning), "open" (the prompt opened one), "midway"
     # (the prompt also began the block's text) or "" (there will be none).
     reasoning_start: str = ""
+    # The most tokens of reasoning; and the ids that then close the block, the first time and any later time.
+    reasoning_budget: int | None = None
+    reasoning_closers: Sequence[Sequence[int]] = ()
     tool_names: Sequence[str] = ()
     # Tool -> argument -> its JSON types, for the formats that write strings without quotes.
     argument_types: Mapping[str, Mapping[str, Sequence[str]]] = field(default_factory=dict)
@@ -81,6 +93,24 @@ class Prompt:
     scoring_options: Sequence[str] = ()
     # Where the engine's guide must be compiled beforehand: the field that it comes from.
     guide_field: str = ""
+    # Where the guide lets the model reason first: the options that replace it once the budget has closed the block.
+    guide_after_reasoning: Mapping[str, Any] = field(default_factory=dict)
+
+    def continued(self, reply_ids: Sequence[int], sequence: int = 0) -> Prompt:
+        """The prompt with which an engine goes on with one of the replies, whose reasoning has just been closed."""
+        done = len(reply_ids)
+        dropped = _ONLY_FOR_THE_START + _GUIDE_OPTIONS * bool(self.guide_after_reasoning)
+        options = {name: value for name, value in self.options.items() if name not in dropped}
+        options |= self.guide_after_reasoning
+        options["request_output_len"] = self.reply.max_tokens - done
+        if self.reply.min_tokens > done:
+            options["min_tokens"] = self.reply.min_tokens - done
+        if "seed" in options:
+            # With one seed, sequences that have reasoned alike would also answer alike.
+            options["seed"] = (options["seed"] + (done << 16) + sequence) % 2**63
+        reply = replace(self.reply, max_tokens=options["request_output_len"], scores_prompt=False)
+        ids = np.concatenate([self.ids, reply_ids], dtype=np.int32)
+        return replace(self, ids=ids, options=options, reply=reply)
 
     @property
     def sequences(self) -> int:
@@ -89,8 +119,8 @@ class Prompt:
 
     @property
     def may_end_before_engine(self) -> bool:
-        """Whether the reader may find a stop that the engine does not know of."""
-        return bool(self.reply.stop_strings or self.withheld_stop_words)
+        """Whether the reader may find a stop, or the end of a budget, that the engine does not know of."""
+        return bool(self.reply.stop_strings or self.withheld_stop_words or self.reply.reasoning_closers)
 
     @property
     def input_ids(self) -> npt.NDArray[np.int32]:

@@ -162,8 +162,9 @@ def _request_tensor(spelling: str, row: fields.Field) -> Tensor:
     return Tensor(spelling, row.type)
 
 
+_WITH_TENSORS = {spelling: row for spelling, row in fields.BY_SPELLING.items() if row.has_tensor}
 # What preprocessing reads.
-REQUEST_FIELDS = tuple(_request_tensor(spelling, row) for spelling, row in fields.BY_SPELLING.items())
+REQUEST_FIELDS = tuple(_request_tensor(spelling, row) for spelling, row in _WITH_TENSORS.items())
 # What goes straight to the engine.
 PASSED_THROUGH = tuple(
     Tensor(t.name, t.type, t.dims)
@@ -181,6 +182,7 @@ REPLY_NAMES = {
     "finish_reason": "FINISH_REASON",
     "num_input_tokens": "NUM_INPUT_TOKENS",
     "num_output_tokens": "NUM_OUTPUT_TOKENS",
+    "num_reasoning_tokens": "NUM_REASONING_TOKENS",
 }
 REPLY_OUTPUTS = tuple(Tensor(name, "INT32" if name.startswith("num_") else "STRING", MANY) for name in REPLY_NAMES)
 LOGPROBS = Tensor("logprobs", "STRING", MANY)
@@ -189,7 +191,7 @@ ENSEMBLE_OUTPUTS = (*REPLY_OUTPUTS, LOGPROBS, *RELAYED_OUTPUTS, *INDEX_OUTPUTS)
 # --- preprocessing
 
 # Request field -> its name on `preprocessing`.
-FIELD_NAMES = {spelling: row.stock or spelling.upper() for spelling, row in fields.BY_SPELLING.items()}
+FIELD_NAMES = {spelling: row.stock or spelling.upper() for spelling, row in _WITH_TENSORS.items()}
 # NVIDIA's engine-based multimodal inputs. They are declared so that every release's ensemble loads, and refused.
 RETIRED_INPUTS = (
     Tensor("IMAGE", "FP16", (3, 224, 224)),

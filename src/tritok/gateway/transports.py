@@ -29,7 +29,7 @@ from tritok.serving.metrics import FLUSH_SECONDS, Metrics
 from tritok.serving.offload.pool import POOL
 from tritok.serving.service import Service, call_preprocessing, repeat
 from tritok.serving.sharing import Admission, SharedFolder, fingerprint, identify
-from tritok.serving.tensors import Array, arrays_of
+from tritok.serving.tensors import Array, arrays_of, carried_in
 from tritok.settings import Settings
 from tritok.support.memory import settle_after_loading
 
@@ -148,6 +148,7 @@ class Direct(Transport):
             processor.postprocessor,
             processor.preprocessor,
             Notices(state.notices_folder),
+            state.capture,
         )
         super().__init__(client, names, self._service.metrics)
         self._periodic_tasks.append(asyncio.create_task(repeat(FLUSH_SECONDS, self._service.fail_on_fault)))
@@ -186,9 +187,10 @@ class ThroughEnsemble(Transport):
         self._decoupled = ensemble.decoupled
 
     async def generate(self, row: Row, emit: Emit) -> None:
+        question = Generate(wants_details=True, carried=carried_in([row]))
         if not self._decoupled:
             whole = {name: value for name, value in row.items() if name != "stream"}
-            response = await self._client.infer(self._request(whole))
+            response = await self._client.infer(self._request(whole), question)
             for event in _events_in(outputs_of(response)):
                 emit(event)
             return
@@ -196,7 +198,7 @@ class ThroughEnsemble(Transport):
         finished: dict[int, bool] = {}
         stream = await self._client.open_stream()
         try:
-            stream.send(self._request(row), Generate(wants_details=True))
+            stream.send(self._request(row), question)
             while stream.busy:
                 for event in _events_in(outputs_of(await stream.receive())):
                     finished[event.sequence] = bool(event.delta.finish_reason)
@@ -239,4 +241,5 @@ def _event_of(values: Mapping[str, Any], sequence: int) -> Event:
     else:
         delta.tool_calls, delta.call_parts = calls, parts_of(calls)
         event.input_tokens, event.output_tokens = values.get("num_input_tokens", 0), values.get("num_output_tokens", 0)
+        event.reasoning_tokens = values.get("num_reasoning_tokens", 0)
     return event

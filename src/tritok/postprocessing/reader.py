@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
@@ -14,7 +15,11 @@ from tritok.formats.parser import ReplyParser
 from tritok.formats.stop_strings import StopStrings
 from tritok.plugins import Plugin, ReplyFilter
 from tritok.postprocessing.call_stream import CallPart, CallStream
+from tritok.postprocessing.reasoning import ReasoningTokens
 from tritok.postprocessing.tokens import Score, ScoredToken, ScoredTokens, make_decoder
+
+# Each closing costs a request to the engine. A model that opens yet another block has its reply ended.
+_MOST_CLOSINGS = 3
 
 
 @dataclass(slots=True)
@@ -29,10 +34,15 @@ class Delta:
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     num_input_tokens: int = 0
     num_output_tokens: int = 0
-    # These three are for tritok's own servers.
+    # Of the output tokens, those between the markers of reasoning.
+    num_reasoning_tokens: int = 0
+    # The rest are for tritok's own servers.
     call_parts: Sequence[CallPart] = field(default=(), compare=False, repr=False)
     logprobs: Sequence[ScoredToken] = field(default=(), compare=False, repr=False)
     stop_string: str = field(default="", compare=False, repr=False)
+    # For `return_token_ids`. The prompt's are in a reply's first delta.
+    token_ids: Sequence[int] = field(default=(), compare=False, repr=False)
+    prompt_ids: Sequence[int] = field(default=(), compare=False, repr=False)
 
     def followed_by(self, later: Delta) -> Delta:
         """One delta that says what both do."""
@@ -43,11 +53,15 @@ def joined(deltas: Sequence[Delta]) -> Delta:
     texts, thoughts = [], []
     call_parts: list[CallPart] = []
     logprobs: list[ScoredToken] = []
+    token_ids: list[int] = []
+    prompt_ids: Sequence[int] = ()
     for delta in deltas:
         texts.append(delta.text)
         thoughts.append(delta.reasoning)
         call_parts += delta.call_parts
         logprobs += delta.logprobs
+        token_ids += delta.token_ids
+        prompt_ids = prompt_ids or delta.prompt_ids
     last = deltas[-1]
     return Delta(
         text="".join(texts),
@@ -56,9 +70,12 @@ def joined(deltas: Sequence[Delta]) -> Delta:
         tool_calls=last.tool_calls,
         num_input_tokens=last.num_input_tokens,
         num_output_tokens=last.num_output_tokens,
+        num_reasoning_tokens=last.num_reasoning_tokens,
         call_parts=call_parts,
         logprobs=logprobs,
         stop_string=last.stop_string,
+        token_ids=token_ids,
+        prompt_ids=prompt_ids,
     )
 
 
@@ -66,6 +83,8 @@ class _Ending(Enum):
     STOP_ID = auto()
     STOP_STRING = auto()
     LENGTH = auto()
+    # The reasoning has been closed at its budget. Unless the reply is resumed, it ends for its length.
+    BUDGET = auto()
 
 
 class Reader:
@@ -80,15 +99,25 @@ class Reader:
         self._answer_filter = ReplyFilter(filters, "answer")
         self._answer_filter.begin()
         self._parser: ReplyParser | None = None
+        self._reasoning: ReasoningTokens | None = None
         markers: Sequence[str] = ()
         if plan.format:
             self._parser = ReplyParser(plan, self._stops, ReplyFilter(filters, "reasoning"))
             markers = self._parser.format.tokens
+            if plan.reasoning_start:
+                self._reasoning = ReasoningTokens(self._parser)
         self._decoder = make_decoder(vocabulary, plan.skip_special_tokens, plan.continues_text, markers)
         self._calls = CallStream(plan, filters)
         self._scored = ScoredTokens(vocabulary)
         self._preamble = plan.preamble
         self._count = 0
+        self._ids: list[int] = []
+        # For `return_token_ids`: the position at which each id ends, and how many have been given out.
+        self._id_ends: list[int] = []
+        self._ids_given = 0
+        self._prompt_ids = plan.prompt_ids
+        # The position at which each forced closing of the reasoning ends.
+        self._closings: list[int] = []
         # The length of the decoded text, and the end of it that has not been parsed yet.
         self._length = 0
         self._unread: list[str] = []
@@ -99,8 +128,22 @@ class Reader:
 
     @property
     def ended(self) -> bool:
-        """Whether a stop id, a stop string or the token limit has been reached. Further ids are ignored."""
+        """Whether a stop id, a stop string, the token limit or the budget has been reached. Further ids are ignored."""
         return self._ending is not None
+
+    @property
+    def is_at_budget(self) -> bool:
+        """Whether it has ended only because it closed the reasoning, so that `resume` can go on with the answer."""
+        return self._ending is _Ending.BUDGET
+
+    @property
+    def ids(self) -> list[int]:
+        """The ids that have been counted, with any that closed the reasoning."""
+        return self._ids[: self._count]
+
+    @property
+    def reasoning_count(self) -> int:
+        return self._reasoning.count() if self._reasoning else 0
 
     @property
     def count(self) -> int:
@@ -110,7 +153,15 @@ class Reader:
     @property
     def reply(self) -> Delta:
         """All the deltas so far as one. After `finish`, that is the whole reply."""
-        return replace(self._last, text="".join(self._texts), reasoning="".join(self._thoughts))
+        whole = replace(self._last, text="".join(self._texts), reasoning="".join(self._thoughts))
+        if self._plan.returns_ids:
+            whole.token_ids, whole.prompt_ids = self._ids[: self._ids_given], self._plan.prompt_ids
+        return whole
+
+    def resume(self) -> None:
+        """Takes ids again after the budget. They must follow on from `ids`."""
+        if self.is_at_budget:
+            self._ending = None
 
     def score_prompt(self, ids: Sequence[int], scores: Sequence[Score]) -> None:
         """Call it before the first `feed`."""
@@ -127,6 +178,9 @@ class Reader:
         if self._ending:
             return Delta()
         plan, count = self._plan, self._count
+        has_budget = plan.reasoning_budget is not None
+        if has_budget and self._close_if_spent():
+            ids = ()
         for place, token in enumerate(ids):
             if self._count >= plan.min_tokens and (token in plan.stop_ids or self._stops_answer(token)):
                 self._ending = _Ending.STOP_ID
@@ -135,16 +189,10 @@ class Reader:
                 break
             if token < 0:
                 continue
-            self._count += 1
-            decoded = self._decoder.feed(token)
-            self._unread.append(decoded)
-            self._length += len(decoded)
-            if self._stops:
-                self._stops.add_token(self._length)
-            if scores:
-                self._scored.add(token, decoded, scores[place])
-            if self._count >= plan.max_tokens:
-                self._ending = _Ending.LENGTH
+            if self._reasoning:
+                self._reasoning.starts.append(self._length)
+            self._add(token, scores[place] if scores else None)
+            if self._ending or (has_budget and self._close_if_spent()):
                 break
         if self._count == count:
             return Delta()
@@ -162,7 +210,7 @@ class Reader:
         """
         if self._last.finish_reason:
             return Delta()
-        if cut and not self._ending:
+        if self.is_at_budget or (cut and not self._ending):
             self._ending = _Ending.LENGTH
         delta = Delta()
         if self._ending is not _Ending.STOP_STRING:
@@ -180,6 +228,7 @@ class Reader:
         delta.text = self._answer_filter.finish(delta.text)
         delta.tool_calls = self._calls.whole_calls
         delta.num_input_tokens, delta.num_output_tokens = self._plan.num_input_tokens, self._count
+        delta.num_reasoning_tokens = self.reasoning_count
 
         delta.finish_reason = "stop"
         if self._ending is _Ending.LENGTH:
@@ -189,6 +238,43 @@ class Reader:
         self._ending = self._ending or _Ending.STOP_ID
         self._last = delta
         return self._recorded(delta)
+
+    def _add(self, token: int, score: Score | None) -> None:
+        self._count += 1
+        self._ids.append(token)
+        decoded = self._decoder.feed(token)
+        self._unread.append(decoded)
+        self._length += len(decoded)
+        if self._stops:
+            self._stops.add_token(self._length)
+            self._id_ends.append(self._length)
+        if score:
+            self._scored.add(token, decoded, score)
+        if self._count >= self._plan.max_tokens:
+            self._ending = _Ending.LENGTH
+
+    def _close_if_spent(self) -> bool:
+        """Writes the closing marker for the model, if its reasoning has reached the budget. That ends the feeding."""
+        plan, budget = self._plan, self._plan.reasoning_budget
+        if not self._reasoning or not self._parser or budget is None or self._count < budget:
+            return False
+        # The parser takes a marker for whole only once more text has come.
+        if self._closings and self._closings[-1] == self._length:
+            return False
+        self._parser.add(self._take_unread())
+        if self._stops and self._stops.found:
+            return False
+        if not self._reasoning.must_close(budget, self._length, self._decoder.is_mid_character()):
+            return False
+        if len(self._closings) == _MOST_CLOSINGS:
+            self._ending = _Ending.LENGTH
+            return True
+        self._ending = _Ending.BUDGET
+        for token in plan.reasoning_closers[bool(self._closings)][: plan.max_tokens - self._count]:
+            # No other token could have come in its place.
+            self._add(token, Score(0.0, [(token, 0.0)][: plan.top_logprobs]) if plan.logprobs else None)
+        self._closings.append(self._length)
+        return True
 
     def _stops_answer(self, token: int) -> bool:
         """Whether `token` is a stop string, and comes outside reasoning and calls."""
@@ -234,9 +320,21 @@ class Reader:
         self._preamble = ""
         if self._plan.logprobs:
             delta.logprobs = self._scored.take()
+        if self._plan.returns_ids:
+            delta.token_ids = self._take_certain_ids()
+            delta.prompt_ids, self._prompt_ids = self._prompt_ids, ()
         self._texts.append(delta.text)
         self._thoughts.append(delta.reasoning)
         return delta
+
+    def _take_certain_ids(self) -> list[int]:
+        """The new ids that no stop string can take out of the count any more."""
+        certain = self._count
+        if self._stops and not self._last.finish_reason:
+            certain = min(certain, bisect_right(self._id_ends, self._certain_length()))
+        new = self._ids[self._ids_given : certain]
+        self._ids_given += len(new)
+        return new
 
 
 class Postprocessor:

@@ -18,6 +18,7 @@ _MOST_PENDING = 16
 class Decoder(Protocol):
     def feed(self, token: int) -> str: ...
     def finish(self) -> str: ...
+    def is_mid_character(self) -> bool: ...
 
 
 def make_decoder(
@@ -27,6 +28,12 @@ def make_decoder(
     if isinstance(vocabulary, TokenBytes):
         return _PieceDecoder(vocabulary, skip_special, continues_text, keep)
     return _WindowDecoder(vocabulary, skip_special, keep)
+
+
+def raw_text(vocabulary: Detokenizer, ids: Iterable[int], continues_text: bool = False) -> str:
+    """All that the ids spell, special tokens included."""
+    decoder = make_decoder(vocabulary, False, continues_text)
+    return "".join(map(decoder.feed, ids)) + decoder.finish()
 
 
 class _PieceDecoder:
@@ -53,6 +60,9 @@ class _PieceDecoder:
 
     def finish(self) -> str:
         return self._utf8.decode(b"", final=True)
+
+    def is_mid_character(self) -> bool:
+        return bool(self._utf8.getstate()[0])
 
 
 class _WindowDecoder:
@@ -81,6 +91,9 @@ class _WindowDecoder:
         text = self._new_text() if self._pending else ""
         self._pending = []
         return text
+
+    def is_mid_character(self) -> bool:
+        return bool(self._pending)
 
     def _new_text(self) -> str:
         decode = self._vocabulary.decode

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from tritok.checkpoint.files import digest_of
@@ -28,6 +28,7 @@ from tritok.preprocessing.length import Capacity
 from tritok.preprocessing.media.expand import check_array_size
 from tritok.preprocessing.media.parts import check_options
 from tritok.preprocessing.options import Sampling, StopPlanner, bad_sequences, token_biases
+from tritok.preprocessing.reasoning_budget import BudgetPlanner
 from tritok.preprocessing.request import Request, check_options_together
 from tritok.preprocessing.validate import Validator, with_size_limits
 from tritok.settings import Settings
@@ -62,6 +63,9 @@ class Preprocessor:
         self._template_options = TemplateOptions(self.checkpoint.template, reasons)
         self.replies = ReplyPlanner(self.reply_format, self.tokenizer, settings)
         self.guides = GuidePlanner(self.reply_format, self.tokenizer, settings, self.engine.takes_structural_tags)
+        self._budgets = BudgetPlanner(
+            self.reply_format, self.tokenizer, self._engine_max_input(), self.replies.reads_plain_prompts
+        )
         self._accepted = _accepted_media(self.checkpoint)
         self._sampling = Sampling(self.checkpoint, self.engine)
         self._stops = StopPlanner(
@@ -93,7 +97,8 @@ class Preprocessor:
         for request, conversation in zip(requests, conversations, strict=True):
             encoded = self.encoder.encode(request, conversation)
             end = self.replies.prompt_end(conversation, encoded.ids)
-            plan = self.guides.plan(request, conversation.tools if conversation else [], end)
+            plan_at = partial(self.guides.plan, request, conversation.tools if conversation else [])
+            plan = plan_at(end)
             if plan.prefill:
                 encoded = self.encoder.with_prefill(request, conversation, encoded, plan.prefill)
             # The engine's input is padded to the largest row.
@@ -102,6 +107,7 @@ class Preprocessor:
             self.replies.add_format(prompt.reply, request, conversation, end, plan)
             self._stops.add_stops(request, prompt)
             self.engine.apply(request, prompt, engine_window)
+            self._budgets.add_budget(request, prompt, plan, plan_at)
             prompts.append(prompt)
         return prompts
 
@@ -112,6 +118,14 @@ class Preprocessor:
             with blaming("messages"):
                 self.encoder.load_media([conversation for conversation in conversations if conversation])
         return conversations
+
+    def _engine_max_input(self) -> int | None:
+        """The longest prompt, where TensorRT-LLM itself takes none that fills its window."""
+        backend = self.settings.backend_row
+        is_tensorrt_llm = backend.is_native or backend.uses_llm_api or self.settings.engine
+        if is_tensorrt_llm and self.capacity.max_input < self.capacity.window - 1:
+            return self.capacity.max_input
+        return None
 
     def _conversation_of(self, request: Request) -> Conversation | None:
         if request.messages is None:
@@ -169,7 +183,9 @@ class Preprocessor:
         if not request.return_num_input_tokens:
             reply.omit = ["num_input_tokens"]
         if not request.return_num_output_tokens:
-            reply.omit = [*reply.omit, "num_output_tokens"]
+            reply.omit = [*reply.omit, "num_output_tokens", "num_reasoning_tokens"]
+        if request.return_token_ids:
+            reply.returns_ids, reply.prompt_ids = True, encoded.ids.tolist()
         if request.min_tokens > reply.max_tokens:
             refuse("min_tokens", request.min_tokens, f"at most {reply.max_tokens}, the room left after the prompt")
         if request.skip_special_tokens is not None:
@@ -204,7 +220,7 @@ class ReplyPlanner:
         self.found = found
         self._tokenizer = tokenizer
         # A `text_input` may be anything, so its reply is searched for reasoning only where the operator says so.
-        self._reads_plain_prompts = settings.reasoning_parser != "auto"
+        self.reads_plain_prompts = settings.reasoning_parser != "auto"
         written = found.format
         without_calls = replace(written, calls=(), tokens=())
         self._with_tools = written.as_json()
@@ -212,7 +228,7 @@ class ReplyPlanner:
         self._only_reasoning = self._as_json(replace(without_calls, answer_open=(), answer_close=()))
 
     def prompt_end(self, conversation: Conversation | None, ids: Ids) -> PromptEnd:
-        if conversation is None and not self._reads_plain_prompts:
+        if conversation is None and not self.reads_plain_prompts:
             return _IN_PLAIN_TEXT
         tail = ""
         if self.found.format.reasoning_open or self.found.before_answer:

@@ -40,6 +40,7 @@ class Request:
     truncate: bool = False
 
     max_tokens: int | None = None
+    thinking_token_budget: int = -1
     end_id: Sequence[int] = ()
     pad_id: int | None = None
     ignore_eos: bool = False
@@ -60,6 +61,7 @@ class Request:
     top_logprobs: int = 0
     return_num_input_tokens: bool = True
     return_num_output_tokens: bool = True
+    return_token_ids: bool = False
 
     # The fields that go to the engine, by name: those rows of `fields.OPTIONS` that were given.
     options: dict[str, Any] = field(default_factory=dict)

@@ -17,6 +17,7 @@ from tritok.preprocessing.chat.template_options import SWITCHES
 from tritok.preprocessing.guides.tool_choice import names_only_these, with_allowed_tools
 from tritok.preprocessing.media.files import too_large
 from tritok.preprocessing.media.parts import mentions_media, sources_of
+from tritok.preprocessing.reasoning_budget import CONFLICTS
 from tritok.preprocessing.request import Request, check_options_together, check_prompt_fields, check_values
 from tritok.settings import MIB, Settings
 from tritok.support.work_budget import before_work
@@ -24,6 +25,8 @@ from tritok.support.work_budget import before_work
 # Objects whose keys are settings of their own, so that a request's keys join the default's.
 _MERGED = ("chat_template_kwargs", "mm_processor_kwargs")
 _VARIABLE = "chat_template_kwargs."
+# These choose the form in which the client reads its reply, so neither a default nor a plugin sets them.
+_CLIENTS_OWN = ("stream", "return_token_ids")
 
 # The ways to ask for one thing: the name of each setting, and a test for the values that ask for it.
 _Wish = dict[str, Callable[[Any], bool]]
@@ -63,6 +66,8 @@ _SAMPLING: _Wish = {
     "min_p": lambda value: value > 0,
 }
 _LOGPROBS: _Wish = {"logprobs": bool, "top_logprobs": bool}
+_BUDGET: _Wish = {"thinking_token_budget": lambda budget: budget >= 0}
+_ONE_ENGINE_REQUEST: _Wish = _BEAMS | dict.fromkeys(CONFLICTS, bool)
 # A request that asks for the first of a pair gets no default that asks for the second.
 _OVERRULES: tuple[tuple[_Wish, _Wish], ...] = (
     # Settings that mean something only together, or that are spellings of one another.
@@ -74,6 +79,8 @@ _OVERRULES: tuple[tuple[_Wish, _Wish], ...] = (
     (_SAMPLING, _GREEDY | _BEAMS),
     (_BEAMS, _SAMPLING | _LOGPROBS | _GUIDE | _FORCED_CALL),
     (_LOGPROBS, _BEAMS),
+    (_ONE_ENGINE_REQUEST, _BUDGET),
+    (_BUDGET, _ONE_ENGINE_REQUEST),
     ({"logprobs": lambda value: not value}, _LOGPROBS),
     (_GUIDE, _BEAMS | _IGNORE_EOS | _FORCED_CALL),
     (_FORCED_CALL, _BEAMS | _IGNORE_EOS),
@@ -86,7 +93,7 @@ def read_defaults(settings: Settings) -> dict[str, Any]:
     """Raises `RequestError`."""
     given = _read_object("it", settings.request_defaults, settings) or {}
     for key in given:
-        if key in (*PROMPT_FIELDS, "stream"):
+        if key in (*PROMPT_FIELDS, *_CLIENTS_OWN):
             raise RequestError(f"{key} is each request's own, and can have no default. Remove it.")
         if key not in BY_SPELLING:
             if key not in ENSEMBLE_INPUT_NAMES:
@@ -150,6 +157,8 @@ def _applies(name: str, default: Any, completed: dict[str, Any]) -> bool:
         return False
     if name == "tool_choice":
         return names_only_these(default, completed["tools"])
+    if name == "thinking_token_budget":
+        return "messages" in completed
     if name == "continue_final_message" and default:
         last = _last_message(completed)
         return last.get("role") == "assistant" and not last.get("tool_calls")
@@ -166,7 +175,8 @@ def _reconcile(completed: dict[str, Any], given: dict[str, Any], lower: str, upp
 
 
 def _returns_prompt(values: dict[str, Any]) -> bool:
-    return not values.get("exclude_input_in_output", True) or bool(values.get("return_context_logits"))
+    shows_tokens = values.get("return_context_logits") or values.get("return_token_ids")
+    return bool(shows_tokens) or not values.get("exclude_input_in_output", True)
 
 
 def _prompt_of(values: dict[str, Any]) -> list[Any]:
@@ -195,23 +205,23 @@ class Validator:
         images, which are no JSON.
         """
         values = with_defaults(values, self.defaults)
-        stream = values.get("stream", False)
+        clients_own = {name: values.get(name, False) for name in _CLIENTS_OWN}
         as_sent = None
         if self.editors and _returns_prompt(values):
             as_sent = copy.deepcopy(_prompt_of(values))
         for plugin in self.editors:
-            values = self._edited(plugin, values, unchecked)
+            values = self._edited(plugin, values, unchecked) | clients_own
         if as_sent is not None and _returns_prompt(values) and as_sent != _prompt_of(values):
             raise RequestError(
                 "A plugin of this server edits this prompt, so its text, tokens and logits cannot be returned. "
                 "Ask only for a reply, whose usage has the prompt's length.",
                 "unsupported",
+                fields=["return_token_ids"] * clients_own["return_token_ids"],
             )
-        # The client chose its route, so no plugin decides whether the reply is a stream.
-        request = Request.from_values(values | {"stream": stream})
+        request = Request.from_values(values)
         check_prompt_fields(request)
         check_options_together(request, self._settings)
-        for name in ("logprobs", "return_generation_logits"):
+        for name in ("logprobs", "return_generation_logits", "return_token_ids"):
             if values.get(name) and self.filters_replies:
                 raise RequestError(
                     f"{name} would show the tokens that this server's reply filter changes. Leave it out.",

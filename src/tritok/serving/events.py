@@ -1,11 +1,13 @@
 """What `Service` gives its host."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from tritok.contract.messages import EventDetails
-from tritok.postprocessing.call_stream import CallPart
+from tritok.postprocessing.call_stream import CallPart, parts_of
 from tritok.postprocessing.reader import Delta, joined
 from tritok.serving.tensors import Array
 
@@ -31,27 +33,37 @@ class Event:
     # Of the prompt's tokens, those that the engine found in its cache. None where it does not say.
     cached_tokens: int | None = None
 
+    @classmethod
+    def of_whole(cls, reply: Delta) -> Event:
+        event = cls(replace(reply, call_parts=parts_of(reply.tool_calls)))
+        event.input_tokens, event.output_tokens = reply.num_input_tokens, reply.num_output_tokens
+        event.reasoning_tokens = reply.num_reasoning_tokens
+        return event
+
     @property
     def fills_a_tensor(self) -> bool:
-        """False for one that says only that the request is accepted, or that has only parts of calls."""
+        """False for one that says only that the request is accepted, or that has only parts of calls or ids."""
         delta = self.delta
         return bool(delta.text or delta.reasoning or delta.finish_reason or delta.logprobs or self.extras)
 
     @property
     def is_empty(self) -> bool:
-        return not self.fills_a_tensor and not self.delta.call_parts
+        delta = self.delta
+        return not (self.fills_a_tensor or delta.call_parts or delta.token_ids or delta.prompt_ids)
 
     def details(self) -> str:
         """The JSON of its `EventDetails`."""
         delta = self.delta
-        counts = (self.input_tokens, self.output_tokens, self.cached_tokens)
-        return json.dumps(vars(EventDetails(delta.tool_calls, delta.call_parts, delta.stop_string, *counts)))
+        counts = (self.input_tokens, self.output_tokens, self.cached_tokens, self.reasoning_tokens)
+        ids = (delta.token_ids, delta.prompt_ids)
+        return json.dumps(vars(EventDetails(delta.tool_calls, delta.call_parts, delta.stop_string, *counts, *ids)))
 
     def take_details(self, details: EventDetails) -> None:
         self.delta.tool_calls, self.delta.stop_string = list(details.tool_calls), details.stop_string
         self.delta.call_parts = [CallPart(*part) for part in details.call_parts]
         self.input_tokens, self.output_tokens = details.input_tokens, details.output_tokens
-        self.cached_tokens = details.cached_tokens
+        self.cached_tokens, self.reasoning_tokens = details.cached_tokens, details.reasoning_tokens
+        self.delta.token_ids, self.delta.prompt_ids = details.token_ids, details.prompt_ids
 
 
 Emit = Callable[[Event], None]

@@ -10,6 +10,7 @@ import socket
 import time
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -18,10 +19,11 @@ from tritok.contract.messages import Notices, Prepare
 from tritok.contract.prompt import Prompt
 from tritok.contract.tensors import FIELD_NAMES, PACKED_PROMPTS
 from tritok.errors import EngineError
-from tritok.postprocessing.reader import Delta, Postprocessor
+from tritok.postprocessing.reader import Delta, Postprocessor, Reader
 from tritok.preprocessing.pipeline import Preprocessor
 from tritok.preprocessing.validate import check_row_count
 from tritok.serving import origin, tensors
+from tritok.serving.capture import Capture, RawReply
 from tritok.serving.engine_client.engine import EngineClient, Generation
 from tritok.serving.engine_client.triton import TritonClient, infer_request, raw_outputs
 from tritok.serving.events import Emit, Event, merge
@@ -52,6 +54,7 @@ class Service:
         postprocessor: Postprocessor,
         preprocessor: Preprocessor | None,
         notices: Notices,
+        capture_path: str = "",
     ) -> None:
         """Without a `preprocessor`, every request goes to the model `preprocessing`."""
         self.metrics = Metrics()
@@ -59,6 +62,7 @@ class Service:
         self.engine = engine
         self._settings, self._notices = settings, notices
         self._postprocessor = postprocessor
+        self.capture = Capture(capture_path, postprocessor.vocabulary) if capture_path else None
         self._preparer = None
         # Plugins that edit requests run in `preprocessing`: there they see every request, and hold up no stream.
         if preprocessor and not preprocessor.validator.editors:
@@ -83,21 +87,23 @@ class Service:
                 prompts = await self.prepare(rows)
                 self.metrics.prepared(prompts, time.monotonic() - arrived)
                 # Each prompt is its own request to the engine, so it gets the reply that it would get alone.
-                generations = []
+                generations, own_tensors = [], []
                 for row, prompt in enumerate(prompts):
-                    own = {name: array[row : row + 1] for name, array in (passed or {}).items()}
-                    generations.append(await self.engine.generation(prompt, own))
+                    own_tensors.append({name: array[row : row + 1] for name, array in (passed or {}).items()})
+                    generations.append(await self.engine.generation(prompt, own_tensors[row]))
                 if announce and prompts[0].stream:
                     for row, prompt in enumerate(prompts):
                         emit(Event(Delta(), row, 0, prompt.sequences, input_tokens=prompt.reply.num_input_tokens))
                 delivery = _Delivery(prompts, emit, self.metrics, arrived)
-                await run_all(lambda row: self._read(row, generations[row], delivery.add), len(generations))
+                await run_all(
+                    lambda row: self._answer(row, generations[row], own_tensors[row], delivery.add), len(generations)
+                )
                 return delivery.closing_events()
 
     def uncounted(self) -> Service:
-        """The same service, with metrics that nobody publishes."""
+        """The same service, with metrics that nobody publishes, and no capture."""
         twin = copy.copy(self)
-        twin.metrics = Metrics()
+        twin.metrics, twin.capture = Metrics(), None
         return twin
 
     def forget_checkpoint(self) -> None:
@@ -118,26 +124,50 @@ class Service:
         with self.metrics.counting_as_slow():
             return await POOL.in_thread(partial(self._preparer.prepare, rows))
 
-    async def _read(self, row: int, generation: Generation, deliver: Emit) -> None:
-        """Feeds the engine's ids to a reader for each sequence, until all have ended."""
-        plan, sequences = generation.prompt.reply, generation.prompt.sequences
-        readers = {sequence: self._postprocessor.reader(plan) for sequence in range(sequences)}
+    async def _answer(self, row: int, generation: Generation, passed: Mapping[str, Array], deliver: Emit) -> None:
+        """Reads one prompt's replies. Each whose reasoning reaches its budget goes on in a request of its own."""
+        prompt = generation.prompt
+        replies = [_Reply(prompt, row, n, self._postprocessor.reader(prompt.reply)) for n in range(prompt.sequences)]
+        try:
+            await self._read(generation, replies, deliver)
+            if paused := [reply for reply in replies if reply.reader.is_at_budget]:
+                await run_all(lambda number: self._resume(paused[number], passed, deliver), len(paused))
+        finally:
+            if self.capture:
+                first = row * prompt.sequences
+                raw = [RawReply(first + reply.sequence, reply.reader.ids, reply.finish_reason) for reply in replies]
+                self.capture.add(origin.current.get().request_id, prompt.ids, raw)
+
+    async def _resume(self, reply: _Reply, passed: Mapping[str, Array], deliver: Emit) -> None:
+        while reply.reader.is_at_budget:
+            generation = await self.engine.generation(reply.prompt.continued(reply.reader.ids, reply.sequence), passed)
+            reply.reader.resume()
+            await self._read(generation, [reply], deliver)
+
+    async def _read(self, generation: Generation, replies: Sequence[_Reply], deliver: Emit) -> None:
+        """Feeds each of the engine's sequences to its reader, until all have ended or reached their budget."""
+        running = dict(enumerate(replies))
+        is_first_request = generation.prompt is replies[0].prompt
         self.metrics.engine_call("opened")
         try:
-            while readers:
+            while running:
                 step = await generation.next_step()
                 extras = step.extras
-                for sequence, reader in list(readers.items()):
+                for sequence, reply in list(running.items()):
                     if sequence not in step.ids and not step.last:
                         continue
+                    reader = reply.reader
                     if step.prompt_scores and sequence in step.ids:
                         reader.score_prompt(generation.prompt.ids.tolist(), step.prompt_scores)
                     delta = reader.feed(step.ids.get(sequence, ()), step.scores)
                     if reader.ended or step.last:
-                        delta = delta.followed_by(readers.pop(sequence).finish(cut=sequence in step.cut_short))
-                    event = Event(delta, row, sequence, sequences, plan.omit)
-                    event.input_tokens, event.output_tokens = plan.num_input_tokens, reader.count
-                    event.cached_tokens = generation.cached_tokens
+                        del running[sequence]
+                        if not reader.is_at_budget:
+                            delta = delta.followed_by(reader.finish(cut=sequence in step.cut_short))
+                            reply.finish_reason = delta.finish_reason
+                    if is_first_request:
+                        reply.cached_tokens = generation.cached_tokens
+                    event = reply.event(delta)
                     if sequence in step.ids:
                         # They cover all beams, so they go with the first.
                         event.extras, extras = extras, {}
@@ -145,7 +175,26 @@ class Service:
                         deliver(event)
         finally:
             self.metrics.engine_call("closed")
-            generation.close(is_ending=not readers)
+            generation.close(is_ending=not running)
+
+
+@dataclass(slots=True)
+class _Reply:
+    """One sequence of one prompt, over however many requests to the engine it takes."""
+
+    prompt: Prompt
+    row: int
+    sequence: int
+    reader: Reader
+    cached_tokens: int | None = None
+    finish_reason: str = ""
+
+    def event(self, delta: Delta) -> Event:
+        plan, reader = self.prompt.reply, self.reader
+        event = Event(delta, self.row, self.sequence, self.prompt.sequences, plan.omit)
+        event.input_tokens, event.cached_tokens = plan.num_input_tokens, self.cached_tokens
+        event.output_tokens, event.reasoning_tokens = reader.count, reader.reasoning_count
+        return event
 
 
 class _Delivery:
@@ -189,7 +238,7 @@ async def call_preprocessing(client: TritonClient, rows: Sequence[Row], settings
     # Triton cannot cancel this call safely, and a second call might reach another instance of the model.
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as still_wanted:
         still_wanted.bind(_TICKET_PREFIX + ticket)
-        response = await client.infer(request, Prepare(ticket), seconds)
+        response = await client.infer(request, Prepare(ticket, tensors.carried_in(rows)), seconds)
     packed = raw_outputs(response).get(PACKED_PROMPTS.name)
     if packed is None:
         raise EngineError(f"The model {model} is not tritok's. Write the repository again with `tritok init`.")

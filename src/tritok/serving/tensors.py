@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 from tritok.contract import tensors as contract
 from tritok.contract.backends import MEDIA_ADVICE
-from tritok.contract.fields import BY_SPELLING, OPTIONS, Row, field_for_input
+from tritok.contract.fields import BY_SPELLING, CARRIED, OPTIONS, Row, field_for_input
 from tritok.contract.prompt import Prompt, ReplyPlan
 from tritok.contract.tensors import EXTRA_OPTIONS, LOGPROBS, MEDIA, PYTHON_ENGINE_INPUTS
 from tritok.errors import RequestError
@@ -56,13 +56,22 @@ def rows_of(arrays: Mapping[str, Array]) -> list[dict[str, Any]]:
 
 
 def arrays_of(rows: Sequence[Row]) -> dict[str, Array]:
-    """The reverse of `rows_of`. Every row has the same fields, with its text as bytes."""
+    """The reverse of `rows_of`. Every row has the same fields, with its text as bytes. See also `carried_in`."""
     arrays = {}
     for name in rows[0]:
+        if name in CARRIED:
+            continue
         known = BY_SPELLING[name]
         column = [row[name] for row in rows]
         arrays[name] = np.array(column, dtype=DTYPES[known.type]).reshape(len(rows), -1)
     return arrays
+
+
+def carried_in(rows: Sequence[Row]) -> list[dict[str, Any]] | None:
+    """The fields that `arrays_of` leaves out, for a question to carry."""
+    if CARRIED.isdisjoint(rows[0]):
+        return None
+    return [{name: row[name] for name in CARRIED.intersection(row)} for row in rows]
 
 
 def check_undeclared(name: str, value: Any) -> None:
@@ -224,7 +233,7 @@ def reply_tensors(deltas: Sequence[Delta], omit: Sequence[str] = ()) -> dict[str
         tensors["finish_reason"] = strings(delta.finish_reason for delta in deltas)
         if any(delta.tool_calls for delta in deltas):
             tensors["tool_calls"] = strings(_calls_as_json(delta) for delta in deltas)
-        for name in ("num_input_tokens", "num_output_tokens"):
+        for name in ("num_input_tokens", "num_output_tokens", "num_reasoning_tokens"):
             if name not in omit:
                 tensors[name] = np.array([getattr(delta, name) for delta in deltas], dtype=np.int32)
     return tensors
@@ -273,6 +282,12 @@ def prepared_outputs(prompts: Sequence[Prompt], wanted: Collection[str], setting
         _check_true_ensemble(prompts, needed, wanted, settings)
         plans = strings(json.dumps(vars(prompt.reply)) for prompt in prompts)
         return _engine_inputs(prompts, needed | {"exclude_input_in_output"}, wanted) | {_PLAN: plans[:, None]}
+    if any(prompt.reply.reasoning_closers for prompt in prompts):
+        raise RequestError(
+            "thinking_token_budget needs the ensemble that `tritok init` writes. Leave it out.",
+            "unsupported",
+            fields=["thinking_token_budget"],
+        )
     # NVIDIA's ensemble, or a client. For a client that names no output, Triton asks for all, and it gets NVIDIA's.
     if _PACKED in wanted:
         needed -= prompts[0].options.keys()

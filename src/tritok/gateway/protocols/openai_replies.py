@@ -25,26 +25,30 @@ class ChoicesWriter(ReplyWriter):
         super().__init__(model, request)
         self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         self._opened = 0
+        self._returns_ids = "return_token_ids" in request.rows[0]
         # For each choice, the frame of a chunk of text: what comes before the text, and what after.
         self._text_frames: dict[int, tuple[bytes, bytes]] = {}
 
     def whole(self, events: Sequence[Event]) -> Json:
-        choices = []
+        reply: Json = {**self._head, "object": self.whole_object, "choices": []}
         for event in sorted(events, key=self._index_of):
             delta = event.delta
             if self.request.is_prompt_only:
                 delta = _only_the_prompt(event)
-                self.tally.output_tokens = 0
+                self.tally.output_tokens = self.tally.reasoning_tokens = 0
             choice = _choice(self._index_of(event), self._content(delta), delta.finish_reason)
             if "logprobs" in self.request.rows[0]:
                 choice["logprobs"] = self._logprobs(delta.logprobs)
-            choices.append(choice)
-        return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()}
+            if self._returns_ids:
+                choice["token_ids"] = delta.token_ids
+                self._add_prompt_ids(reply, choice, event.delta.prompt_ids)
+            reply["choices"].append(choice)
+        return reply | {"usage": self._usage()}
 
     def frames_of(self, event: Event) -> bytes:
         """Nearly every event is a piece of text alone, and their frames differ in nothing else."""
         delta, index = event.delta, self._index_of(event)
-        has_more = delta.reasoning or delta.call_parts or delta.logprobs or delta.finish_reason
+        has_more = delta.reasoning or delta.call_parts or delta.logprobs or delta.finish_reason or self._returns_ids
         if has_more or not delta.text or index >= self._opened or self.request.continuous_usage:
             return super().frames_of(event)
         if index not in self._text_frames:
@@ -59,17 +63,27 @@ class ChoicesWriter(ReplyWriter):
         if event.is_empty:
             return
         delta, index = event.delta, self._index_of(event)
+        prompt_ids = delta.prompt_ids
+        for chunk in self._chunks_of(delta, index):
+            if prompt_ids:
+                self._add_prompt_ids(chunk, chunk["choices"][0], prompt_ids)
+                prompt_ids = ()
+            yield chunk
+
+    def _chunks_of(self, delta: Delta, index: int) -> Iterator[Json]:
         # The `openai` package fails on a choice that opens before those with lower numbers.
         while self._opened <= index:
             only_calls = self._opened == index and bool(delta.call_parts) and not delta.text
             for content in self._opening(only_calls):
                 yield self._chunk([_choice(self._opened, content, "")])
             self._opened += 1
-        logprobs = delta.logprobs
+        logprobs, token_ids = delta.logprobs, delta.token_ids
         for content, finish_reason in self._steps(delta):
             choice = _choice(index, content, finish_reason)
             if logprobs:
                 choice["logprobs"], logprobs = self._logprobs(logprobs), ()
+            if self._returns_ids:
+                choice["token_ids"], token_ids = token_ids, ()
             yield self._chunk([choice])
 
     def last_chunks(self) -> list[Json]:
@@ -98,9 +112,14 @@ class ChoicesWriter(ReplyWriter):
     def _usage(self) -> Json:
         prompt, completion = self.tally.input_tokens, self.tally.output_tokens
         usage: Json = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        usage["completion_tokens_details"] = {"reasoning_tokens": self.tally.reasoning_tokens}
         if self.tally.cached_tokens is not None:
             usage["prompt_tokens_details"] = {"cached_tokens": self.tally.cached_tokens}
         return usage
+
+    @abstractmethod
+    def _add_prompt_ids(self, reply: Json, choice: Json, ids: Sequence[int]) -> None:
+        """Puts them where vLLM does, in a whole reply or in a choice's first chunk."""
 
     @abstractmethod
     def _content(self, delta: Delta) -> Json:
@@ -129,6 +148,9 @@ def _only_the_prompt(event: Event) -> Delta:
 
 class CompletionWriter(ChoicesWriter):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def _add_prompt_ids(self, reply: Json, choice: Json, ids: Sequence[int]) -> None:
+        choice["prompt_token_ids"] = ids
 
     def _content(self, delta: Delta) -> Json:
         content = {"text": delta.text}
@@ -163,6 +185,9 @@ def _likeliest_by_text(token: ScoredToken) -> dict[str, float] | None:
 
 class ChatWriter(ChoicesWriter):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def _add_prompt_ids(self, reply: Json, choice: Json, ids: Sequence[int]) -> None:
+        reply["prompt_token_ids"] = ids
 
     def _content(self, delta: Delta) -> Json:
         message: Json = {"role": "assistant", "content": delta.text, "refusal": None}

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import re
 import resource
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -117,6 +117,8 @@ def _load_text(source: _Source) -> Preprocessor:
     if not is_same:
         raise EngineError("The checkpoint's files have changed or gone since the server loaded them. Restart it.")
     preprocessor.validator.filters_replies = source.filters_replies
+    # Each worker would otherwise load it for itself.
+    preprocessor.tokenizer.load_reference()
     return preprocessor
 
 
@@ -172,9 +174,13 @@ class GuideChecker:
 
     def check(self, prompt: Prompt, is_abandoned: IsAbandoned = lambda: False) -> None:
         """Raises `RequestError` unless the engine will take this prompt's guide."""
-        field = prompt.guide_field
-        kind, text = prompt.options.get("guided_decoding_guide_type"), prompt.options.get("guided_decoding_guide")
-        if not field or kind == "json":
+        if prompt.guide_field:
+            for options in (prompt.options, prompt.guide_after_reasoning):
+                self._check_guide(prompt.guide_field, options, is_abandoned)
+
+    def _check_guide(self, field: str, options: Mapping[str, Any], is_abandoned: IsAbandoned) -> None:
+        kind, text = options.get("guided_decoding_guide_type"), options.get("guided_decoding_guide")
+        if kind in (None, "json"):
             return
         digest = hashlib.sha256(f"{kind} {text}".encode()).digest()
         if digest in self._passed:

@@ -20,6 +20,7 @@ import triton_python_backend_utils as pb_utils
 from tritok.check.files.repository import check_siblings
 from tritok.checkpoint.model import Checkpoint
 from tritok.contract import messages
+from tritok.contract.fields import CARRIED
 from tritok.contract.tensors import ENSEMBLE_INPUT_NAMES
 from tritok.contract.unread_fields import check_unread_fields
 from tritok.errors import LOG_PREFIX, RequestError, TritokError
@@ -30,7 +31,7 @@ from tritok.repository.deployment import check_at_load
 from tritok.repository.read import ModelFolder, ModelSet, read_models, set_of
 from tritok.serving.metrics import DESCRIPTIONS, FLUSH_SECONDS, GAUGES, SHARED_GAUGES, Series
 from tritok.serving.origin import Origin
-from tritok.serving.tensors import Array, check_undeclared
+from tritok.serving.tensors import Array, check_undeclared, rows_of
 from tritok.settings import Settings
 from tritok.support.memory import settle_after_loading
 from tritok.triton.processes import descendants
@@ -163,12 +164,27 @@ def _json_object(text: str | None) -> dict[str, Any]:
     return dict(json.loads(text or "{}"))
 
 
+def rows_with_carried(inputs: Mapping[str, Array], parameters: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Each prompt's fields. Those that are `CARRIED` may be in a question, or be parameters."""
+    undeclared = {name: parameters[name] for name in CARRIED & ENSEMBLE_INPUT_NAMES if name in parameters}
+    rows = [undeclared | row for row in rows_of(inputs)]
+    question = messages.question_in(parameters)
+    if isinstance(question, (messages.Generate, messages.Prepare)) and question.carried:
+        try:
+            for row, carried in zip(rows, question.carried, strict=True):
+                row.update({name: carried[name] for name in CARRIED if name in carried})
+        except (TypeError, ValueError):
+            raise RequestError(f"{messages.PARAMETER} does not fit this request. Leave it out.") from None
+    return rows
+
+
 def check_parameters(parameters: Mapping[str, Any]) -> None:
     """Triton turns a key that names no input into a parameter, so a typo would pass."""
     unknown = {}
     for key, value in parameters.items():
         if key in ENSEMBLE_INPUT_NAMES:
-            check_undeclared(key, value)
+            if key not in CARRIED:
+                check_undeclared(key, value)
         elif not key.startswith("triton_") and key != messages.PARAMETER:
             unknown[key] = value
     if unknown:

@@ -17,7 +17,7 @@ from tritok.contract.messages import CheckHealth, EnsembleState, Identify, Ident
 from tritok.contract.tensors import PASSED_THROUGH
 from tritok.errors import SHUTTING_DOWN, EngineError, RequestError, TritokError
 from tritok.processor import Processor
-from tritok.serving import access_log, origin, tensors
+from tritok.serving import access_log, capture, origin, tensors
 from tritok.serving.engine_client.engine import EngineClient
 from tritok.serving.engine_client.triton import TritonClient
 from tritok.serving.metrics import FLUSH_SECONDS
@@ -57,6 +57,7 @@ class TritonPythonModel:
             self._notices = Notices.from_environment()
             self._server = OwnServer(model)
             self._shared: SharedFolder | None = None
+            self._capture_path = capture.checked_path()
             self._service = self._load_service(model)
             self._name = model.name
             self._clients = Clients()
@@ -85,6 +86,8 @@ class TritonPythonModel:
         self._thread.join()
         self._publisher.close()
         self._access_log.close()
+        if self._service.capture:
+            self._service.capture.close()
         self._service.admission.close()
         if self._shared:
             self._shared.remove()
@@ -107,7 +110,9 @@ class TritonPythonModel:
             except OSError as error:
                 log.info("A gateway will go through ensemble, which has no temporary folder to share (%s).", error)
         client = EngineClient(self._server.client, runs_our_engine, model.settings.lora, model.names, self._server.pid)
-        return Service(model.settings, client, admission, postprocessor, preprocessor, self._notices)
+        return Service(
+            model.settings, client, admission, postprocessor, preprocessor, self._notices, self._capture_path
+        )
 
     def _share(self, model: common.LoadingModel, processor: Processor | None, runs_our_engine: bool) -> SharedFolder:
         state = EnsembleState(
@@ -118,6 +123,7 @@ class TritonPythonModel:
             runs_our_engine=runs_our_engine,
             triton_pid=self._server.pid,
             notices_folder=self._notices.folder,
+            capture=self._capture_path,
         )
         return SharedFolder.create(state)
 
@@ -133,7 +139,7 @@ class TritonPythonModel:
         common.check_parameters(parameters)
         inputs = common.inputs_of(request)
         passed = {name: inputs.pop(name) for name in _PASSED_THROUGH & inputs.keys()}
-        rows = tensors.rows_of(inputs)
+        rows = common.rows_with_carried(inputs, parameters)
         if not self._decoupled and any(row.get("stream") for row in rows):
             raise RequestError("ensemble_unary cannot stream. Send stream to the model ensemble.", "unsupported")
         client.prompts = len(rows)

@@ -5,12 +5,14 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from tritok.contract.messages import ReportMetrics, question_in
+from tritok.contract.messages import Generate, ReportMetrics, question_in
 from tritok.contract.prompt import ReplyPlan
 from tritok.contract.tensors import POSTPROCESSING_RELAYS, REPLY_NAMES, REPLY_PLAN
 from tritok.errors import RequestError
-from tritok.postprocessing.reader import Delta, whole_reply
-from tritok.serving import tensors
+from tritok.postprocessing.reader import Delta, Reader, whole_reply
+from tritok.serving import capture, tensors
+from tritok.serving.capture import Capture, RawReply
+from tritok.serving.events import Event
 from tritok.serving.metrics import Metrics, Series, is_known
 from tritok.serving.tensors import Array
 from tritok.triton.models import common
@@ -42,11 +44,13 @@ class TritonPythonModel:
     def finalize(self) -> None:
         for publisher in self._publishers:
             publisher.close()
+        if self._capture:
+            self._capture.close()
 
     def _answer(self, request: Any) -> dict[str, Array]:
         question = question_in(common.parameters_of(request))
         if not isinstance(question, ReportMetrics):
-            return self._outputs(common.inputs_of(request), common.is_counted(question))
+            return self._outputs(request, question if isinstance(question, Generate) else Generate())
         amounts = {Series(*entry[:4]): float(entry[4]) for entry in question.amounts}
         self._gateway_metrics.add({series: amount for series, amount in amounts.items() if is_known(series)})
         return {}
@@ -55,6 +59,8 @@ class TritonPythonModel:
         checkpoint = model.load_checkpoint()
         postprocessor = model.postprocessor_for(checkpoint)
         self._vocabulary, self._filters = postprocessor.vocabulary, postprocessor.filters
+        capture_path = capture.checked_path()
+        self._capture = Capture(capture_path, self._vocabulary) if capture_path else None
         self._stop_ids = checkpoint.stop_ids
         self._skip_special_tokens = model.settings.skip_special_tokens
         # What an engine may fill the end of a row with. A pad that is an ordinary token may be text.
@@ -71,13 +77,19 @@ class TritonPythonModel:
                 "a longer one is filtered alone. To filter streams, use the ensemble that `tritok init` writes."
             )
 
-    def _outputs(self, inputs: Mapping[str, Array], is_counted: bool) -> dict[str, Array]:
+    def _outputs(self, request: Any, question: Generate) -> dict[str, Array]:
+        inputs = common.inputs_of(request)
         replies: list[Delta] = []
-        omit: Any = ["num_input_tokens"]
+        omit: Any = ["num_input_tokens", "num_reasoning_tokens"]
+        captured_id = common.origin_of(request).request_id if self._capture and question.is_counted else ""
         for row, beams in enumerate(_beams_of(inputs)):
             if REPLY_PLAN.name in inputs:
-                plan = inputs[REPLY_PLAN.name].item(row)
-                omit, row_replies = self._with_plan(beams, plan)
+                plan, readers = self._with_plan(beams, inputs[REPLY_PLAN.name].item(row))
+                omit, row_replies = plan.omit, [reader.reply for reader in readers]
+                if self._capture and captured_id:
+                    numbered = enumerate(readers, len(replies))
+                    raw = [RawReply(number, reader.ids, reader.reply.finish_reason) for number, reader in numbered]
+                    self._capture.add(captured_id, plan.prompt_ids, raw)
             elif "SKIP_SPECIAL_TOKENS" in inputs:
                 row_replies = [self._detokenized(ids, inputs["SKIP_SPECIAL_TOKENS"].item(row)) for ids in beams]
             else:
@@ -89,19 +101,35 @@ class TritonPythonModel:
             outputs.pop("finish_reason", None)
             for reply in replies:
                 reply.finish_reason = ""
-        if is_counted:
+        elif question.wants_details:
+            outputs["tool_calls"] = tensors.strings(Event.of_whole(reply).details() for reply in replies)
+        if question.is_counted:
             for reply in replies:
                 self._metrics.finished(reply)
         relayed = {f"OUT_{t.name}": inputs[t.name] for t in POSTPROCESSING_RELAYS if t.name in inputs}
         return {REPLY_NAMES[name]: array for name, array in outputs.items()} | relayed
 
-    def _with_plan(self, beams: list[list[int]], written_plan: bytes) -> tuple[Any, list[Delta]]:
-        """The outputs that the request turned off, and each beam's reply."""
+    def _with_plan(self, beams: list[list[int]], written_plan: bytes) -> tuple[ReplyPlan, list[Reader]]:
+        """The plan, and a reader that has read each beam."""
         try:
             plan = ReplyPlan(**json.loads(written_plan))
-            return plan.omit, [whole_reply(self._vocabulary, plan, ids, self._filters) for ids in beams]
+            return plan, [self._read(plan, ids) for ids in beams]
         except (AttributeError, LookupError, TypeError, ValueError):
             raise RequestError("REPLY_PLAN is not what preprocessing writes. Leave it out.") from None
+
+    def _read(self, plan: ReplyPlan, ids: list[int]) -> Reader:
+        """A true ensemble runs its engine once, so it can serve a budget only where the model keeps within it."""
+        reader = Reader(self._vocabulary, plan, self._filters)
+        reader.feed(ids)
+        if reader.is_at_budget:
+            raise RequestError(
+                f"The reasoning reached thinking_token_budget, {plan.reasoning_budget}, and with --no-streaming "
+                "it cannot be closed there. Raise the budget, or serve without --no-streaming.",
+                "unsupported",
+                fields=["thinking_token_budget"],
+            )
+        reader.finish(cut=False)
+        return reader
 
     def _detokenized(self, ids: list[int], skip_special_tokens: bool) -> Delta:
         """A client that sets SKIP_SPECIAL_TOKENS wants its own ids decoded, all of them. They are no reply."""

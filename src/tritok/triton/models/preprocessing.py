@@ -11,7 +11,7 @@ from tritok.contract.fields import Row
 from tritok.contract.messages import Notices, Prepare, question_in
 from tritok.contract.prompt import Prompt
 from tritok.errors import RequestError, TritokError
-from tritok.serving import tensors
+from tritok.serving import capture, tensors
 from tritok.serving.metrics import Metrics
 from tritok.serving.offload.pool import POOL
 from tritok.serving.offload.preparer import Preparer
@@ -42,6 +42,7 @@ class TritonPythonModel:
             if self._preprocessor.validator.editors:
                 _check_prompt_is_not_echoed(model)
             self._preparer = Preparer(self._preprocessor, Notices.from_environment())
+            self._captures = bool(capture.checked_path())
             self._metrics = Metrics()
             self._publisher = Publisher(model.name, self._metrics.take)
 
@@ -82,6 +83,10 @@ class TritonPythonModel:
             responder.fail(error)
 
     def _outputs(self, work: _Work, prompts: Sequence[Prompt], started: float) -> dict[str, Array]:
+        if self._captures and work.is_counted:
+            # In a true ensemble, `postprocessing` writes the line.
+            for prompt in prompts:
+                prompt.reply.prompt_ids = prompt.reply.prompt_ids or prompt.ids.tolist()
         outputs = tensors.prepared_outputs(prompts, work.wanted, self._preprocessor.settings)
         if work.prompt_table is not None and contract.PROMPT_TABLE_OUT.name in work.wanted:
             outputs[contract.PROMPT_TABLE_OUT.name] = work.prompt_table
@@ -109,7 +114,7 @@ def _read(request: Any, wanted: Collection[str], parameters: Mapping[str, Any]) 
     table = inputs.pop(contract.PROMPT_TABLE_IN.name, None)
     if retired := inputs.keys() - _FIELDS.keys():
         raise RequestError(f"{min(retired)} is not supported. Send media in messages. {MEDIA_ADVICE}", "unsupported")
-    rows = tensors.rows_of({_FIELDS[name]: array for name, array in inputs.items()})
+    rows = common.rows_with_carried({_FIELDS[name]: array for name, array in inputs.items()}, parameters)
     # `serving` counts its own requests, wherever they are prepared.
     question = question_in(parameters)
     is_counted = not tensors.is_for_serving(wanted) and common.is_counted(question)

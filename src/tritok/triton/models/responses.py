@@ -8,7 +8,7 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from tritok.contract import messages
-from tritok.errors import FAILURE_PREFIX, EngineError, RequestError, one_line
+from tritok.errors import FAILURE_PREFIX, EngineError, NotReadyError, RequestError, one_line
 from tritok.serving.tensors import Array
 
 log = logging.getLogger(__name__)
@@ -74,6 +74,8 @@ def _error_response(error: BaseException, for_wire: bool, refusal_prefix: str = 
         message, code = refusal_prefix + str(error), pb_utils.TritonError.INVALID_ARG
         if error.cause == "busy":
             code = pb_utils.TritonError.UNAVAILABLE
+    elif isinstance(error, NotReadyError):
+        message, code = one_line(str(error)), pb_utils.TritonError.UNAVAILABLE
     else:
         message, code = FAILURE_PREFIX + one_line(str(error)), pb_utils.TritonError.INTERNAL
     if for_wire:

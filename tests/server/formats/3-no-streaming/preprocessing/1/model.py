@@ -1,0 +1,1 @@
+from tritok.triton.models.preprocessing import TritonPythonModel  # noqa: F401

@@ -1,0 +1,1 @@
+from tritok.triton.models.ensemble import TritonPythonModel  # noqa: F401

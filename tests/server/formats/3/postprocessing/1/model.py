@@ -1,0 +1,1 @@
+from tritok.triton.models.postprocessing import TritonPythonModel  # noqa: F401

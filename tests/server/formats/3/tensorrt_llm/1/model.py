@@ -1,0 +1,1 @@
+from tritok.triton.models.engine import TritonPythonModel  # noqa: F401
