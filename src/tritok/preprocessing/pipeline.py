@@ -272,7 +272,8 @@ class ReplyPlanner:
         functions = [tool["function"] for tool in conversation.tools]
         reply.tool_names = [function["name"] for function in functions]
         reply.parallel_tool_calls = request.parallel_tool_calls
-        reply.strict_schemas = plan.strict_schemas
+        # No call fits this schema, so none of a tool outside `allowed_tools` is returned.
+        reply.strict_schemas = plan.strict_schemas | {name: {"not": {}} for name in conversation.barred_tools}
         calls = [call for message in conversation.messages for call in message.get("tool_calls", ())]
         reply.used_call_ids = [call["id"] for call in calls if "id" in call]
         forms = self.found.format.calls
