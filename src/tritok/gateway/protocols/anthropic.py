@@ -269,6 +269,9 @@ def _set_effort(body: Body, thinking: Json, effort: Any) -> None:
     kind = thinking.get("type")
     if kind not in (None, "enabled", "adaptive", "disabled"):
         refuse("thinking.type", kind, "enabled, adaptive or disabled")
+    if kind == "enabled" and thinking.get("budget_tokens") is not None:
+        budget = from_check(integer(0))("thinking.budget_tokens", thinking["budget_tokens"])
+        body.set_field("thinking_token_budget", budget, "thinking.budget_tokens")
     if kind == "disabled":
         body.set_field("reasoning_effort", b"none", "thinking")
     elif effort is not None:

@@ -174,6 +174,8 @@ def _take_conversation(body: Body) -> None:
 
 def _generation(body: Body, prompts: Sequence[dict[str, Any]]) -> ApiRequest:
     body.take_fields(_GENERATION)
+    if body.take("return_token_ids", read_boolean):
+        body.set_field("return_token_ids", True, "return_token_ids")
     _take_guide(body)
     stream, switches = body.take("stream", read_boolean), body.take("stream_options", _read_switches) or ()
     if body.left.get("best_of") == body.fields.get("num_return_sequences", 1):
