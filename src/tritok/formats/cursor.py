@@ -21,8 +21,11 @@ _PLACEHOLDERS = {
     "id": _WORD,
     "any": r"[^\n]{0,80}?",
 }
-# Models vary the white space between tags, and around JSON's punctuation.
-_GAP = re.compile(r"""\s+|(?<=[>\]])(?=[<\[])|(?<=[{\[,:])(?=["{\[])|(?<=["}\]])(?=[:,}\]])""")
+# Models vary the white space around JSON's punctuation, and on both sides of a tag.
+_GAP = re.compile(
+    r"""\s+|(?<=[{\[,:])(?=["{\[])|(?<=["}\]])(?=[:,}\]])"""
+    r"|(?<=[>\]])(?=\[)|(?=<)|(?<=>)|(?=\[[A-Z_]+\])|(?<=[A-Z]\])"
+)
 
 T = TypeVar("T")
 Step = Generator[None, None, T]
@@ -49,22 +52,35 @@ class Marker:
 def _steps(text: str) -> list[str]:
     """A pattern for each character, gap and placeholder."""
     steps: list[str] = []
-    named: set[str] = set()
     parts = PLACEHOLDER.split(text)
     for n, part in enumerate(parts):
         if n % 2:
-            pattern = _PLACEHOLDERS[part]
-            if part == "key" and (text.startswith("{key}") or text.endswith("{key}")):
-                # Nothing marks its start or its end, so it must not run over several words.
-                pattern = r"[\w.-]{1,128}"
-            steps.append(f"(?:{pattern})" if part in named else f"(?P<{part}>{pattern})")
-            named.add(part)
+            if part == "any" and steps[-1:] == [_SPACE_PATTERN] and not parts[n - 1][-1:].isspace():
+                # It takes spaces itself. Gaps on both its sides would multiply the ways to match them.
+                steps.pop()
+            steps.append(_placeholder(text, part, is_repeated=part in parts[n + 2 :: 2]))
             continue
         for k, run in enumerate(_GAP.split(part)):
-            if k and steps[-1:] != [_SPACE_PATTERN]:
+            follows_any = k == 1 and parts[n - 1 : n] == ["any"] and part.startswith("<")
+            if k and steps and steps[-1] != _SPACE_PATTERN and not follows_any:
                 steps.append(_SPACE_PATTERN)
             steps += map(re.escape, run)
+    if steps[-1:] == [_SPACE_PATTERN]:
+        steps.pop()
     return steps
+
+
+def _placeholder(text: str, name: str, is_repeated: bool) -> str:
+    """Of a placeholder that a marker has twice, the last counts. A tool's name may be missing from the others."""
+    pattern = _PLACEHOLDERS[name]
+    if name == "key" and (text.startswith("{key}") or text.endswith("{key}")):
+        # Nothing marks its start or its end, so it must not run over several words.
+        pattern = r"[\w.-]{1,128}"
+    if not is_repeated:
+        return f"(?P<{name}>{pattern})"
+    if name == "name":
+        return f"(?:{pattern})?"
+    return f"(?:{pattern})"
 
 
 @lru_cache(maxsize=1024)

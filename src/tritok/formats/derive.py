@@ -172,7 +172,10 @@ class _Deriver:
             names = [key for key, item in value.items() if item == NAMES[0]]
             arguments = [key for key, item in value.items() if _is_arguments(item)]
             if names and arguments and NAMES[0] not in call[:start]:
-                yield _Guess(CallForm(name_key=names[-1], arguments_key=arguments[0]), start, end)
+                id_follows = value.get("id") == IDS[0] and list(value).index("id") > list(value).index(names[-1])
+                yield _Guess(
+                    CallForm(name_key=names[-1], arguments_key=arguments[0], id_follows=id_follows), start, end
+                )
         name_at = call.find(NAMES[0])
         if name_at < 0:
             return

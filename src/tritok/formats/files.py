@@ -59,6 +59,8 @@ def _format(data: Any) -> ReplyFormat:
     written = ReplyFormat(**values)
     if bool(written.reasoning_open) != bool(written.reasoning_close):
         raise ValueError("it has only one of reasoning_open and reasoning_close. Give both.")
+    if len(written.answer_wrapper) not in (0, 2):
+        raise ValueError(f"answer_wrapper is {show(written.answer_wrapper)}. Give an opening and a closing marker.")
     for marker in written.markers():
         for word in re.findall(r"\{\w+\}", marker):
             if not PLACEHOLDER.fullmatch(word):

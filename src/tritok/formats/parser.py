@@ -1,13 +1,15 @@
 """The state machine that reads a reply in any format, streamed or whole."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
 from tritok.contract.prompt import ReplyPlan
-from tritok.formats.calls import CallPiece, CallReader, Entry, ToolCall, entries_of
+from tritok.formats.calls import CallPiece, CallReader, ToolCall
 from tritok.formats.cursor import Cursor, End, Marker, NoCallError, Step, all_but, marker
 from tritok.formats.spec import ReplyFormat, format_from_json
+from tritok.formats.spellings import Entry, entries_of
 from tritok.formats.stop_strings import StopStrings
 from tritok.plugins import ReplyFilter
 
@@ -24,8 +26,8 @@ class Parsed(NamedTuple):
     call_pieces: list[CallPiece]
 
 
-class _StopStringError(Exception):
-    """The answer has reached a stop string, so nothing after it is read."""
+class _StopError(Exception):
+    """The reply has reached a stop string or the end of its turn, so nothing after it is read."""
 
 
 class _Markers:
@@ -38,10 +40,21 @@ class _Markers:
         self.answer_open = _compiled(written.answer_open)
         self.answer_close = _compiled(sorted(written.answer_close, key=len, reverse=True))
         self.opens_with_space = any(not text.strip() for text in written.answer_open)
-        self.entries = entries_of(written.calls)
+        self.block_open = _compiled(written.block_open)
+        self.turn_end = _compiled(written.turn_end)
+        self.wrapper_open = _compiled(written.answer_wrapper[:1])
+        self.wrapper_close = _compiled(written.answer_wrapper[1:])
+        self.special_open = [each for each in self.reasoning_open if each.text.startswith(written.special)]
+        self.special_close = [each for each in self.reasoning_close if each.text in written.special]
+        self.empty_block = _compiled(
+            [f"{opener} {closer}" for opener in written.reasoning_open[:1] for closer in written.reasoning_close[:1]]
+        )
+        self.entries = entries_of(written)
         self.after_text = [entry for entry in self.entries if entry.form.after_text and entry.first]
         self.in_reasoning = [entry for entry in self.after_text if not entry.form.is_bare]
-        self.answer_firsts = _firsts(self.answer_close, self.after_text)
+        self.call_starts = _compiled(_call_starts(written))
+        in_answer = [*self.answer_close, *self.turn_end, *self.wrapper_close, *self.special_open, *self.special_close]
+        self.answer_firsts = _firsts(in_answer, self.after_text)
         self.reasoning_firsts = _firsts(self.reasoning_close, self.in_reasoning)
 
     def has_token(self, text: str) -> bool:
@@ -50,6 +63,17 @@ class _Markers:
 
 def _compiled(texts: Sequence[str]) -> list[Marker]:
     return [marker(text) for text in texts if text.strip()]
+
+
+def _call_starts(written: ReplyFormat) -> list[str]:
+    """The markers that show a call, whatever follows them."""
+    others = list(replace(written, calls=()).markers())
+    starts = []
+    for form in written.calls:
+        own = [text for text in (form.trigger, form.opening) if not any(text.strip() in other for other in others)]
+        if not form.is_bare and form.after_text and not form.opening.lstrip().startswith(written.answer_close):
+            starts += own[:1]
+    return starts
 
 
 def _firsts(markers: Sequence[Marker], entries: Sequence[Entry]) -> frozenset[str]:
@@ -67,7 +91,8 @@ class Stretches:
         self._holds_space = holds_space
         self._ready: list[str] = []
         self._held: list[str] = []
-        self._has_words = False
+        # How much it has released, without the white space between stretches.
+        self.length = 0
         # Since the last markup, if no words have followed it: the white space, and what stands in if there is none.
         self._gap: list[str] | None = None
         self._joiner = ""
@@ -88,18 +113,18 @@ class Stretches:
             self._gap.append(text[: len(text) - len(words)])
             if not words:
                 return
-            if self._has_words:
+            if self.length:
                 self._ready.append("".join(self._held) or "".join(self._gap) or self._joiner)
             self._held, self._gap, self._joiner, text = [], None, "", words
         words = text.rstrip()
         # Before the first words, any format may still open a block.
-        if not self._holds_space and (words or self._has_words):
+        if not self._holds_space and (words or self.length):
             words = text
         if words:
             self._ready += self._held
             self._ready.append(words)
             self._held = []
-            self._has_words = True
+            self.length += len(words)
         self._held.append(text[len(words) :])
 
     def interrupt(self, joiner: str = "") -> None:
@@ -148,6 +173,17 @@ class ReplyParser:
         self._last_piece: CallPiece | None = None
         self._long_tries = 0
         self._dropped_call = False
+        self._is_wrapped = False
+        # `_answer.length` when the last block of reasoning ended.
+        self._answer_length = 0
+        # Whether the turn ended at a token after which a call could have come.
+        self.has_ended = False
+        self.unexplained_tokens = 0
+        # Calls that were begun but could not be read, and the position up to which they have been counted.
+        self.unread_calls = 0
+        self._counted_until = 0
+        # Of the ways to read a call that were tried last: how far the furthest came, if any found a tool's name.
+        self._failed_at = 0
         # While a run of calls counts only if it ends the reply: how many calls came before it.
         self._unsure_from: int | None = None
         # While the parser waits in the middle of words: where more of them go, and what could start a marker.
@@ -189,6 +225,8 @@ class ReplyParser:
 
     def add(self, text: str) -> None:
         """Reads text, and leaves the result for the next `feed`."""
+        for token in self.format.unexplained:
+            self.unexplained_tokens += text.count(token)
         try:
             if self._amid_words and self._amid_words[1].isdisjoint(text) and not self._cursor.end:
                 self._cursor.skip(len(text))
@@ -196,7 +234,7 @@ class ReplyParser:
             else:
                 self._cursor.add(text)
                 next(self._steps, None)
-        except _StopStringError:
+        except _StopError:
             self._amid_words = None
             self._steps.close()
         if self._calls.pieces:
@@ -223,6 +261,11 @@ class ReplyParser:
             yield from cursor.take_any(self._markers.reasoning_open)
         if plan.reasoning_start in ("open", "midway"):
             yield from self._read_reasoning()
+        elif not plan.reasoning_start:
+            # The prompt has closed the reasoning. Some models write an empty block all the same.
+            if (yield from self._takes_after_space(self._markers.empty_block)):
+                self._answer.interrupt()
+            yield from self._open_wrapper()
         if self._markers.opens_with_space and not plan.continues_text:
             self._answer.interrupt()
         while (yield from cursor.peek()):
@@ -231,6 +274,18 @@ class ReplyParser:
         if not (self.calls or self._dropped_call):
             self._answer.keep_last_space()
             self._check_stops()
+
+    def _takes_after_space(self, markers: Sequence[Marker]) -> Step[bool]:
+        if not markers or not (yield from self._cursor.sees(markers)):
+            return False
+        yield from self._cursor.space()
+        yield from self._cursor.take_any(markers)
+        return True
+
+    def _open_wrapper(self) -> Step[None]:
+        if (yield from self._takes_after_space(self._markers.wrapper_open)):
+            self._is_wrapped = True
+            self._answer.interrupt()
 
     def _add_answer(self, text: str) -> None:
         self._answer.add(text)
@@ -241,12 +296,12 @@ class ReplyParser:
             end = self._cursor.position - len(self._plan.opening) - self._answer.held_length
             self._checked_answer.append(self._stops.feed(text, end))
             if self._stops.found:
-                raise _StopStringError
+                raise _StopError
 
     def _read_markup(self) -> Step[None]:
         """At the start of the reply, or after a marker: passes all that comes before the answer's next words."""
         cursor, markers = self._cursor, self._markers
-        reasoning_open = markers.reasoning_open if self._plan.reasoning_start else []
+        reasoning_open = markers.reasoning_open if self._plan.reasoning_start else markers.special_open
         while True:
             self._add_answer((yield from cursor.space()))
             if not (yield from cursor.peek()):
@@ -255,8 +310,7 @@ class ReplyParser:
                 continue
             cursor.ran_out = False
             if (yield from cursor.take_any(reasoning_open)):
-                self._reasoning.interrupt("\n")
-                yield from self._read_reasoning()
+                yield from self._read_further_reasoning()
             elif (yield from cursor.take_any(markers.answer_open)):
                 self._answer.interrupt()
                 return
@@ -265,6 +319,9 @@ class ReplyParser:
             elif reasoning_open and (yield from cursor.take_any(markers.reasoning_close)):
                 # A model that will not reason may close a block that it never opened.
                 self._answer.interrupt()
+                yield from self._open_wrapper()
+            elif (yield from cursor.take_any(markers.block_open)):
+                self._answer.interrupt("\n")
             else:
                 self._drop_half_a_marker()
                 return
@@ -279,6 +336,11 @@ class ReplyParser:
                 return
             cursor.ran_out = False
             if (yield from self._read_answer_close()):
+                return
+            if (yield from cursor.take_any(markers.special_open)):
+                yield from self._read_further_reasoning()
+                return
+            if (yield from self._read_last_marker(markers.special_close)):
                 return
             if cursor.ran_out and cursor.end is End.CUT and self.format.calls:
                 cursor.rest()
@@ -302,9 +364,12 @@ class ReplyParser:
         """A marker that is ordinary text counts only before more markup, or at the end."""
         cursor, markers = self._cursor, self._markers
         start = cursor.position
+        if (yield from cursor.take_any(markers.turn_end)):
+            self.has_ended = True
+            raise _StopError
         found = yield from cursor.take_any(markers.answer_close)
         if not found:
-            return False
+            return self._is_wrapped and (yield from self._read_last_marker(markers.wrapper_close))
         if markers.has_token(found.text) or (yield from cursor.sees_end()):
             self._answer.interrupt("\n")
             return True
@@ -317,6 +382,22 @@ class ReplyParser:
         cursor.rewind(start)
         return False
 
+    def _read_last_marker(self, markers: Sequence[Marker]) -> Step[bool]:
+        """Passes one of `markers` if no words follow it, so that it separates nothing."""
+        cursor, start = self._cursor, self._cursor.position
+        if not (yield from cursor.take_any(markers)):
+            return False
+        if (yield from cursor.sees_end()) or (yield from cursor.sees(self._markers.call_starts)):
+            self._answer.interrupt()
+            return True
+        cursor.rewind(start)
+        return False
+
+    def _read_further_reasoning(self) -> Step[None]:
+        """After its opener. A line break parts it from an earlier block, unless the answer's words already did."""
+        self._reasoning.interrupt("" if self._answer.length > self._answer_length else "\n")
+        yield from self._read_reasoning()
+
     def _read_reasoning(self) -> Step[None]:
         """Passes a block of reasoning. Its filter ends with it, so what that held back comes before the answer."""
         self.in_reasoning = True
@@ -326,11 +407,16 @@ class ReplyParser:
         self._block_end = None
         self.in_reasoning = False
         self._filtered_reasoning.append(self._reasoning_filter.finish(self._reasoning.take()))
+        self._answer_length = self._answer.length
+        yield from self._open_wrapper()
 
     def _read_to_reasoning_end(self) -> Step[None]:
         cursor, markers = self._cursor, self._markers
         if self._plan.reasoning_start != "midway":
             yield from cursor.space()
+            # A model may write the opener twice.
+            if (yield from cursor.take_any(markers.reasoning_open)):
+                yield from cursor.space()
         self._answer.interrupt()
         while True:
             if not (yield from self._read_words(self._reasoning.add, markers.reasoning_firsts)):
@@ -351,7 +437,7 @@ class ReplyParser:
         cursor = self._cursor
         if not (yield from cursor.peek()):
             return False
-        ran_out = False
+        ran_out, self._failed_at = False, 0
         for entry in entries:
             if (yield from self._try(entry, must_end_reply=after_text and entry.form.is_bare)):
                 self._answer.interrupt()
@@ -361,7 +447,21 @@ class ReplyParser:
             cursor.rest()
             self._dropped_call = True
             return True
+        yield from self._count_unread_call()
         return False
+
+    def _count_unread_call(self) -> Step[None]:
+        """Where no call could be read: counts one if the text here began like one."""
+        start = self._cursor.position
+        if start >= self._counted_until and (self._failed_at or (yield from self._sees_call_start())):
+            self.unread_calls += 1
+            self._counted_until = max(self._failed_at, start + 1)
+
+    def _sees_call_start(self) -> Step[bool]:
+        start = self._cursor.position
+        found = yield from self._cursor.take_any(self._markers.call_starts)
+        self._cursor.rewind(start)
+        return found is not None
 
     def _try(self, entry: Entry, must_end_reply: bool) -> Step[bool]:
         cursor = self._cursor
@@ -377,7 +477,8 @@ class ReplyParser:
             if not must_end_reply or ((yield from self._ends_reply()) and cursor.end is not End.CUT):
                 return True
         except NoCallError:
-            pass
+            if self._calls.has_named_a_tool:
+                self._failed_at = max(self._failed_at, cursor.position)
         finally:
             self._unsure_from = None
         if cursor.position - start > _LONG_TRY:

@@ -43,6 +43,8 @@ def _schema(value: Any) -> dict[str, Any]:
 
 
 _PARAMETERS = _schema(SIMPLE | TYPED)
+# Some templates cannot describe an object without this.
+_PARAMETERS["properties"]["g_object"]["additionalProperties"] = {"type": "string"}
 TOOLS = [
     {"type": "function", "function": {"name": name, "description": "A tool.", "parameters": _PARAMETERS}}
     for name in NAMES
@@ -101,7 +103,7 @@ def read_turn(written: ReplyFormat, samples: Samples, text: str) -> tuple[str, s
     plan = ReplyPlan(format=written.as_json(), reasoning_start=start, tool_names=NAMES, argument_types=_TYPES)
     parser = ReplyParser(plan)
     reasoning, answer, _ = parser.finish(End.DONE, text)
-    return answer.strip(), reasoning.strip(), [(name, json.loads(arguments)) for name, arguments in parser.calls]
+    return answer.strip(), reasoning.strip(), [(call.name, json.loads(call.arguments)) for call in parser.calls]
 
 
 def reads_answers(written: ReplyFormat, samples: Samples) -> bool:

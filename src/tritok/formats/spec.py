@@ -43,6 +43,8 @@ class CallForm:
     quote: str = ""
     # What stands for `{id}` in a call that tritok begins for the model.
     first_id: str = "0"
+    # Whether the call's JSON has an `id` after the name.
+    id_follows: bool = False
 
     @property
     def name_in_json(self) -> bool:
@@ -65,7 +67,12 @@ class CallForm:
     @property
     def is_bare(self) -> bool:
         """Whether its opening could be prose, so that only an offered tool's name shows a call."""
-        return sum(char.isalpha() for char in self.opening) < 3
+        return sum(char.isalpha() for char in re.sub("```(json|python)", "", self.opening)) < 3
+
+    @property
+    def has_call_id(self) -> bool:
+        """Whether `{id}` in `open` is a call's id, or its end. It may also be a counter, or any other word."""
+        return not self.first_id.isdecimal() or "{name}:{id}" in self.open
 
     def markers(self) -> Iterator[str]:
         yield from (self.section_open, self.open, self.close, self.separator, self.section_close)
@@ -83,12 +90,23 @@ class ReplyFormat:
     calls: tuple[CallForm, ...] = ()
     # The vocabulary's control tokens that the markers hold. The decoder must not skip them.
     tokens: tuple[str, ...] = ()
+    # What starts each further block of a turn, before the marker of its kind. It counts only after other markup.
+    block_open: tuple[str, ...] = ()
+    # An opening and a closing tag that may stand around the answer, directly after reasoning.
+    answer_wrapper: tuple[str, ...] = ()
+    # Tokens that end the turn, unless a call starts with them.
+    turn_end: tuple[str, ...] = ()
+    # The special tokens in the markers of reasoning. These are never prose, so they count anywhere in a reply.
+    special: tuple[str, ...] = ()
+    # Control tokens that the template writes in an assistant's turn, and that no marker has. They stay in the text.
+    unexplained: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
-        return bool(self.reasoning_open or self.answer_open or self.answer_close or self.calls or self.tokens)
+        return any(vars(self).values())
 
     def markers(self) -> Iterator[str]:
         yield from (*self.reasoning_open, *self.reasoning_close, *self.answer_open, *self.answer_close)
+        yield from (*self.block_open, *self.answer_wrapper, *self.turn_end)
         for form in self.calls:
             yield from form.markers()
 
@@ -103,12 +121,12 @@ class ReplyFormat:
         return prompt.rstrip().endswith(tuple(opener.strip() for opener in self.reasoning_open))
 
     def without_reasoning(self) -> ReplyFormat:
-        return replace(self, reasoning_open=(), reasoning_close=())
+        return replace(self, reasoning_open=(), reasoning_close=(), answer_wrapper=(), special=())
 
     def with_tokens(self, control: re.Pattern[str]) -> ReplyFormat:
         """`control` finds a vocabulary's control tokens."""
         found = {token for marker in self.markers() for token in control.findall(marker)}
-        return replace(self, tokens=tuple(sorted(found.union(self.tokens))))
+        return replace(self, tokens=tuple(sorted(found.union(self.tokens, self.unexplained))))
 
     def as_data(self) -> dict[str, Any]:
         """What differs from the defaults, in the shape of a --reply-format file."""
@@ -220,8 +238,10 @@ CALL_FORMATS = {
                 "<|channel|>final<|message|>",
                 "<|channel|>commentary<|message|>",
                 "<|channel|>final{any}<|message|>",
+                "<|channel|>commentary to=assistant<|message|>",
             ),
             answer_close=("<|end|>", "<|start|>assistant"),
+            block_open=("<|channel|>commentary to=assistant",),
             calls=tuple(
                 CallForm(open=header, separator="<|end|><|start|>assistant", after_text=False)
                 for header in _HARMONY_HEADERS

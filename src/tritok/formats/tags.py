@@ -4,8 +4,9 @@ import html
 from collections.abc import Collection, Sequence
 
 from tritok.formats.cursor import Cursor, End, Marker, NoCallError, Step, all_but, marker, pieces_of
-from tritok.formats.literals import MOST_DEPTH, Emit, Literals, Types, as_json, literal_at, typed
+from tritok.formats.literals import MOST_DEPTH, Emit, Literals, Types, as_json, json_at, typed
 from tritok.formats.spec import CallForm
+from tritok.formats.spellings import without_type
 
 # The tag of each item of a list that is written as tags. It is also the item's step in a path of `Types`.
 ITEM = "item"
@@ -18,6 +19,7 @@ class Tags:
         self._form = form
         self._types = types
         self._open = marker(form.argument_open)
+        self._openers = [marker(text) for text in dict.fromkeys((form.argument_open, without_type(form.argument_open)))]
         self._close = marker(form.argument_close)
         self._call_close = pieces_of(form.close) + pieces_of(form.section_close)
         self._next_call = [marker(form.opening)] if form.opening.strip() else []
@@ -61,11 +63,17 @@ class Tags:
         if (yield from self._cursor.sees(self._call_close[:1])):
             return None
         self._cursor.ran_out = False
-        found = yield from self._cursor.take(self._open)
+        found = yield from self._take_opener()
         self._is_cut_in_opener = self._cursor.ran_out and self._cursor.end is End.CUT
         if found is not None and self._before and (yield from self._cursor.sees_text([self._before])):
             self._cursor.advance(len(self._before))
         return found
+
+    def _take_opener(self) -> Step[dict[str, str] | None]:
+        for opener in self._openers:
+            if (found := (yield from self._cursor.take(opener))) is not None:
+                return found
+        return None
 
     def _allowed(self, key: str, type_word: str | None) -> Sequence[str]:
         """The schema's types, narrowed by the type that the model gave."""
@@ -94,10 +102,10 @@ class Tags:
 
     def _decoded(self, raw: str, allowed: Sequence[str]) -> str:
         if self._form.escaping == "json":
-            value, end = literal_at(raw)
+            value, end = json_at(raw)
             if raw[end:].strip():
                 raise NoCallError
-            return as_json(value)
+            return value
         if self._form.escaping == "xml":
             raw = html.unescape(raw)
         elif self._form.escaping == "cdata" and raw.startswith("<![CDATA[") and raw.endswith("]]>"):
@@ -133,15 +141,15 @@ class Tags:
             # A line break is all that closes a value, or else the next tag alone does.
             if "\n" in self._after and (yield from cursor.peek()) != "\n":
                 return False
-            return (yield from self._is_followed_by([self._open, *self._call_close]))
+            return (yield from self._is_followed_by([*self._openers, *self._call_close]))
         if (yield from cursor.take(self._close)) is not None:
-            if (yield from self._is_followed_by([self._open, *self._call_close])):
+            if (yield from self._is_followed_by([*self._openers, *self._call_close])):
                 return True
             cursor.rewind(start)
             return False
         # The model may have left the closing tag out.
         self._lacks_closer, ends = True, False
-        found = yield from cursor.take(self._open)
+        found = yield from self._take_opener()
         if found is not None:
             key = found["key"].strip()
             ends = bool(self._open.first) and (starts_line or (key not in self.keys and self._is_listed(key)))
