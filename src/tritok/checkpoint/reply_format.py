@@ -216,8 +216,11 @@ class _Finder:
                 break
         # The template's own spelling stays first, and a known format adds the others that its models use.
         for name, known in self._known.items():
-            known_fit = self._fit(frame.joined(known.format))
-            if known_fit >= max(fit, Fit.PARTLY):
+            # The parser takes other separators too, so reading the calls back does not show that this one is used.
+            form = known.format.calls[0]
+            if form.is_bare and form.separator.strip() not in self._samples.turns.get("two_calls", form.separator):
+                continue
+            if self._fit(frame.joined(known.format)) >= max(fit, Fit.PARTLY):
                 return self._with_prompted(derived.joined(known.format)), name
         if fit is Fit.WRONG:
             return frame, ""
