@@ -48,6 +48,7 @@ def codes(log):
         ("port-in-use", "OSError: [Errno 98] Address already in use"),
         ("llm-argument-unknown", "1 validation error for KvCacheConfig\ntide\n  Extra inputs are not permitted"),
         ("architecture-unknown", "ValueError: Unknown architecture for AutoModelForCausalLM: TideForCausalLM"),
+        ("architecture-not-for-engines", "architecture TideForCausalLM is not supported in TRT-LLM yet"),
         ("model-type-unknown", "model type `tide` but Transformers does not recognize this architecture."),
         ("checkpoint-not-converted", "KeyError: 'architecture'"),
         ("quantization-unsupported", "NotImplementedError: Unsupported quantization_config: {}"),
@@ -70,6 +71,9 @@ def codes(log):
         ("id-outside-model", "EndId (99) is not within acceptable range [-1, 64)."),
         ("unfilled-variable", UNFILLED),
         ("unfilled-variable", "unable to find backend library for backend '${triton_backend}'"),
+        ("modality-unknown", "Unknown modality: image"),
+        ("input-unknown", "unexpected inference input 'tide' for model 'e'"),
+        ("input-missing", "expected 4 inputs but got 1 inputs for model 'e'"),
         ("output-not-written", "output 'x' for ensemble 'e' is not written"),
         ("output-not-set", "at least one output is not set while no more ensemble steps can be made"),
     ],
@@ -108,6 +112,8 @@ def test_a_warning_does_not_hide_the_error_after_it(between):
 
 def test_a_warning_that_is_the_only_sign_of_an_error():
     assert codes("UserWarning: CUDA initialization: The NVIDIA driver on your system is too old") == ["driver-too-old"]
+    too_new = "UserWarning:\nNVIDIA Tide is not compatible with the current PyTorch installation."
+    assert codes(too_new) == ["no-kernel-for-gpu"]
     assert codes("[TensorRT-LLM][WARNING] Missing kv_cache_type field") == ["engine-older"]
 
 

@@ -18,9 +18,9 @@ _ESCAPED_QUOTE = re.compile(r"""(?<!\\)\\+(?=['"/])""")
 # Triton's table of models wraps a long status over several rows, in the middle of a word if need be.
 _CONTINUED_ROW = re.compile(r"^\|(?:\s+\|)+")
 _ERROR = re.compile(
-    r"""\bE\d{4} \d\d:|\[ERROR\]|\[E\] |[\w.](?:Error|Exception)(?:: |$)|"error" ?[:,]|^(?:error|ERROR): """
-    r"|UNAVAILABLE: |failed to load '|Invalid argument: |Assertion failed|terminate called|Segmentation fault"
-    r"|Failed, NCCL error|exited on signal"
+    r"""\bE\d{4} \d\d:|\[ERROR\]|\[E\] |[\w.](?:Error|Exception)(?:: |$)|"error" ?[:,]|"detail" ?:"""
+    r"|^(?:error|ERROR): |UNAVAILABLE: |failed to load '|Invalid argument: |Assertion failed|terminate called"
+    r"|Segmentation fault|Failed, NCCL error|exited on signal|Process received signal|MPI_ABORT was invoked"
 )
 _WITHOUT_A_GPU = re.compile(r"unable to create stream for \S{1,200}: CUDA driver|CudaDriverHelper has not been")
 _MOST_UNKNOWN = 5

@@ -21,8 +21,8 @@ KNOWN_ERRORS = tuple(
 _WARNING = re.compile(
     r"\[(?:TensorRT-LLM|TRT-LLM|TRT)\] ?(?:\[(?:RANK ?)?\d{1,5}\] ?)?\[(?:WARNING|INFO|DEBUG|TRACE|[WIVD])\]"
     r"(?:\[\d{1,5}\])?"
-    # PyTorch reports a driver that is too old only in this warning.
-    r"|(?:User|Future|Deprecation|Runtime)Warning:(?! ?CUDA ?initialization)|NCCL INFO"
+    # PyTorch only warns of a driver or a GPU that it cannot use.
+    r"|(?:User|Future|Deprecation|Runtime)Warning:(?! ?(?:CUDA ?initialization|NVIDIA))|NCCL INFO"
     # A sound Triton logs these on a machine without a GPU.
     r"|(?:pool will not be available|unable to create stream for \S{1,200}):(?= ?CUDA ?driver)"
 )

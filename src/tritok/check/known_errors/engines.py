@@ -160,7 +160,7 @@ ERRORS = (
     ),
     KnownError(
         "tensor-missing",
-        r"request_output_len is not present in the request",
+        r"request_output_len is not present in the request|Failed to get value from tensor: request_output_len",
         "No limit on the reply's length reaches the engine.",
         "request_output_len in every request.",
         f"Declare that input in the engine's config.pbtxt, and map it in the ensemble. {CHECK}",

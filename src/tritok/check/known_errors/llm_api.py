@@ -16,10 +16,17 @@ ERRORS = (
     ),
     KnownError(
         "architecture-unknown",
-        r"Unknown architecture for AutoModelForCausalLM|architecture \w{1,80} is not supported in TRT-LLM",
+        r"Unknown architecture for AutoModelForCausalLM",
         "This release of TensorRT-LLM cannot run the model's architecture.",
         "a release that has it.",
         f"{_WHICH_RELEASE} If none has it, try `--backend transformers`.",
+    ),
+    KnownError(
+        "architecture-not-for-engines",
+        r"architecture \w{1,80} is not supported in TRT-LLM",
+        "TensorRT-LLM cannot build an engine for the model's architecture. Its PyTorch backend has many more.",
+        "the PyTorch backend, which is the default from 1.0.",
+        f"Use tritok's `--backend llmapi`, or trtllm-serve's `--backend pytorch`. {_WHICH_RELEASE}",
     ),
     KnownError(
         "model-type-unknown",

@@ -36,6 +36,7 @@ ERRORS = (
     KnownError(
         "too-few-gpus",
         r"Only \d{1,12} GPUs are available, but \d{1,12} are required"
+        r"|GPUs per node \d{1,12} must be at least as large as TP"
         r"|CUDA (?:runtime )?error.{0,200}?invalid device ordinal",
         "The model is to run on a GPU that is not visible here.",
         "a visible GPU for each rank.",
@@ -44,7 +45,7 @@ ERRORS = (
     ),
     KnownError(
         "no-kernel-for-gpu",
-        r"no kernel image is available",
+        r"no kernel image is available|is not compatible with the current PyTorch installation",
         "TensorRT-LLM, PyTorch or another package was built for another GPU, and has no kernel for this one.",
         "a build for this GPU's compute capability.",
         "Serve in an image of NVIDIA's that lists this GPU, or compile the package for it.",

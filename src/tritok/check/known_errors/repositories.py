@@ -94,6 +94,21 @@ ERRORS = (
         f"Remove that mapping; exclude_input_in_output leaves the prompt out. Or: {WHOLE}",
     ),
     KnownError(
+        "input-unknown",
+        r"unexpected inference input ['\"]",
+        "The request has an input that the model's config.pbtxt does not declare.",
+        "a client and configs of one release.",
+        "Leave the input out, correct its name, or declare it.",
+    ),
+    KnownError(
+        "input-missing",
+        r"expected (?:\d{1,12} inputs|number of inputs between \d{1,12} and \d{1,12}) but got \d{1,12} inputs",
+        "The request has fewer or more inputs than the model's config.pbtxt allows. If another model sent it, their "
+        "files may be of different releases.",
+        "every input that is not optional, and no undeclared one.",
+        "Compare the request with the inputs in that config.",
+    ),
+    KnownError(
         "tensor-type",
         r"data-type is '\w{1,80}', but (?:model )?(?:'[^']{1,200}' )?expects|unexpected datatype TYPE_\w{1,80} for",
         "A tensor has another type than the model declares. Ids were UINT32 before 0.7, and are INT32 since.",

@@ -114,6 +114,14 @@ ERRORS = (
         "Convert them first. tritok's `ensemble` and gateway take such messages as they are.",
     ),
     KnownError(
+        "modality-unknown",
+        r"Unknown modality: (?:image|video|audio)",
+        "trtllm-serve has no placeholder for such media in this type of model. The model takes none, or this release "
+        "or backend lacks its support.",
+        "a model and a release that take this kind of media.",
+        "Send text alone, or look the model up in TensorRT-LLM's table of multimodal models.",
+    ),
+    KnownError(
         "media-count",
         r"features and (?:image|video|audio) tokens do not match|Multimodal token count mismatch"
         r"|multimodal tokens to \d{1,12} placeholders",
