@@ -1,4 +1,4 @@
-"""The options that several commands share: `Settings`, and the gateway's API keys."""
+"""The options that several commands share: `Settings`, and the gateway's secrets."""
 
 import argparse
 import math
@@ -19,6 +19,9 @@ _GROUPS = ("common", "gateway", "Triton", "prompts and replies", "engine", "limi
 # It holds one key on each line.
 KEY_VARIABLE = "TRITOK_API_KEY"
 _KEY_FLAG = "--api-key"
+# Its URL may hold a password.
+STORE_VARIABLE = "TRITOK_STORE"
+STORE_FLAG = "--store"
 _BLANK = "is blank, which would let everyone in. Give a key, or leave it out to serve without one"
 
 
@@ -96,17 +99,20 @@ def read_keys(options: argparse.Namespace) -> list[str]:
     return keys
 
 
-def hide_keys(keys: list[str]) -> None:
-    """Starts this command again with its keys in the environment, since every account can read a command line."""
-    if not keys:
+def hide_keys(keys: list[str], store_url: str | None = None) -> None:
+    """Starts this command again with its secrets in the environment, since every account can read a command line."""
+    if keys:
+        os.environ[KEY_VARIABLE] = "\n".join(keys)
+    if store_url:
+        os.environ[STORE_VARIABLE] = store_url
+    if not keys and not store_url:
         return
-    os.environ[KEY_VARIABLE] = "\n".join(keys)
     command = []
     arguments = iter(sys.orig_argv)
     for argument in arguments:
-        if argument == _KEY_FLAG:
+        if argument in (_KEY_FLAG, STORE_FLAG):
             next(arguments)
-        elif not argument.startswith(f"{_KEY_FLAG}="):
+        elif not argument.startswith((f"{_KEY_FLAG}=", f"{STORE_FLAG}=")):
             command.append(argument)
     if command != sys.orig_argv:
         os.execv(sys.executable, command)

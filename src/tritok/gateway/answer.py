@@ -90,7 +90,7 @@ class Answer(Response):
                     events = [event async for batch in self._batches for event in batch]
                 for event in events:
                     self._count(event)
-                response = json_response(writer.whole(events))
+                response = json_response(await writer.answer(events))
                 self._entry.status, self._entry.cause = 200, self._finish_reason
         except Exception as error:
             api_error = as_api_error(error, writer.request.client_names)
@@ -108,7 +108,7 @@ class Answer(Response):
                 self._count(event)
                 frames.append(writer.frames_of(event))
             await self._write(b"".join(frames))
-        end = writer.frames(writer.last_chunks()) + writer.stream_end
+        end = writer.frames(await writer.closing_chunks()) + writer.stream_end
         self._entry.status, self._entry.cause = 200, self._finish_reason
         await self._write(end, last=True)
 

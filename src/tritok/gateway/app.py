@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from datetime import datetime, timezone
+from functools import partial
 from typing import Any, TypeVar
 
 from starlette.applications import Starlette
@@ -24,21 +25,32 @@ from tritok.gateway.protocols import openai_requests
 from tritok.gateway.protocols.anthropic import MessageWriter, read_count_tokens, read_message
 from tritok.gateway.protocols.body import ApiRequest
 from tritok.gateway.protocols.openai_replies import ChatWriter, CompletionWriter
-from tritok.gateway.protocols.responses import ResponseWriter, read_response
+from tritok.gateway.protocols.response_items import NO_COMPACTION
+from tritok.gateway.protocols.response_writer import ResponseWriter
+from tritok.gateway.protocols.responses import NotLoadedError, Reference, ResponseRequest, read_response
 from tritok.gateway.protocols.writer import Json, ReplyWriter
 from tritok.gateway.server import Cutoffs
+from tritok.gateway.store import ResponseStore, open_storage
 from tritok.preprocessing.chat.messages import AcceptedMedia
+from tritok.preprocessing.chat.tools import log_left_out
 from tritok.preprocessing.validate import check_row_count, check_size, size_of, with_size_limits
 
 T = TypeVar("T")
+Asked = TypeVar("Asked", bound=ApiRequest)
 Endpoint = Callable[[Request], Awaitable[Response]]
 
 
 class _Routes:
     def __init__(
-        self, url: str, api_keys: Sequence[str], model_name: str, max_body_bytes: int, cutoffs: Cutoffs
+        self,
+        url: str,
+        api_keys: Sequence[str],
+        model_name: str,
+        max_body_bytes: int,
+        cutoffs: Cutoffs,
+        store_url: str | None,
     ) -> None:
-        self._url = url
+        self._url, self._store_url = url, store_url
         self._keys = [os.fsencode(key) for key in api_keys]
         self._name = model_name
         self._uploads = Uploads(max_body_bytes, cutoffs.uploads)
@@ -50,9 +62,11 @@ class _Routes:
         self._triton = Upstream(self._url, self._name)
         # If Triton is up already, the first request need not wait for the checkpoint to load.
         self._triton.start_reading()
+        self._storage = open_storage(self._store_url)
         try:
             yield
         finally:
+            await self._storage.aclose()
             await self._triton.close()
 
     async def health(self, _: Request) -> Response:
@@ -70,28 +84,55 @@ class _Routes:
         return json_response(listing)
 
     async def chat(self, request: Request) -> Response:
-        return await self._generate(request, openai_requests.read_chat, ChatWriter)
+        return await self._generate(request, await self._read(request, openai_requests.read_chat), ChatWriter)
 
     async def completion(self, request: Request) -> Response:
-        return await self._generate(request, openai_requests.read_completion, CompletionWriter)
+        return await self._generate(
+            request, await self._read(request, openai_requests.read_completion), CompletionWriter
+        )
 
     async def response(self, request: Request) -> Response:
-        return await self._generate(request, read_response, ResponseWriter)
+        store = self._store_for(request)
+        writer = partial(ResponseWriter, save=store.save, is_open_responses="openresponses-version" in request.headers)
+        return await self._generate(request, await self._read_response(request, store), writer)
+
+    async def response_tokens(self, request: Request) -> Response:
+        prompt = await self._prepare(request, await self._read_response(request, self._store_for(request)), {})
+        return json_response({"object": "response.input_tokens", "input_tokens": prompt.reply.num_input_tokens})
 
     async def stored_response(self, request: Request) -> Response:
-        self._authorize(request)
-        raise ApiError(404, "This server stores no responses. Keep each one in the client.")
+        store = self._store_for(request)
+        if request.query_params.get("stream", "false").lower() != "false":
+            message = "stream is not supported for a stored response. Leave it out."
+            raise ApiError(400, message, "stream", "unsupported_parameter")
+        body = await store.body(Reference("response_id", request.path_params["id"]))
+        return Response(body, media_type="application/json")
+
+    async def delete_response(self, request: Request) -> Response:
+        response_id = request.path_params["id"]
+        await self._store_for(request).delete(Reference("response_id", response_id))
+        return json_response({"id": response_id, "object": "response.deleted", "deleted": True})
+
+    def lacking(self, status: int, message: str) -> Endpoint:
+        """A route of OpenAI's that the gateway refuses by name."""
+
+        async def refuse(request: Request) -> Response:
+            self._authorize(request)
+            raise ApiError(status, message, code="unsupported_parameter")
+
+        return refuse
 
     async def message(self, request: Request) -> Response:
-        return await self._generate(request, read_message, MessageWriter)
+        return await self._generate(request, await self._read(request, read_message), MessageWriter)
 
     async def count_tokens(self, request: Request) -> Response:
-        prompt = await self._prepare(request, read_count_tokens, {})
+        prompt = await self._prepare(request, await self._read(request, read_count_tokens), {})
         return json_response({"input_tokens": prompt.reply.num_input_tokens})
 
     async def tokenize(self, request: Request) -> Response:
         # It returns the prompt, which is refused where a plugin has changed that.
-        prompt = await self._prepare(request, openai_requests.read_tokenize, {"exclude_input_in_output": False})
+        asked = await self._read(request, openai_requests.read_tokenize)
+        prompt = await self._prepare(request, asked, {"exclude_input_in_output": False})
         ids = prompt.ids.tolist()
         return json_response({"count": len(ids), "max_model_len": prompt.window, "tokens": ids, "token_strs": None})
 
@@ -113,11 +154,10 @@ class _Routes:
             self._triton.count_refusal(api_error.cause, getattr(request.state, "deployment", None))
         return error_response(api_error, request.scope, headers)
 
-    async def _generate(
-        self, request: Request, read: Callable[[bytes], ApiRequest], writer: type[ReplyWriter]
-    ) -> Response:
-        asked = await self._read(request, read)
+    async def _generate(self, request: Request, asked: Asked, writer: Callable[[str, Asked], ReplyWriter]) -> Response:
         model = await self._choose(request, asked.model)
+        for kind in asked.left_out_tools:
+            log_left_out(kind)
         own: Json = {"stream": asked.stream}
         if model.adapter:
             if asked.rows[0].get("lora_name") not in (None, b"", model.adapter.encode()):
@@ -140,8 +180,7 @@ class _Routes:
             limits = with_size_limits(deployment.limits, await deployment.window() or 0)
             check_size(rows, limits, AcceptedMedia())
 
-    async def _prepare(self, request: Request, read: Callable[[bytes], ApiRequest], own: Json) -> Prompt:
-        asked = await self._read(request, read)
+    async def _prepare(self, request: Request, asked: ApiRequest, own: Json) -> Prompt:
         model = await self._choose(request, asked.model)
         try:
             prompt = await unless_client_leaves(request, model.deployment.prepare(asked.rows[0] | own))
@@ -166,21 +205,38 @@ class _Routes:
             entry.update(type="model", display_name=model.id, created_at=created)
         return entry
 
-    def _authorize(self, request: Request) -> None:
-        """Every route takes the key in either protocol's header."""
+    def _authorize(self, request: Request) -> bytes:
+        """Returns the client's key, which is empty if the server asks for none. Either protocol's header will do."""
         keys = [request.headers.get("x-api-key", "")]
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer":
             keys.append(key)
         sent = [key.strip(" ").encode("latin-1") for key in keys]
-        if self._keys and not any(secrets.compare_digest(key, known) for key in sent for known in self._keys):
+        valid = [known for key in sent for known in self._keys if secrets.compare_digest(key, known)]
+        if self._keys and not valid:
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
             raise ApiError(401, message, code="invalid_api_key")
+        return valid[-1] if valid else b""
+
+    def _store_for(self, request: Request) -> ResponseStore:
+        return ResponseStore(self._storage, self._authorize(request))
 
     async def _read(self, request: Request, read: Callable[[bytes], T]) -> T:
         """Nothing is read from a client without the key, and nothing beyond the limit."""
         self._authorize(request)
         return await self._uploads.read(request, read)
+
+    async def _read_response(self, request: Request, store: ResponseStore) -> ResponseRequest:
+        """A request that builds on stored responses is read twice: to learn which, and then with them."""
+        uploads = self._uploads
+        parts = await uploads.receive(request)
+        try:
+            return await uploads.parse(request, read_response, parts)
+        except NotLoadedError as error:
+            needed = error.entries
+        stored = await store.load(needed, uploads.max_body_bytes - sum(map(len, parts)))
+        read = partial(read_response, stored=stored)
+        return await uploads.parse(request, read, parts, sum(map(len, stored.values())))
 
 
 def _logged_as(route: str, endpoint: Endpoint) -> Endpoint:
@@ -197,9 +253,14 @@ def _logged_as(route: str, endpoint: Endpoint) -> Endpoint:
     return logged
 
 
-def make_app(url: str, api_keys: Sequence[str], model_name: str, max_body_bytes: int, cutoffs: Cutoffs) -> Starlette:
-    """`url` is Triton's gRPC address. Without `api_keys`, it admits everyone. An empty `model_name` is worked out."""
-    routes = _Routes(url, api_keys, model_name, max_body_bytes, cutoffs)
+def make_app(
+    url: str, api_keys: Sequence[str], model_name: str, max_body_bytes: int, cutoffs: Cutoffs, store_url: str | None
+) -> Starlette:
+    """`url` is Triton's gRPC address. Without `api_keys`, it admits everyone. An empty `model_name` is worked out.
+
+    Without `store_url`, responses are stored in memory.
+    """
+    routes = _Routes(url, api_keys, model_name, max_body_bytes, cutoffs, store_url)
     app = Starlette(lifespan=routes.lifespan)
     for method, path, endpoint in (
         ("GET", "/health", routes.health),
@@ -208,7 +269,14 @@ def make_app(url: str, api_keys: Sequence[str], model_name: str, max_body_bytes:
         ("POST", "/v1/chat/completions", routes.chat),
         ("POST", "/v1/completions", routes.completion),
         ("POST", "/v1/responses", routes.response),
-        ("GET", "/v1/responses/{id:path}", routes.stored_response),
+        ("POST", "/v1/responses/input_tokens", routes.response_tokens),
+        ("GET", "/v1/responses/{id}", routes.stored_response),
+        ("DELETE", "/v1/responses/{id}", routes.delete_response),
+        # At this status, Codex goes on over HTTP.
+        ("GET", "/v1/responses", routes.lacking(426, "This server has no WebSockets. Send a POST, with stream.")),
+        ("POST", "/v1/responses/compact", routes.lacking(400, NO_COMPACTION)),
+        ("POST", "/v1/responses/{id}/cancel", routes.lacking(400, "To cancel a response, close its connection.")),
+        ("GET", "/v1/responses/{id}/input_items", routes.lacking(404, "This server does not list input_items.")),
         ("POST", "/v1/messages", routes.message),
         ("POST", "/v1/messages/count_tokens", routes.count_tokens),
         ("POST", "/tokenize", routes.tokenize),

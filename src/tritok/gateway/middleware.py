@@ -25,8 +25,8 @@ _ENTRY = "tritok.entry"
 
 def with_outer_layers(app: ASGIApp, allowed_origins: Sequence[str], access_log: AccessLog) -> ASGIApp:
     if allowed_origins:
-        exposed = [*_ID_HEADERS, "retry-after"]
-        app = CORSMiddleware(app, allowed_origins, ["GET", "POST"], allow_headers=["*"], expose_headers=exposed)
+        methods, exposed = ["GET", "POST", "DELETE"], [*_ID_HEADERS, "retry-after"]
+        app = CORSMiddleware(app, allowed_origins, methods, allow_headers=["*"], expose_headers=exposed)
     return _Following(app, access_log)
 
 
@@ -76,13 +76,15 @@ _IMPORT_READERS = partial(importlib.import_module, "tritok.gateway.app")
 
 class Uploads:
     def __init__(self, max_body_bytes: int, cutoff: Cutoff) -> None:
-        self._max_body_bytes = max_body_bytes
+        self.max_body_bytes = max_body_bytes
         self._cutoff = cutoff
         # Few, so that the memory of large bodies does not add up.
         self._large_bodies = asyncio.Semaphore(2)
 
     async def read(self, request: Request, read: Callable[[bytes], T]) -> T:
-        """`read` is a module's own function, so that a worker can find it."""
+        return await self.parse(request, read, await self.receive(request))
+
+    async def receive(self, request: Request) -> list[bytes]:
         self._check_size(int(request.headers.get("content-length", 0)))
         parts, size = [], 0
         with self._cutoff.applying():
@@ -90,7 +92,11 @@ class Uploads:
                 size += len(part)
                 self._check_size(size)
                 parts.append(part)
-        if size <= _SMALL_BODY_BYTES:
+        return parts
+
+    async def parse(self, request: Request, read: Callable[[bytes], T], parts: list[bytes], extra_bytes: int = 0) -> T:
+        """`read` is a module's own function, so that a worker can find it. It reads `extra_bytes` beside the body."""
+        if sum(map(len, parts)) + extra_bytes <= _SMALL_BODY_BYTES:
             return read(b"".join(parts))
         return await unless_client_leaves(request, self._read_in_worker(read, parts))
 
@@ -104,7 +110,7 @@ class Uploads:
             raise ApiError(413, message, code="request_too_large") from None
 
     def _check_size(self, size: int) -> None:
-        limit = self._max_body_bytes
+        limit = self.max_body_bytes
         if size > limit:
             message = f"The body is over the limit of {limit} bytes. Send less, or raise --max-body-bytes."
             raise ApiError(413, message, code="request_too_large")

@@ -110,6 +110,8 @@ def _serve(plan: Plan, parent: int | None) -> None:
         log_level="warning",
         access_log=False,
         proxy_headers=False,
+        # A request for a WebSocket then reaches its route, which refuses it by name.
+        ws="none",
         backlog=_BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=plan.drain_seconds + _LAST_SECONDS,

@@ -1,6 +1,7 @@
 """`tritok gateway`: serves OpenAI's and Anthropic's APIs for a running Triton."""
 
 import argparse
+import asyncio
 import logging
 import os
 import re
@@ -9,7 +10,7 @@ import sys
 from importlib.util import find_spec
 from typing import Any
 
-from tritok.cli.options import add_key_option, hide_keys, positive, read_keys
+from tritok.cli.options import STORE_FLAG, STORE_VARIABLE, add_key_option, hide_keys, positive, read_keys
 from tritok.errors import TritokError
 from tritok.serving import access_log
 from tritok.settings import MIB
@@ -69,6 +70,13 @@ def add_shared_options(parser: Any) -> None:
         help="the gateway's processes; each can use one core (default: 1; or set TRITOK_GATEWAY_WORKERS)",
     )
     parser.add_argument(
+        STORE_FLAG,
+        metavar="URL",
+        type=_store_url,
+        default=os.environ.get(STORE_VARIABLE) or None,
+        help=f"a Valkey or Redis in which gateways share stored responses, as redis://HOST (or set {STORE_VARIABLE})",
+    )
+    parser.add_argument(
         "--drain-seconds",
         metavar="N",
         type=positive(int),
@@ -78,6 +86,7 @@ def add_shared_options(parser: Any) -> None:
 
 
 def shared_options(options: argparse.Namespace) -> list[str]:
+    """The store's URL is not among them. Like the keys, it goes through the environment."""
     return [
         f"--served-model-name={options.served_model_name}",
         f"--allowed-origins={','.join(options.allowed_origins)}",
@@ -102,6 +111,15 @@ def _origins(text: str) -> list[str]:
     return origins
 
 
+def _store_url(text: str) -> str:
+    """The error does not repeat it, since it may hold a password."""
+    if not re.match(r"(rediss?|valkeys?|unix)://", text):
+        raise argparse.ArgumentTypeError(
+            "the URL must start with redis://, rediss://, valkey://, valkeys:// or unix://"
+        )
+    return text
+
+
 def _address(text: str) -> str:
     match = re.fullmatch(r"(?:grpc://|http://)?((?:[\w.-]+|\[[\w:.%]+\]):(\d{1,5}))/?", text)
     if not match or not 0 < int(match[2]) <= 65535:
@@ -114,10 +132,21 @@ def check_installed() -> None:
         raise TritokError("The gateway needs starlette and uvicorn. Install tritok's `openai` extra.")
 
 
+def check_store(url: str | None) -> None:
+    if not url:
+        return
+    if not find_spec("redis"):
+        raise TritokError(f"{STORE_FLAG} needs the package redis. Install tritok's `store` extra.")
+    from tritok.gateway.store import check_storage
+
+    asyncio.run(check_storage(url))
+
+
 def run(options: argparse.Namespace) -> None:
     check_installed()
     keys = read_keys(options)
-    hide_keys(keys)
+    hide_keys(keys, options.store)
+    check_store(options.store)
     # Uvicorn lets running requests finish, and then raises the signal again.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
@@ -133,7 +162,7 @@ def run(options: argparse.Namespace) -> None:
     check_ports({"--port": address})
 
     def make_whole_app(cutoffs: server.Cutoffs) -> ASGIApp:
-        routes = make_app(options.url, keys, options.served_model_name, options.max_body_bytes, cutoffs)
+        routes = make_app(options.url, keys, options.served_model_name, options.max_body_bytes, cutoffs, options.store)
         return with_outer_layers(routes, options.allowed_origins, access_log.AccessLog(options.access_log))
 
     log.info("The gateway is at http://%s/v1, for Triton at %s.", address, options.url)

@@ -1,30 +1,37 @@
-"""OpenAI's responses API: its requests as the fields of `/generate`, and events as its replies. Nothing is stored."""
+"""OpenAI's responses API: its requests as the fields of `/generate`."""
 
-import itertools
-import time
-import uuid
-from collections.abc import Sequence
-from typing import Any
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, NamedTuple
 
 from tritok.contract.fields import FIELDS
-from tritok.contract.values import refuse
+from tritok.contract.values import as_json_text, refuse
 from tritok.errors import RequestError, show
-from tritok.gateway.errors import ApiError
-from tritok.gateway.protocols.body import ApiRequest, Body, read_boolean, read_object, read_objects, reader_for
-from tritok.gateway.protocols.openai_replies import chat_logprobs
+from tritok.gateway.errors import ApiError, as_api_error
+from tritok.gateway.protocols.body import (
+    ApiRequest,
+    Body,
+    read_boolean,
+    read_object,
+    read_objects,
+    read_text,
+    reader_for,
+)
 from tritok.gateway.protocols.openai_requests import SHARED_OPTIONS, set_guide, take_logprobs_count
-from tritok.gateway.protocols.writer import Block, BlockWriter, Json, Kind
-from tritok.postprocessing.tokens import ScoredToken
-from tritok.preprocessing.chat.messages import OPENS_MESSAGE, parts_of
+from tritok.gateway.protocols.response_items import NO_COMPACTION, Transcript
+from tritok.gateway.protocols.response_tools import Callee, ToolList, repeated_tools
+from tritok.gateway.protocols.writer import Json
+from tritok.preprocessing.chat.tools import hosted_kind
 
-_SEND_HISTORY = "This server stores nothing, so send the earlier items in input, and set store to false."
 # What cannot be honoured -> the values that ask for nothing, and what to do.
 _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
-    "previous_response_id": (("",), _SEND_HISTORY),
-    "conversation": ((), _SEND_HISTORY),
+    "conversation": ((), "Use previous_response_id, or send the earlier items in input."),
     "prompt": ((), "This server stores no prompts. Use instructions."),
     "background": ((False,), "Use stream."),
-    "context_management": (([],), "Set truncation to auto."),
+    "context_management": (([],), NO_COMPACTION),
     "moderation": ((), "Moderate in a plugin of the server."),
     "messages": ((), "Use input."),
     "n": ((1,), "Send several requests."),
@@ -34,32 +41,106 @@ _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
 # They cannot change the reply. `max_tool_calls` limits only hosted tools.
 _LABELS = frozenset(
     (
-        *("model", "user", "metadata", "service_tier", "safety_identifier", "store", "stream_options"),
+        *("model", "user", "metadata", "service_tier", "safety_identifier", "stream_options", "storage_routing"),
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "max_tool_calls"),
     )
 )
-# A response repeats these, with these values where the request has none.
-_REPEATED: Json = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "metadata": {}}
-_REPEATED |= dict.fromkeys(("instructions", "temperature", "top_p", "max_output_tokens", "text", "reasoning"))
-
-# What an item's id starts with, and what the events about its text do.
-_NAMES = {
-    Kind.REASONING: ("rs", "reasoning_text"),
-    Kind.TEXT: ("msg", "output_text"),
-    Kind.CALL: ("fc", "function_call_arguments"),
+# A response repeats these where they have this type, and has this value otherwise.
+_REPEATED: dict[str, tuple[Any, Any]] = {
+    "metadata": (dict, {}),
+    "parallel_tool_calls": (bool, True),
+    "top_logprobs": (int, 0),
+    "truncation": (str, "disabled"),
+    **dict.fromkeys(("temperature", "top_p"), ((int, float), 1.0)),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty"), ((int, float), 0.0)),
+    **dict.fromkeys(("max_output_tokens", "max_tool_calls"), (int, None)),
+    **dict.fromkeys(("instructions", "previous_response_id", "safety_identifier", "prompt_cache_key"), (str, None)),
 }
+# The settings of `reasoning` and `text` that a response repeats, with the values that OpenAI's schema allows.
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_SUMMARIES = ("auto", "concise", "detailed")
+_VERBOSITIES = ("low", "medium", "high")
+
+# An item's id has its response's key, and then its number.
+_RESPONSE_ID = re.compile(r"resp_([0-9a-f]{32})")
+_ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})[0-9]{4,9}")
+_NAMED_BY = {"input": "item", "previous_response_id": "previous response", "response_id": "response"}
+# These bound what the loop that streams gets from the worker that read a large body.
+_MOST_REFERENCES = _MOST_PLACES = 20_000
+_MOST_REPEATED_BYTES = 4 << 20
 
 
-def read_response(source: bytes) -> ApiRequest:
+class Section(Enum):
+    """A response is stored as three entries of JSON, so that a request loads, and keeps alive, only what it needs."""
+
+    # The whole conversation that it answered, as items, without the instructions.
+    INPUT = "input"
+    OUTPUT = "output"
+    # What the client got.
+    BODY = "body"
+
+
+def entry_name(key: str, section: Section) -> str:
+    return f"{key}:{section.value}"
+
+
+class Reference(NamedTuple):
+    """An id in a request, and where it stands."""
+
+    place: str
+    id: str
+
+    @property
+    def param(self) -> str:
+        return self.place.partition("[")[0]
+
+    @property
+    def key(self) -> str:
+        """Its response's key. Empty for an id that tritok did not make."""
+        match = (_ITEM_ID if self.param == "input" else _RESPONSE_ID).fullmatch(self.id)
+        return match[1] if match else ""
+
+    def not_found(self, advice: str) -> ApiError:
+        what = _NAMED_BY[self.param]
+        message = f"The {what} {show(self.id)} in {self.place} was not found. {advice}"
+        return ApiError(404, message, self.param, f"{what}_not_found".replace(" ", "_"))
+
+
+class NotLoadedError(ApiError):
+    """The request builds on stored responses. Its host loads `entries`, and reads it again with them."""
+
+    entries: dict[str, Reference]
+
+
+@dataclass
+class ResponseRequest(ApiRequest):
+    # By the name that the model sees.
+    callees: dict[str, Callee] = field(default_factory=dict)
+    # The conversation to store, as JSON. None if nothing may be stored.
+    history: bytes | None = None
+    packs_reasoning: bool = False
+
+
+def read_response(source: bytes, stored: Mapping[str, bytes] | None = None) -> ResponseRequest:
+    """`stored` has the entries that an earlier `NotLoadedError` asked for."""
     body = Body(source)
-    repeated = {key: body.left.get(key, default) for key, default in _REPEATED.items()}
+    given = dict(body.left)
     body.refuse_unsupported(_UNSUPPORTED)
-    body.require("input")
-    body.set_json("messages", (body.take("instructions", _instructions) or []) + body.take("input", _messages), "input")
+    may_store = body.take("store", read_boolean) is not False
+    if not given.get("previous_response_id"):
+        body.require("input")
+    previous = body.take("previous_response_id", read_text)
+    items = _with_stored(previous, body.take("input", _items) or [], may_store, stored)
+
+    tools = ToolList(body.client_names)
+    body.take("tools", tools.add)
+    _take_messages(body, items, tools)
     # A last message from the assistant is history here, and not the start of the reply.
     if not body.left.get("continue_final_message"):
         body.set_field("add_generation_prompt", True, "input")
-    body.set_json("tools", body.take("tools", _tools), "tools")
+    body.set_json("tools", tools.tools, "tools")
+    if "tool_choice" in body.left:
+        body.left["tool_choice"] = body.take("tool_choice", tools.choice)
     body.take_fields(SHARED_OPTIONS)
     body.take_fields((name, name, reader_for(FIELDS[name])) for name in ("tool_choice", "parallel_tool_calls"))
     body.take_fields([("max_output_tokens", "max_tokens", reader_for(FIELDS["max_tokens"]))])
@@ -67,83 +148,101 @@ def read_response(source: bytes) -> ApiRequest:
     body.client_names["reasoning_effort"] = "reasoning.effort"
     set_guide(body, body.take("text", _format), "text.format")
     take_logprobs_count(body)
-    if body.take("include", _includes_logprobs) or "top_logprobs" in body.fields:
+    included = body.take("include", _included) or []
+    if "message.output_text.logprobs" in included or "top_logprobs" in body.fields:
         body.set_field("logprobs", True, "include")
     stream = body.take("stream", read_boolean)
     body.refuse_misspelt(_LABELS)
-    return ApiRequest([body.fields], body.client_names, bool(stream), model=body.model, repeated=repeated)
+
+    names = {
+        name: own for n, (name, own) in enumerate(body.client_names.items()) if n < _MOST_PLACES or "[" not in name
+    }
+    request = ResponseRequest([body.fields], names, bool(stream), model=body.model, callees=tools.callees)
+    request.left_out_tools = frozenset(filter(None, map(hosted_kind, tools.tools)))
+    request.repeated = _repeated(given)
+    request.packs_reasoning = "reasoning.encrypted_content" in included or not may_store
+    if may_store:
+        request.history = read_text("input", as_json_text("input", [item for _, item in items]))
+    return request
 
 
-def _instructions(key: str, value: Any) -> list[Json]:
-    if not isinstance(value, str):
-        refuse(key, value, "a string")
-    if not value:
-        return []
-    return [{"role": "system", "content": value}]
-
-
-def _messages(key: str, value: Any) -> list[Json]:
+def _items(key: str, value: Any) -> list[Json]:
     if isinstance(value, str):
         return [{"role": "user", "content": value}]
-    messages: list[Json] = []
-    for number, item in enumerate(read_objects(key, value)):
-        where, kind = f"{key}[{number}]", item.get("type", "message")
-        if kind == "item_reference" or item.keys() == {"id"}:
-            raise RequestError(f"{where} is an item_reference, which is not supported. {_SEND_HISTORY}", "unsupported")
-        if kind == "message" and item.get("role") != "assistant":
-            messages.append({"role": item.get("role"), "content": _content(f"{where}.content", item.get("content"))})
-        elif kind == "function_call_output":
-            output = _content(f"{where}.output", item.get("output"))
-            messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": output})
-        elif kind in ("message", "reasoning", "function_call"):
-            _add_to_turn(messages, where, kind, item)
-        else:
-            message = f"{where} has the type {show(kind)}, which is not supported. Use messages and function calls."
-            raise RequestError(message, "unsupported")
-    if not messages:
-        refuse(key, value, "a string, or a list of at least one item")
-    return messages
+    return read_objects(key, value)
 
 
-def _add_to_turn(messages: list[Json], where: str, kind: str, item: Json) -> None:
-    """One turn of the assistant is several items here: its reasoning, its words and each of its calls."""
-    if not messages or messages[-1]["role"] != "assistant":
-        messages.append({"role": "assistant", "content": []})
-    turn = messages[-1]
-    if kind == "function_call":
-        function = {"name": item.get("name"), "arguments": item.get("arguments")}
-        turn.setdefault("tool_calls", []).append({"id": item.get("call_id"), "type": "function", "function": function})
-    elif kind == "reasoning":
-        parts = read_objects(f"{where}.content", item.get("content") or item.get("summary") or [])
-        turn["content"] += [{"type": "reasoning", "text": part.get("text")} for part in parts]
-    else:
-        parts = parts_of(_content(f"{where}.content", item.get("content")))
-        if parts and any(part.get("type") != "reasoning" for part in reversed(turn["content"])):
-            parts[0] = parts[0] | {OPENS_MESSAGE: True}
-        turn["content"] += parts
+def _with_stored(
+    previous_id: bytes | None, items: list[Json], may_store: bool, stored: Mapping[str, bytes] | None
+) -> list[tuple[str, Json]]:
+    """The whole conversation, with each item's place in the request, and stored items in place of references."""
+    placed = {f"input[{number}]": item for number, item in enumerate(items)}
+    references = _item_references(placed, may_store)
+    needed = {entry_name(reference.key, Section.OUTPUT): reference for reference in reversed(references)}
+    history = []
+    if previous_id:
+        previous = Reference("previous_response_id", previous_id.decode())
+        history = [entry_name(previous.key, section) for section in (Section.INPUT, Section.OUTPUT)]
+        needed |= dict.fromkeys(history, previous)
+    if not needed:
+        return list(placed.items())
+    if stored is None:
+        place = next(iter(needed.values())).place
+        error = NotLoadedError(400, f"{place} names a stored response, which only a gateway has. Send its items.")
+        error.entries = needed
+        raise error
+
+    loaded = {name: json.loads(stored[name]) for name in needed}
+    earlier = [item for name in history for item in loaded[name]]
+    outputs = {entry_name(reference.key, Section.OUTPUT) for reference in references}
+    by_id = {item["id"]: item for name in outputs for item in loaded[name]}
+    for reference in references:
+        if reference.id not in by_id:
+            raise reference.not_found("Its response has no such item.")
+        placed[reference.place] = by_id[reference.id]
+    return [*((f"previous_response_id[{number}]", item) for number, item in enumerate(earlier)), *placed.items()]
 
 
-def _content(where: str, value: Any) -> Any:
-    """Preprocessing reads this API's parts as they are."""
-    if isinstance(value, str):
-        return value
-    for number, part in enumerate(read_objects(where, value)):
-        if part.get("file_id") or part.get("type") == "input_file":
-            message = f"{where}[{number}] is an input_file or has a file_id. Send text, or an image_url."
-            raise RequestError(message, "unsupported")
-    return value
+def _item_references(placed: Mapping[str, Json], may_store: bool) -> list[Reference]:
+    """An item may be named only once, so the conversation is never larger than the request and what it loads."""
+    references: dict[str, Reference] = {}
+    for place, item in placed.items():
+        kind, item_id = item.get("type"), item.get("id")
+        is_reference = kind == "item_reference" or (kind is None and "id" in item and "role" not in item)
+        if kind == "reasoning" and may_store and not any(map(item.get, ("content", "summary", "encrypted_content"))):
+            # Some clients send back only the id of their reasoning.
+            is_reference = isinstance(item_id, str) and bool(_ITEM_ID.fullmatch(item_id))
+        if not is_reference:
+            continue
+        if not isinstance(item_id, str):
+            raise ApiError(400, f"{place}.id is {show(item_id)}, but must be the id of an item.", "input")
+        if item_id in references:
+            raise ApiError(400, f"{place} names the same item as {references[item_id].place}. Leave one out.", "input")
+        if len(references) == _MOST_REFERENCES:
+            message = f"input has over {_MOST_REFERENCES} item references. Send fewer, or use previous_response_id."
+            raise ApiError(400, message, "input", cause="limit")
+        references[item_id] = Reference(place, item_id)
+    return list(references.values())
 
 
-def _tools(key: str, value: Any) -> list[Json]:
-    tools = []
-    for number, tool in enumerate(read_objects(key, value)):
-        if tool.get("type") != "function":
-            kind = show(tool.get("type"))
-            message = f"{key}[{number}] has the type {kind}. This server hosts no tools, and takes only functions."
-            raise RequestError(message, "unsupported")
-        function = {name: part for name, part in tool.items() if name != "type" and part is not None}
-        tools.append({"type": "function", "function": function.get("function", function)})
-    return tools
+def _take_messages(body: Body, items: list[tuple[str, Json]], tools: ToolList) -> None:
+    transcript = Transcript(tools, body.client_names)
+    if instructions := body.take("instructions", read_text):
+        transcript.append("instructions", {"role": "system", "content": instructions.decode()}, "")
+    opening = len(transcript.messages)
+    try:
+        for place, item in items:
+            transcript.add(place, item)
+    except RequestError as error:
+        refusal = as_api_error(error)
+        refusal.param = "input"
+        raise refusal from None
+    if len(transcript.messages) == opening:
+        raise ApiError(400, "input must be a string, or a list of at least one message.", "input")
+    reasoning = body.left.get("reasoning")
+    if isinstance(reasoning, dict) and reasoning.get("context") == "current_turn":
+        transcript.drop_earlier_reasoning()
+    body.set_json("messages", transcript.finished(), "input")
 
 
 def _truncation(key: str, value: Any) -> bool:
@@ -169,113 +268,42 @@ def _format(key: str, value: Any) -> Json | None:
     return {"type": given.get("type"), "json_schema": given}
 
 
-def _includes_logprobs(key: str, value: Any) -> bool:
-    """Whatever else it can name comes from a hosted tool, or from reasoning that is hidden."""
+def _included(key: str, value: Any) -> list[Any]:
+    """Beside log-probabilities and packed reasoning, it can name only what hosted tools make."""
     if not isinstance(value, list):
         refuse(key, value, "a list")
-    return "message.output_text.logprobs" in value
+    return value
 
 
-class ResponseWriter(BlockWriter):
-    writes_empty_text = True
+def _repeated(given: Json) -> Json:
+    """What a response says about its request, which has been checked. Both schemas require all of it."""
+    repeated: Json = {"background": False, "service_tier": "default", "tools": repeated_tools(given.get("tools", []))}
+    for key, (kinds, default) in _REPEATED.items():
+        repeated[key] = given[key] if isinstance(given.get(key), kinds) else default
 
-    def __init__(self, model: str, request: ApiRequest) -> None:
-        super().__init__(model, request)
-        self._key, self._created = uuid.uuid4().hex, int(time.time())
-        self._numbers = itertools.count()
-        self._done_items: list[Json] = []
+    choice = given.get("tool_choice") or "auto"
+    if isinstance(choice, dict):
+        # Without the chat API's nesting, which is accepted too.
+        kind = choice.get("type", "function")
+        inner = choice.get(kind) if isinstance(kind, str) else None
+        choice = {"type": kind} | (inner if isinstance(inner, dict) else choice)
+        if kind == "allowed_tools":
+            choice.setdefault("mode", "auto")
+    repeated["tool_choice"] = choice
 
-    def reply(self) -> Json:
-        response = {"id": f"resp_{self._key}", "object": "response", "created_at": self._created, "model": self.model}
-        response |= self.request.repeated
-        response.update(status="in_progress", error=None, incomplete_details=None, usage=None, store=False)
-        if self.last.finish_reason:
-            response.update(status="completed", usage=self._usage())
-        if self.last.finish_reason == "length":
-            response.update(status="incomplete", incomplete_details={"reason": "max_output_tokens"})
-        # Clients run every call that they find here.
-        output = [item for item in self._done_items if item["type"] != "function_call" or item["status"] == "completed"]
-        return response | {"output": output}
-
-    def started(self) -> list[Json]:
-        return [self._event(name, response=self.reply()) for name in ("created", "in_progress")]
-
-    def opened(self, block: Block) -> list[Json]:
-        item = self._item(block, "in_progress")
-        if block.kind is Kind.CALL:
-            return [self._event("output_item.added", output_index=block.index, item=item)]
-        return [
-            self._event("output_item.added", output_index=block.index, item=item | {"content": []}),
-            self._event("content_part.added", **self._place(block), part=_part(block)),
-        ]
-
-    def grew(self, block: Block, text: str, logprobs: Sequence[ScoredToken]) -> list[Json]:
-        event = self._event(f"{_NAMES[block.kind][1]}.delta", **self._place(block), delta=text)
-        if block.kind is Kind.TEXT:
-            event["logprobs"] = chat_logprobs(logprobs)
-        return [event]
-
-    def closed(self, block: Block) -> list[Json]:
-        status = "completed"
-        if not block.is_whole and (block.kind is Kind.CALL or self.last.finish_reason == "length"):
-            status = "incomplete"
-        self._done_items.append(self._item(block, status))
-        done = self._event(f"{_NAMES[block.kind][1]}.done", **self._place(block))
-        events = [done]
-        if block.kind is Kind.CALL:
-            done.update(name=block.call.name, arguments=block.text)
-        else:
-            done["text"] = block.text
-            events.append(self._event("content_part.done", **self._place(block), part=_part(block)))
-        if block.kind is Kind.TEXT:
-            done["logprobs"] = chat_logprobs(block.logprobs)
-        return [*events, self._event("output_item.done", output_index=block.index, item=self._done_items[-1])]
-
-    def last_chunks(self) -> list[Json]:
-        response = self.reply()
-        return [self._event(response["status"], response=response)]
-
-    def error_chunks(self, error: ApiError) -> list[Json]:
-        """The `openai` package raises for an event with the key `error`, and other clients for `response.failed`."""
-        failed = self.reply() | {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
-        details = error.body()
-        event = {**details["error"], **details, "type": "error", "sequence_number": next(self._numbers)}
-        return [event, self._event("failed", response=failed)]
-
-    def _event(self, name: str, **values: Any) -> Json:
-        return {"type": f"response.{name}", "sequence_number": next(self._numbers), **values}
-
-    def _item_id(self, block: Block) -> str:
-        return f"{_NAMES[block.kind][0]}_{self._key}{block.index:04}"
-
-    def _place(self, block: Block) -> Json:
-        place = {"item_id": self._item_id(block), "output_index": block.index}
-        if block.kind is not Kind.CALL:
-            place["content_index"] = 0
-        return place
-
-    def _item(self, block: Block, status: str) -> Json:
-        item: Json = {"id": self._item_id(block), "status": status}
-        if block.kind is Kind.CALL:
-            call = {"call_id": block.call.id, "name": block.call.name, "arguments": block.text}
-            return item | {"type": "function_call", **call}
-        if block.kind is Kind.REASONING:
-            return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
-        return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
-
-    def _usage(self) -> Json:
-        """The two details are required. Reasoning counts among the output tokens, but not by itself."""
-        tally = self.tally
-        return {
-            "input_tokens": tally.input_tokens,
-            "input_tokens_details": {"cached_tokens": tally.cached_tokens or 0, "cache_write_tokens": 0},
-            "output_tokens": tally.output_tokens,
-            "output_tokens_details": {"reasoning_tokens": 0},
-            "total_tokens": tally.input_tokens + tally.output_tokens,
-        }
-
-
-def _part(block: Block) -> Json:
-    if block.kind is Kind.REASONING:
-        return {"type": "reasoning_text", "text": block.text}
-    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": chat_logprobs(block.logprobs)}
+    reasoning, text = given.get("reasoning", {}), given.get("text", {})
+    repeated["reasoning"] = {
+        key: reasoning[key] if reasoning.get(key) in allowed else None
+        for key, allowed in (("effort", _EFFORTS), ("summary", _SUMMARIES))
+    }
+    form = {key: value for key, value in (text.get("format") or {"type": "text"}).items() if value is not None}
+    if form["type"] == "json_schema":
+        form = {"name": "response", "description": "", "strict": False} | form
+    repeated["text"] = {"format": form}
+    if text.get("verbosity") in _VERBOSITIES:
+        repeated["text"]["verbosity"] = text["verbosity"]
+    for key, value in repeated.items():
+        # The limit on prompts covers the instructions.
+        if key != "instructions" and len(as_json_text(key, value)) > _MOST_REPEATED_BYTES:
+            raise ApiError(400, f"{key} is over {_MOST_REPEATED_BYTES} bytes of JSON. Send less.", key, cause="limit")
+    return repeated

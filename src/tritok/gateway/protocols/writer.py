@@ -48,6 +48,14 @@ class ReplyWriter(ABC):
     def error_chunks(self, error: ApiError) -> list[Json]:
         """For a failure after the stream has begun."""
 
+    async def answer(self, events: Sequence[Event]) -> Json:
+        """`whole`, for a protocol that has work to finish before the client may have it."""
+        return self.whole(events)
+
+    async def closing_chunks(self) -> list[Json]:
+        """The same for `last_chunks`."""
+        return self.last_chunks()
+
     def frames_of(self, event: Event) -> bytes:
         return self.frames(self.chunks(event))
 
