@@ -9,6 +9,7 @@ from tritok.checkpoint.model import Checkpoint
 from tritok.checkpoint.tokenizer.fast import Ids
 from tritok.checkpoint.tokenizer.token_bytes import TokenBytes
 from tritok.errors import RequestError, blaming
+from tritok.formats.spec import CallForm
 from tritok.preprocessing.chat.layouts import LayoutChat
 from tritok.preprocessing.chat.messages import Conversation, text_of
 from tritok.preprocessing.chat.render import TemplateChat
@@ -37,13 +38,18 @@ class Encoded:
 
 class Encoder:
     def __init__(
-        self, checkpoint: Checkpoint, capacity: Capacity, settings: Settings, own_tokens: Collection[str]
+        self,
+        checkpoint: Checkpoint,
+        capacity: Capacity,
+        settings: Settings,
+        own_tokens: Collection[str],
+        call_forms: Sequence[CallForm] = (),
     ) -> None:
         """`own_tokens` are the control tokens that a system or assistant message may hold: the reply's markers."""
         self._tokenizer = checkpoint.tokenizer
         self._capacity = capacity
         self._settings = settings
-        self.chat = _chat_of(checkpoint, settings, own_tokens)
+        self.chat = _chat_of(checkpoint, settings, own_tokens, call_forms)
         self.media: Media | None = None
         if checkpoint.modality:
             self.media = Media(checkpoint, settings)
@@ -217,10 +223,14 @@ class Encoder:
         return ids
 
 
-def _chat_of(checkpoint: Checkpoint, settings: Settings, own_tokens: Collection[str]) -> Chat | None:
+def _chat_of(
+    checkpoint: Checkpoint, settings: Settings, own_tokens: Collection[str], call_forms: Sequence[CallForm]
+) -> Chat | None:
     template = None
     if checkpoint.template:
-        template = TemplateChat(checkpoint.template, checkpoint.tokenizer, settings, checkpoint.modality, own_tokens)
+        template = TemplateChat(
+            checkpoint.template, checkpoint.tokenizer, settings, checkpoint.modality, own_tokens, call_forms
+        )
     if checkpoint.modality and checkpoint.modality.plain:
         return PlainChat(checkpoint, template, settings)
     if checkpoint.layout:

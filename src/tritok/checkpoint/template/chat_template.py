@@ -13,6 +13,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
 
 from tritok.checkpoint.files import Folder, read_text, token_text
 from tritok.errors import CheckpointError, RequestError
@@ -155,10 +156,17 @@ class _GenerationTag(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
+class _OwnList(list[Any]):
+    """A list that a template wrote itself, and so may change. Kimi K2's keeps a queue of ids in one."""
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
     """Jinja's sandbox, which also checks the budget after each call and before a multiplication."""
 
     intercepted_binops = frozenset(("*", "**"))
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        return (type(obj) is _OwnList and attr in ("append", "pop")) or super().is_safe_attribute(obj, attr, value)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return _BUDGET.check(super().call(context, function, *args, **kwargs))
@@ -191,8 +199,18 @@ def _within_budget(_: Context, value: Any) -> Any:
     return _BUDGET.check(value)
 
 
+@jinja2.pass_context  # Each rendering needs a new one.
+def _own_list(_: Context, items: list[Any]) -> _OwnList:
+    return _OwnList(items)
+
+
+class _OwnLists(NodeTransformer):
+    def visit_List(self, node: nodes.List) -> nodes.Node:
+        return nodes.Filter(self.generic_visit(node), "own_list", [], [], None, None, lineno=node.lineno)
+
+
 _ENVIRONMENT = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
-_ENVIRONMENT.filters.update(tojson=_to_json, within_budget=_within_budget)
+_ENVIRONMENT.filters.update(tojson=_to_json, within_budget=_within_budget, own_list=_own_list)
 _ENVIRONMENT.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
 
 Render = Callable[[Mapping[str, Any], int, float], str]
@@ -201,6 +219,8 @@ Render = Callable[[Mapping[str, Any], int, float], str]
 def compile_template(source: str) -> Render:
     """A function of the variables, the most output and the most seconds. Raises Jinja's syntax errors."""
     tree = _ENVIRONMENT.parse(source)
+    if ".append(" in source:
+        _OwnLists().visit(tree)
     # A template can only run away through loops, calls, or values that it builds up. Each is checked.
     for loop in list(tree.find_all(nodes.For)):
         loop.iter = _checked(loop.iter)

@@ -1,6 +1,7 @@
 """Learns from small renderings which forms of message a chat template takes, and how it ends a turn."""
 
 import contextlib
+import copy
 import itertools
 import json
 import re
@@ -15,6 +16,7 @@ from tritok.checkpoint.template.chat_template import ChatTemplate, Message
 from tritok.checkpoint.tokenizer.base import Tokenizer
 from tritok.errors import RequestError
 from tritok.formats.samples import ANSWER, IDS, NAMES, SIMPLE, THOUGHT, TOOLS
+from tritok.formats.spec import CallForm
 
 ASKED, RESULT = "7304918265", "5861207394"
 _VALUE, _FIRST, _NEXT = "9157360248", "3920571846", "6482019375"
@@ -66,7 +68,15 @@ class TemplateForms:
     refuses_words_beside_reasoning: bool = False
     # The key under which it reads a message's reasoning.
     reasoning_key: str = "reasoning_content"
+    # Whether it writes `tool_calls` at all, and whether several in one turn.
+    shows_calls: bool = False
     takes_parallel_calls: bool = True
+    # The model's own form of calls, where the template leaves those to a message's content.
+    calls_in_content: CallForm | None = None
+    # The white space that it writes before an answer, and that the model therefore writes too.
+    answer_padding: str = ""
+    # It shows the system message only in a last message from the user, and so not after a result.
+    drops_system_after_result: bool = False
     # The role of a developer's message.
     developer_role: str = "system"
     # The roles and places in which it refuses an instruction, or drops or moves it.
@@ -88,6 +98,7 @@ class TemplateProbe:
     def __init__(self, template: ChatTemplate, tools: bool, forms: TemplateForms) -> None:
         self._template = template
         self.tools = TOOLS if tools else None
+        self.variables: Mapping[str, Any] = {}
         self.forms = forms
 
     def render(self, *messages: Message, prompt: bool = False, variables: Mapping[str, Any] | None = None) -> str:
@@ -97,6 +108,7 @@ class TemplateProbe:
     def render_all(
         self, messages: list[Message], prompt: bool = True, variables: Mapping[str, Any] | None = None
     ) -> str:
+        variables = variables or self.variables
         with contextlib.suppress(RequestError):
             return self._template.render(messages, self.tools, prompt, variables)
         # Some templates refuse an assistant's turn that has no reasoning.
@@ -157,9 +169,12 @@ def probe_forms(template: ChatTemplate, tools: bool) -> TemplateForms:
     if parts:
         _learn_string_roles(probe)
     _learn_reasoning(probe, text)
+    padding = probe.render(probe.reply(ANSWER)).removeprefix(probe.render(prompt=True)).partition(ANSWER)[0]
+    if padding.isspace():
+        probe.forms = replace(probe.forms, answer_padding=padding)
     _learn_instructions(probe, "developer" in text)
     if probe.forms.shows_tools:
-        _learn_tools(TemplateProbe(template, tools, probe.forms), probe, parts and "tool_reference" in text)
+        _learn_tools(probe, parts and "tool_reference" in text)
     return probe.forms
 
 
@@ -181,8 +196,8 @@ def _shows_unquoted(prompt: str, text: str) -> bool:
     return text in prompt and f"'{text}'" not in prompt and f'"{text}"' not in prompt
 
 
-def _learn_tools(trial: TemplateProbe, probe: TemplateProbe, names_references: bool) -> None:
-    """Offers other tools through `trial`, and notes the findings in `probe`."""
+def _learn_tools(probe: TemplateProbe, names_references: bool) -> None:
+    trial = copy.copy(probe)
 
     def render(function: Message, *messages: Message) -> str:
         trial.tools = [TOOLS[0], {"type": "function", "function": {"name": _VALUE, **function}}]
@@ -259,11 +274,17 @@ def _learn_instructions(probe: TemplateProbe, names_developer: bool) -> None:
         for place, (before, last, after) in trials.items():
             if not all(_stays(probe, role, [*start, *before], last, after) for start in ([], [first])):
                 refused.add((role, place))
+    after_result = probe.render_all([first, *exchange])
+    thinking = copy.copy(probe)
+    thinking.variables = {"thinking": True, "enable_thinking": True}
     probe.forms = replace(
         probe.forms,
         developer_role=developer,
         refused_places=frozenset(refused),
-        takes_user_after_result=_stays(probe, "user", exchange, RESULT, []),
+        takes_user_after_result=all(_stays(one, "user", exchange, RESULT, []) for one in (probe, thinking)),
+        drops_system_after_result=_FIRST in probe.render_all([first, question])
+        and RESULT in after_result
+        and _FIRST not in after_result,
     )
 
 
@@ -319,6 +340,7 @@ def _learn_calls(probe: TemplateProbe) -> None:
     two = [*calls, {"haven": _NEXT}]
     probe.forms = replace(
         probe.forms,
+        shows_calls=True,
         shows_ids=not named or named != exchange(IDS[1]),
         needs_result_name=named != nameless and (not nameless or len(named) - len(nameless) <= len(NAMES[0])),
         takes_parallel_calls=all(text in probe.render(probe.reply(calls=two)) for text in (_VALUE, _NEXT)),

@@ -13,8 +13,8 @@ from tritok.checkpoint.template.chat_template import Message
 from tritok.checkpoint.template.probe import TemplateForms
 from tritok.contract.values import parse_json
 from tritok.errors import RequestError
-from tritok.formats.spec import ID_WITH_NAME, filled
-from tritok.preprocessing.chat.messages import POSITION, REASONING_KEYS
+from tritok.formats.spec import ID_WITH_NAME, CallForm, filled
+from tritok.preprocessing.chat.messages import POSITION, REASONING_KEYS, join_contents
 from tritok.settings import Settings
 
 _NO_RESULT = "No result was returned."
@@ -221,6 +221,39 @@ def split_parallel_calls(messages: list[Message], forms: TemplateForms, settings
             turn = silent
         split += round_.unpaired + [message for message in rest if message["role"] != "tool"]
     return split
+
+
+def write_calls_in_content(messages: list[Message], forms: TemplateForms, settings: Settings) -> list[Message]:
+    """Writes calls after the words beside them, as the model did, where the template has no place for `tool_calls`."""
+    form = forms.calls_in_content
+    if form is None:
+        return messages
+    written = []
+    for message in messages:
+        if "tool_calls" in message:
+            calls = filled(form.separator).join(_as_written(call["function"], form) for call in message["tool_calls"])
+            calls = filled(form.section_open) + calls + filled(form.section_close)
+            content = join_contents([message["content"], calls], "\n" if form.syntax == "json" else "")
+            message = {key: value for key, value in message.items() if key != "tool_calls"} | {"content": content}
+        written.append(message)
+    return written
+
+
+def _as_written(function: Message, form: CallForm) -> str:
+    name, arguments = function["name"], function["arguments"]
+    if form.syntax == "python":
+        text = "(" + ", ".join(f"{key}={_as_python(value)}" for key, value in arguments.items()) + ")"
+    elif form.name_in_json:
+        text = json.dumps({form.name_key: name, form.arguments_key: arguments}, ensure_ascii=False)
+    else:
+        text = json.dumps(arguments, ensure_ascii=False)
+    return filled(form.open, name=name, id=form.first_id) + text + filled(form.close, name=name)
+
+
+def _as_python(value: Any) -> str:
+    if value is None or isinstance(value, bool):
+        return repr(value)
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _parse_arguments(where: str, text: str, settings: Settings) -> dict[str, Any]:

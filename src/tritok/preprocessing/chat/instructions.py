@@ -1,4 +1,4 @@
-"""The step that places system and developer messages, wherever in a conversation they come."""
+"""The steps that place system and developer messages, wherever in a conversation they come."""
 
 from tritok.checkpoint.template.chat_template import Message
 from tritok.checkpoint.template.probe import Place, TemplateForms
@@ -26,6 +26,17 @@ def place_instructions(messages: list[Message], forms: TemplateForms, settings: 
     if waiting:
         _add(placed, waiting, [], forms)
     return placed
+
+
+def keep_system_message(messages: list[Message], forms: TemplateForms, settings: Settings) -> list[Message]:
+    """Puts the system message into the last question, as the template did before that question led to a call."""
+    if not (forms.drops_system_after_result and messages[0]["role"] == "system" and messages[-1]["role"] == "tool"):
+        return messages
+    questions = [n for n, message in enumerate(messages) if message["role"] == "user"]
+    if not questions:
+        return messages
+    n = questions[-1]
+    return [*messages[1:n], _merged(messages[n], [messages[0], messages[n]]), *messages[n + 1 :]]
 
 
 def _add(placed: list[Message], instructions: list[Message], following: list[Message], forms: TemplateForms) -> None:

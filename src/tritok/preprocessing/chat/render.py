@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
@@ -17,6 +17,7 @@ from tritok.checkpoint.tokenizer.control_mask import ControlMask, Seams
 from tritok.checkpoint.tokenizer.fast import Ids
 from tritok.contract.values import refuse
 from tritok.errors import RequestError, show
+from tritok.formats.spec import CallForm
 from tritok.preprocessing.chat.layouts import with_metadata_calls
 from tritok.preprocessing.chat.messages import INSTRUCTING_ROLES, POSITION, REASONING_KEYS, Conversation, text_of
 from tritok.preprocessing.chat.steps import apply_steps
@@ -47,6 +48,7 @@ class TemplateChat:
         settings: Settings,
         modality: Modality | None = None,
         own_tokens: Collection[str] = (),
+        call_forms: Sequence[CallForm] = (),
     ) -> None:
         """`own_tokens` are the control tokens that a system or assistant message may hold: the reply's markers."""
         # GLM-4 and others write the role's token again before a call, but it would also open a turn.
@@ -56,7 +58,7 @@ class TemplateChat:
         self._template = template
         self._tokenizer = tokenizer
         self._settings = settings
-        self._forms = {tools: probe_forms(template, tools) for tools in (False, True)}
+        self._forms = {tools: _with_call_form(probe_forms(template, tools), call_forms) for tools in (False, True)}
         quoted = re.findall(r"""role['"]?\]?\s*[!=]=\s*['"](\w+)['"]""", template.text() + template.text(True))
         self._roles = _ROLES.union(quoted, ["observation"] * self._forms[False].metadata_calls)
         controls = [text for text in tokenizer.added if tokenizer.control.fullmatch(text)]
@@ -248,6 +250,13 @@ class TemplateChat:
         if len(self._whole_shapes) >= _MOST_SHAPES:
             self._whole_shapes.clear()
         self._whole_shapes.add(shape)
+
+
+def _with_call_form(forms: TemplateForms, call_forms: Sequence[CallForm]) -> TemplateForms:
+    """Some templates ask for calls in a form that they cannot write themselves."""
+    if forms.shows_calls or forms.metadata_calls or not call_forms or call_forms[0].syntax not in ("json", "python"):
+        return forms
+    return replace(forms, calls_in_content=call_forms[0])
 
 
 def is_trusted(role: str, is_continued: bool, settings: Settings) -> bool:

@@ -18,8 +18,9 @@ from tritok.preprocessing.chat.calls import (
     put_names_in_ids,
     replace_refused_ids,
     split_parallel_calls,
+    write_calls_in_content,
 )
-from tritok.preprocessing.chat.instructions import place_instructions
+from tritok.preprocessing.chat.instructions import keep_system_message, place_instructions
 from tritok.preprocessing.chat.messages import (
     HEADINGS,
     INSTRUCTING_ROLES,
@@ -180,6 +181,18 @@ def join_text_parts(messages: list[Message], forms: TemplateForms, settings: Set
     return joined
 
 
+def drop_answer_padding(messages: list[Message], forms: TemplateForms, settings: Settings) -> list[Message]:
+    """Removes the white space with which a reply began, where the template writes that itself."""
+    if not forms.answer_padding:
+        return messages
+    trimmed = []
+    for message in messages:
+        if message["role"] == "assistant" and isinstance(message["content"], str):
+            message = message | {"content": message["content"].removeprefix(forms.answer_padding)}
+        trimmed.append(message)
+    return trimmed
+
+
 def place_reasoning(messages: list[Message], forms: TemplateForms, settings: Settings) -> list[Message]:
     """Puts each message's reasoning where the template looks for it."""
 
@@ -206,10 +219,13 @@ STEPS: tuple[Step, ...] = (
     _on_messages(replace_refused_ids),
     _on_messages(put_names_in_ids),
     _on_messages(split_parallel_calls),
+    _on_messages(write_calls_in_content),
     _on_messages(place_instructions),
+    _on_messages(keep_system_message),
     load_deferred_tools,
     complete_tools,
     _on_messages(join_text_parts),
+    _on_messages(drop_answer_padding),
     _on_messages(place_reasoning),
 )
 
