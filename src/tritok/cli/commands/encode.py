@@ -1,18 +1,26 @@
-"""`tritok encode`: shows the ids that the engine would get."""
+"""`tritok encode`: shows the ids that the engine would get, or their text."""
 
 import argparse
 import json
 import os
+import re
 import sys
+from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from tritok.checkpoint.files import read_bytes
 from tritok.cli.options import MODEL_HELP, add_settings, settings_of
+from tritok.contract.fields import Row
 from tritok.contract.media_tensor import unpack
 from tritok.contract.prompt import Prompt
 from tritok.errors import RequestError
+from tritok.gateway.errors import ApiError, as_api_error
+from tritok.gateway.protocols.anthropic import read_count_tokens
+from tritok.gateway.protocols.openai_requests import read_chat, read_completion
+from tritok.gateway.protocols.responses import read_response
+from tritok.postprocessing.tokens import raw_text
 from tritok.preprocessing.pipeline import Preprocessor
 from tritok.preprocessing.request import rows_of_body
 from tritok.processor import Processor
@@ -23,12 +31,21 @@ from tritok.training.examples import IGNORED, for_training
 _BACKGROUNDS = ("48;5;153;30", "48;5;222;30", "48;5;157;30", "48;5;218;30")
 _CONTROL = "1;97;48;5;90"
 _LABELLED, _IGNORED = "1;30;42", "30;47"
+_READERS = {
+    "chat": read_chat,
+    "completions": read_completion,
+    "responses": read_response,
+    "messages": read_count_tokens,
+}
+_TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("text", metavar="TEXT", nargs="?", help="a text_input; - is standard input")
-    parser.add_argument("--request", metavar="FILE", help="a /generate body; - is standard input")
+    parser.add_argument("--request", metavar="FILE", help="a body for /generate, or for --api; - is standard input")
+    parser.add_argument("--api", choices=_READERS, help="the gateway's API that --request is for")
+    parser.add_argument("--text", dest="as_text", action="store_true", help="print the prompt as text")
     parser.add_argument("--json", action="store_true", help="print JSON, with a 2-D input_ids")
     parser.add_argument("--labels", action="store_true", help="show the ids and labels that the collator trains on")
     add_settings(parser)
@@ -37,8 +54,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     if (options.text is None) == (options.request is None):
         options.parser.error("give either TEXT or --request FILE")
+    if options.api and options.request is None:
+        options.parser.error("--api needs --request FILE")
+    if options.as_text and (options.json or options.labels):
+        options.parser.error("--text cannot be used with --json or --labels")
 
-    rows = rows_of_body(_body(options))
+    if not options.api:
+        _show(rows_of_body(_body(options)), options)
+        return
+    client_names = {}
+    try:
+        asked = _READERS[options.api](_read(options.request).encode())
+        client_names = asked.client_names
+        _show(asked.rows, options)
+    except (ApiError, RequestError) as error:
+        # In the words that the gateway would use.
+        raise RequestError(str(as_api_error(error, client_names))) from None
+
+
+def _show(rows: Sequence[Row], options: argparse.Namespace) -> None:
     processor = Processor(settings_of(options))
     preprocessor = processor.preprocessor
     if options.labels:
@@ -50,11 +84,23 @@ def run(options: argparse.Namespace) -> None:
     if options.json:
         print(json.dumps(_as_json(prompts)))
         return
+    if options.as_text:
+        _show_text([raw_text(processor.postprocessor.vocabulary, prompt.ids.tolist()) for prompt in prompts])
+        return
     for prompt in prompts:
         print(_coloured(prompt.ids.tolist(), preprocessor))
         for name, array in _media_shapes(prompt).items():
             print(f"{name}: {array['dtype']} {array['shape']}")
         print(f"{len(prompt.ids)} tokens; end_id {prompt.end_id}, pad_id {prompt.pad_id}")
+
+
+def _show_text(texts: Sequence[str]) -> None:
+    """A file or a pipe gets exactly the prompt. On a terminal, no character of it may act as a command."""
+    text = "\n".join(texts)
+    if sys.stdout.isatty():
+        print(_TERMINAL_CONTROLS.sub(lambda control: repr(control[0])[1:-1], text))
+    else:
+        sys.stdout.buffer.write(text.encode())
 
 
 def _read(source: str) -> str:
@@ -98,7 +144,7 @@ def _media_shapes(prompt: Prompt) -> dict[str, Any]:
     return {name: {"dtype": str(array.dtype), "shape": list(array.shape)} for name, array in sorted(arrays.items())}
 
 
-def _show_labels(preprocessor: Preprocessor, rows: list[dict[str, Any]], as_json: bool) -> None:
+def _show_labels(preprocessor: Preprocessor, rows: Sequence[Row], as_json: bool) -> None:
     examples = [for_training(preprocessor, request) for request in preprocessor.validator.validate(rows)]
     if as_json:
         ids = pad_rows([example.ids for example in examples], [preprocessor.checkpoint.ids.pad.value] * len(rows))
