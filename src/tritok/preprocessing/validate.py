@@ -16,7 +16,7 @@ from tritok.preprocessing.chat.messages import AcceptedMedia, read_conversation
 from tritok.preprocessing.chat.template_options import SWITCHES
 from tritok.preprocessing.guides.tool_choice import names_only_these, with_allowed_tools
 from tritok.preprocessing.media.files import too_large
-from tritok.preprocessing.media.parts import mentions_media, sources_of
+from tritok.preprocessing.media.parts import mentions_media
 from tritok.preprocessing.reasoning_budget import CONFLICTS
 from tritok.preprocessing.request import Request, check_options_together, check_prompt_fields, check_values
 from tritok.settings import MIB, Settings
@@ -334,6 +334,6 @@ def _without_media(row: Row, settings: Settings, accepted: AcceptedMedia) -> Row
     if not messages:
         return row
     messages = read_conversation(Request(messages=messages), settings, accepted).messages
-    if not sources_of(messages):
-        return row
-    return {**row, "messages": json.dumps(messages, ensure_ascii=False, default=lambda _: "")}
+    # On a text model, an image in a tool's result has become a note.
+    without = {**row, "messages": json.dumps(messages, ensure_ascii=False, default=lambda _: "")}
+    return min(row, without, key=lambda one: _size("messages", one["messages"]))

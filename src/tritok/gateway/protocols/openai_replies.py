@@ -4,7 +4,9 @@ import json
 import time
 import uuid
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from tritok.gateway.errors import ApiError
 from tritok.gateway.protocols.body import ApiRequest
@@ -12,6 +14,7 @@ from tritok.gateway.protocols.writer import Json, ReplyWriter
 from tritok.postprocessing.call_stream import CallPart
 from tritok.postprocessing.reader import Delta
 from tritok.postprocessing.tokens import ScoredToken
+from tritok.preprocessing.chat.tools import custom_input
 from tritok.serving.events import Event
 
 
@@ -186,6 +189,16 @@ def _likeliest_by_text(token: ScoredToken) -> dict[str, float] | None:
 class ChatWriter(ChoicesWriter):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
+    def __init__(self, model: str, request: ApiRequest) -> None:
+        super().__init__(model, request)
+        self._calls: dict[int, _CustomCalls] = defaultdict(lambda: _CustomCalls(request.custom_tools))
+
+    def chunks(self, event: Event) -> Iterator[Json]:
+        if self.request.custom_tools and event.delta.call_parts:
+            parts = list(self._calls[self._index_of(event)].gathered(event.delta.call_parts))
+            event = replace(event, delta=replace(event.delta, call_parts=parts))
+        return super().chunks(event)
+
     def _add_prompt_ids(self, reply: Json, choice: Json, ids: Sequence[int]) -> None:
         reply["prompt_token_ids"] = ids
 
@@ -194,7 +207,7 @@ class ChatWriter(ChoicesWriter):
         if delta.reasoning:
             message["reasoning_content"] = delta.reasoning
         if delta.tool_calls:
-            message.update(content=delta.text or None, tool_calls=delta.tool_calls)
+            message.update(content=delta.text or None, tool_calls=list(map(self._whole_call, delta.tool_calls)))
         return {"message": message}
 
     def _opening(self, only_calls: bool) -> list[Json]:
@@ -209,7 +222,7 @@ class ChatWriter(ChoicesWriter):
             contents.append({"reasoning_content": delta.reasoning})
         if delta.text:
             contents.append({"content": delta.text})
-        contents += [{"tool_calls": [_call_delta(part)]} for part in delta.call_parts]
+        contents += [{"tool_calls": [self._call_delta(part)]} for part in delta.call_parts]
         steps = [({"delta": content}, "") for content in contents]
         if delta.finish_reason or not steps:
             steps.append(({"delta": {}}, delta.finish_reason))
@@ -218,11 +231,46 @@ class ChatWriter(ChoicesWriter):
     def _logprobs(self, tokens: Sequence[ScoredToken]) -> Json:
         return {"content": chat_logprobs(tokens), "refusal": None}
 
+    def _whole_call(self, call: Json) -> Json:
+        function = call["function"]
+        if function["name"] in self.request.custom_tools:
+            return _custom_call(call["id"], function["name"], function["arguments"])
+        return call
 
-def _call_delta(part: CallPart) -> Json:
-    if not part.name:
-        return {"index": part.number, "function": {"arguments": part.arguments}}
-    return {"index": part.number, "id": part.id, "type": "function", "function": {"name": part.name, "arguments": ""}}
+    def _call_delta(self, part: CallPart) -> Json:
+        if not part.name:
+            return {"index": part.number, "function": {"arguments": part.arguments}}
+        if part.name in self.request.custom_tools:
+            return {"index": part.number, **_custom_call(part.id, part.name, part.arguments)}
+        function = {"name": part.name, "arguments": ""}
+        return {"index": part.number, "id": part.id, "type": "function", "function": function}
+
+
+def _custom_call(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "custom", "custom": {"name": name, "input": custom_input(arguments)}}
+
+
+class _CustomCalls:
+    """Makes one part of each call of a custom tool, since its input is known only from the whole JSON."""
+
+    def __init__(self, names: frozenset[str]) -> None:
+        self._names = names
+        self._held: list[CallPart] = []
+        # Held calls that never became whole. They leave no gap in the numbers.
+        self._dropped = 0
+
+    def gathered(self, parts: Sequence[CallPart]) -> Iterator[CallPart]:
+        for part in parts:
+            if part.name and self._held:
+                self._held, self._dropped = [], self._dropped + 1
+            number = part.number - self._dropped
+            if part.name not in self._names and not self._held:
+                yield part._replace(number=number)
+                continue
+            self._held.append(part)
+            if part.is_last:
+                held, self._held = self._held, []
+                yield CallPart(number, held[0].id, held[0].name, "".join(each.arguments for each in held), True)
 
 
 def chat_logprobs(tokens: Sequence[ScoredToken]) -> list[Json]:
