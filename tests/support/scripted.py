@@ -10,12 +10,14 @@ from tests.support.server import Served, tritok, wait_for
 class Scripted(Served):
     """`with Scripted(tmp_path, MODEL) as server: server.say([1, 2, 3])`. `init` holds options for `tritok init`."""
 
-    def __init__(self, folder, model, *init, openai=False):
-        done = tritok("init", model, "-o", folder / "models", "--backend", "transformers", *init)
-        assert done.returncode == 0, done.stderr
+    def __init__(self, folder, model, *init, openai=False, serve=(), **popen):
+        """Without a model, `folder` has the repository `models` already. `serve` holds options for `tritok serve`."""
+        if model:
+            done = tritok("init", model, "-o", folder / "models", "--backend", "transformers", *init)
+            assert done.returncode == 0, done.stderr
         self._slot = folder / "models/tensorrt_llm/1"
         shutil.copy(Path(__file__).with_name("scripted_engine.py"), self._slot / "model.py")
-        super().__init__("--model-repository", folder / "models", openai=openai)
+        super().__init__("--model-repository", folder / "models", *serve, openai=openai, **popen)
         self.say([])
 
     def __enter__(self):

@@ -17,13 +17,32 @@ def chunk_of(ids):
     return pb_utils.InferenceResponse([pb_utils.Tensor(k, np.array(v, dtype=np.int32)) for k, v in tensors.items()])
 
 
+class OneResponse:
+    """Stands in for the sender of a model that is not decoupled."""
+
+    def is_cancelled(self):
+        return False
+
+    def send(self, response, flags):
+        self.response = response
+
+
 class TritonPythonModel:
+    def initialize(self, args):
+        self.is_decoupled = json.loads(args["model_config"]).get("model_transaction_policy", {}).get("decoupled")
+
     def execute(self, requests):
+        responses = []
         for request in requests:
             inputs = {tensor.name(): tensor.as_numpy().tolist() for tensor in request.inputs()}
             inputs["id"] = request.request_id()
             script = json.loads((HERE / "script.json").read_text())
-            threading.Thread(target=self.reply, args=(request.get_response_sender(), inputs, script)).start()
+            if self.is_decoupled:
+                threading.Thread(target=self.reply, args=(request.get_response_sender(), inputs, script)).start()
+            else:
+                self.reply(sender := OneResponse(), inputs, script)
+                responses.append(sender.response)
+        return responses or None
 
     def reply(self, sender, inputs, script):
         [prompt] = inputs["input_ids"]
