@@ -40,6 +40,8 @@ class Delta:
     call_parts: Sequence[CallPart] = field(default=(), compare=False, repr=False)
     logprobs: Sequence[ScoredToken] = field(default=(), compare=False, repr=False)
     stop_string: str = field(default="", compare=False, repr=False)
+    num_unread_calls: int = field(default=0, compare=False, repr=False)
+    num_unexplained_tokens: int = field(default=0, compare=False, repr=False)
     # For `return_token_ids`. The prompt's are in a reply's first delta.
     token_ids: Sequence[int] = field(default=(), compare=False, repr=False)
     prompt_ids: Sequence[int] = field(default=(), compare=False, repr=False)
@@ -74,6 +76,8 @@ def joined(deltas: Sequence[Delta]) -> Delta:
         call_parts=call_parts,
         logprobs=logprobs,
         stop_string=last.stop_string,
+        num_unread_calls=last.num_unread_calls,
+        num_unexplained_tokens=last.num_unexplained_tokens,
         token_ids=token_ids,
         prompt_ids=prompt_ids,
     )
@@ -229,6 +233,8 @@ class Reader:
         delta.tool_calls = self._calls.whole_calls
         delta.num_input_tokens, delta.num_output_tokens = self._plan.num_input_tokens, self._count
         delta.num_reasoning_tokens = self.reasoning_count
+        if parser := self._parser:
+            delta.num_unread_calls, delta.num_unexplained_tokens = parser.unread_calls, parser.unexplained_tokens
 
         delta.finish_reason = "stop"
         if self._ending is _Ending.LENGTH:
@@ -295,6 +301,8 @@ class Reader:
             delta.reasoning, delta.text, pieces = parser.finish(end, text) if end else parser.feed(text)
             if self._plan.tool_names:
                 delta.call_parts = self._calls.feed(pieces, parser.sure_calls, may_draft=parser.is_sure and not end)
+            if parser.has_ended and self._plan.stop_ids:
+                self._ending = _Ending.STOP_ID
         elif self._stops:
             delta.text = self._stops.feed(text, self._length)
         if self._stops and self._stops.found:

@@ -263,7 +263,7 @@ class ReplyPlanner:
         if plan.waits or plan.form:
             guided = replace(guided, answer_open=tuple(filter(str.strip, written.answer_open)))
         if plan.form:
-            guided = replace(guided, calls=(replace(plan.form, after_text=False),))
+            guided = replace(guided, calls=(replace(plan.form, after_text=False),), turn_end=written.turn_end)
             if self.found.before_calls.strip():
                 guided = replace(guided, answer_close=written.answer_close)
         return self._as_json(guided)

@@ -19,6 +19,8 @@ DESCRIPTIONS = {
     "input_tokens_total": "Prompt tokens sent to the engine",
     "output_tokens_total": "Generated tokens in replies",
     "finished_total": "Replies, by finish reason",
+    "unread_calls_total": "Tool calls that the model began, but that could not be read",
+    "unexplained_tokens_total": "Control tokens in replies that no reply format explains",
     "refusals_total": "Refused requests, by cause",
     "engine_calls_total": "Requests to the engine that were opened, and that were closed",
     "engine_steps_total": "Signs of progress from the engine",
@@ -68,7 +70,11 @@ class Metrics:
         self.add(_observation("time_to_first_token_seconds", seconds))
 
     def finished(self, reply: Delta) -> None:
-        amounts: dict[Series, float] = {Series("output_tokens_total"): reply.num_output_tokens}
+        amounts: dict[Series, float] = {
+            Series("output_tokens_total"): reply.num_output_tokens,
+            Series("unread_calls_total"): reply.num_unread_calls,
+            Series("unexplained_tokens_total"): reply.num_unexplained_tokens,
+        }
         if reply.finish_reason:
             amounts[_finished(reply.finish_reason)] = 1
         self.add(amounts)
