@@ -3,7 +3,7 @@ import socket
 import pytest
 import requests
 
-from tests.support.server import Served, free_ports, tritok
+from tests.support.server import Served, free_ports, tritok, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -21,12 +21,12 @@ def failure(*arguments):
 def test_a_healthy_server_has_really_tokenised_and_generated(server):
     tokens, replies = server.metric("tritok_input_tokens_total"), server.metric("tritok_finished_total")
     assert tritok("health", "--url", server.url).stdout == "Healthy.\n"
-    assert server.metric("tritok_input_tokens_total") == tokens + 1
+    wait_for(lambda: server.metric("tritok_input_tokens_total") == tokens + 1)
     assert server.metric("tritok_finished_total") == replies
 
     done = tritok("health", "--url", server.url, "--generate", "--openai-url", f"127.0.0.1:{server.openai_port}")
     assert done.returncode == 0, done.stderr
-    assert server.metric("tritok_finished_total") == replies + 1
+    wait_for(lambda: server.metric("tritok_finished_total") == replies + 1)
 
 
 def test_a_wrong_address_is_named(server):

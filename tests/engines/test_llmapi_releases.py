@@ -77,7 +77,7 @@ def test_a_checkpoints_own_penalty_that_would_be_ignored_is_a_warning(tmp_path, 
 
 def test_with_max_beam_width_no_other_width_reaches_llm(tmp_path, mistral):
     """On this release, it would end the executor."""
-    with WithDouble(tmp_path, mistral, "max_beam_width: 2", release="1.1.0") as server:
+    with WithDouble(tmp_path, mistral, "{max_beam_width: 2, max_batch_size: 1}", release="1.1.0") as server:
         assert "Send beam_width 2" in server.refusal(text_input=TEXT)
         reply = server.generate(text_input=TEXT, beam_width=2, return_log_probs=True)
         assert [text.strip() for text in reply["text_output"]] == [TEXT, "two three four five"]

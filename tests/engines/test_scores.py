@@ -48,7 +48,7 @@ def test_llm_gives_the_likeliest_on_its_pytorch_sampler_and_takes_a_salt(tmp_pat
         ("engine", {"cache_salt": "a"}, "cache_salt"),
         ("1.2.1", {"logprobs": True, "top_logprobs": 2}, "top_logprobs.*TorchSampler"),
         ("1.2.1", ECHO, "logprobs for the prompt"),
-        ("1.1.0", {"cache_salt": "a"}, "cache_salt.*1.2"),
+        ("1.0.0", {"cache_salt": "a"}, "cache_salt.*1.1"),
     ],
 )
 def test_the_rest_is_refused_by_name(tmp_path, byte_model, backend, fields, words):

@@ -4,15 +4,22 @@ import contextlib
 import json
 import os
 import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
 
 from tests.support import nvidia
-from tests.support.data import ROOT
+from tests.support.data import ROOT, make_folder
 from tests.support.server import Served, free_ports, tritok
 from tritok.cli import main
 
 TEXT = "one two three four five"
 # Seeds that the stand-ins take as orders.
-SLOW, BROKEN, SLOW_TO_SUBMIT, HANG = 1001, 1002, 1003, 1004
+SLOW, BROKEN, SLOW_TO_SUBMIT, HANG, DROPPED, SILENT = range(1001, 1007)
 
 
 def double_environment(folder, release="1.2.1"):
@@ -20,6 +27,11 @@ def double_environment(folder, release="1.2.1"):
     site = nvidia.install(folder / "site", tensorrt_llm=release)["PYTHONPATH"]
     path = os.pathsep.join([str(ROOT / "tests/support/llm_double"), site])
     return os.environ | {"PYTHONPATH": path, "LLM_DOUBLE_LOG": str(folder / "calls.jsonl")}
+
+
+def calls_in(log, event):
+    lines = log.read_text().split("\n")[:-1]
+    return [call for call in map(json.loads, lines) if call["event"] == event]
 
 
 def refused(*arguments, **options):
@@ -40,13 +52,20 @@ class WithDouble(Served):
         super().__init__(model, "--llm-args", folder / "llm.yaml", *options, openai=openai, env=environment)
 
     def calls(self, event="generate"):
-        lines = self._calls.read_text().split("\n")[:-1]
-        return [call for call in map(json.loads, lines) if call["event"] == event]
+        return calls_in(self._calls, event)
 
     def asked(self, **body):
         """What LLM was given for a request."""
         self.generate(**{"text_input": TEXT, **body})
         return self.calls()[-1]
+
+
+def write_adapter(folder, *modules):
+    """An adapter as PEFT saves it, for modules such as `self_attn.q_proj`."""
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 2}
+    names = [f"base_model.model.model.layers.0.{module}.lora_{side}.weight" for module in modules for side in "AB"]
+    weights = safetensors.numpy.save({name: np.ones((2, 2), np.float16) for name in names})
+    return make_folder(folder, {"adapter_config.json": config, "adapter_model.safetensors": weights})
 
 
 class Rig(Served):
@@ -99,3 +118,32 @@ class Rig(Served):
     def call(self, **tensors):
         """Over gRPC, which carries FP16."""
         return list(self.infer_stream("ensemble", **{"text_input": [[TEXT]], "max_tokens": [[9]], **tensors}))
+
+
+class ServeDouble:
+    """The double of `trtllm-serve`, on a port that it keeps from one start to the next."""
+
+    def __init__(self, folder):
+        self._folder, self._process = folder, None
+        [self._port] = free_ports(1)
+        self.url = f"http://127.0.0.1:{self._port}"
+
+    def start(self, model, *options, release="1.3.0"):
+        self.stop()
+        command = [sys.executable, "-m", "tensorrt_llm.serve", str(model), str(self._port), *options]
+        environment = double_environment(Path(tempfile.mkdtemp(dir=self._folder)), release)
+        environment["LLM_DOUBLE_LOG"] = str(self._folder / "calls.jsonl")
+        self._process = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, cwd=self._folder)
+        assert self._process.stdout.readline() == b"listening\n"
+
+    def stop(self):
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+            self._process.stdout.close()
+
+    def calls(self, event):
+        return calls_in(self._folder / "calls.jsonl", event)
+
+    def last_body(self):
+        return self.calls("completion")[-1]["body"]

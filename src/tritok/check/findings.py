@@ -184,10 +184,10 @@ def check_llm_api(runtime: Runtime) -> Iterator[Finding]:
         yield warning("no-runtime", "The backend is llmapi, and no TensorRT-LLM version was found here.", needed, fix)
     elif runtime.version.release < abilities.FIRST_WITH_LLM_API:
         yield Finding("release-too-old", f"The backend is llmapi, and the runtime is {runtime.version}.", needed, fix)
-    elif runtime.version.release > NEWEST_IMAGE.version.release:
+    elif runtime.version.release > releases.RELEASE_VERSION.release:
         yield warning(
             "release-untried",
-            f"The runtime is TensorRT-LLM {runtime.version}, which no known image of Triton holds.",
-            "a Triton and a TensorRT-LLM that NVIDIA has released together. From 1.3 on, no working pair is known.",
-            f"If it fails, serve in {NEWEST_IMAGE.name}.",
+            f"The runtime is TensorRT-LLM {runtime.version}, which is newer than any image that tritok knows.",
+            f"a release up to {releases.RELEASE_VERSION}.",
+            f"If it fails, build the Dockerfile's target {releases.RELEASE_TARGET} on {releases.RELEASE_IMAGE}.",
         )

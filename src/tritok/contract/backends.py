@@ -30,8 +30,8 @@ class Backend:
     has_full_guides: bool = False
     # Its reply is the prompt, so a reply may begin with a stop id that only opens a turn.
     replays_prompt: bool = False
-    # The families of models, by `model_type`, that it is known not to load.
-    lacks_models: tuple[str, ...] = ()
+    # It calls a server at --engine-url, which may be down.
+    is_remote: bool = False
 
     @property
     def is_native(self) -> bool:
@@ -46,7 +46,6 @@ LLMAPI = Backend(
     needs_weights=True,
     uses_llm_api=True,
     processes_media=True,
-    lacks_models=("emu3", "ernie4_5_vl_moe", "fuyu", "idefics3", "paligemma", "qwen2_audio", "smolvlm"),
 )
 TRANSFORMERS = Backend(
     "transformers",
@@ -56,8 +55,16 @@ TRANSFORMERS = Backend(
     extra="local",
     has_full_guides=True,
 )
+REMOTE = Backend(
+    "remote",
+    "remote.backend:RemoteBackend",
+    needs_packages=("aiohttp",),
+    extra="remote",
+    takes_media=False,
+    is_remote=True,
+)
 ECHO = Backend("echo", "echo:start", replays_prompt=True)
-BACKENDS = {backend.name: backend for backend in (TENSORRTLLM, LLMAPI, TRANSFORMERS, ECHO)}
+BACKENDS = {backend.name: backend for backend in (TENSORRTLLM, LLMAPI, REMOTE, TRANSFORMERS, ECHO)}
 # For a request that brings media to a backend without `takes_media`.
 MEDIA_ADVICE = f"Serve the model with --backend {LLMAPI.name}, or {TRANSFORMERS.name} if TensorRT-LLM lacks its family."
 

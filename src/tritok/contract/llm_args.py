@@ -11,6 +11,9 @@ from tritok.errors import RequestError, TritokError, one_line, show
 from tritok.settings import Settings
 from tritok.support.parsing import add_pythonpath, parse_yaml
 
+# From `abilities.ONE_SAMPLER`, these kinds of speculation share a sampler of their own.
+_ONE_MODEL_MODES = ("MTP", "Eagle", "Eagle3", "SA", "DraftTarget", "PARD", "DFlash", "DSpark")
+
 
 def parse_llm_args(text: str, where: str = "--llm-args") -> dict[str, Any]:
     """Reads arguments for `tensorrt_llm.LLM` from YAML or JSON. Raises `TritokError`."""
@@ -79,7 +82,22 @@ def llm_abilities(settings: Settings) -> Abilities:
     named = os.environ.get(VERSION_VARIABLE) or settings.runtime_version
     stage = (find_runtime().version or find_runtime(named).version or NEWEST_IMAGE.version).stage
     given = read_llm_args(settings.llm_args)
-    return Abilities(_sampler(sampler_arguments(given, stage) | given, stage), stage)
+    sampler = _sampler(sampler_arguments(given, stage) | given, stage)
+    enabled: tuple[str, ...] = ()
+    if sampler == abilities.DRAFT_SAMPLER and given["speculative_config"].get("enable_penalty"):
+        enabled = abilities.PENALTIES
+    return Abilities(sampler, stage, enabled)
+
+
+def check_beam_log_probs(can: Abilities, llm_args: str) -> None:
+    """Call it for a request with beams and log-probabilities. Raises `RequestError` where they would end the loop."""
+    if can.column == abilities.CPP_SAMPLER and as_count(read_llm_args(llm_args).get("max_batch_size")) != 1:
+        raise RequestError(
+            "return_log_probs cannot be used with beam_width: beside another request, the pair ends TensorRT-LLM's "
+            "engine. Leave it out, or set max_batch_size to 1 in --llm-args.",
+            "unsupported",
+            fields=["return_log_probs"],
+        )
 
 
 def sampler_arguments(given: dict[str, Any], stage: Stage) -> dict[str, Any]:
@@ -97,6 +115,8 @@ def _sampler(arguments: dict[str, Any], stage: Stage) -> str:
     """The column of `abilities` for the sampler that LLM chooses, given these arguments."""
     speculation = arguments.get("speculative_config") or {}
     if stage >= abilities.ONE_SAMPLER:
+        if speculation.get("decoding_type") in _ONE_MODEL_MODES:
+            return abilities.DRAFT_SAMPLER
         return abilities.TORCH_SAMPLER
     if drafts_in_one_model(speculation):
         return abilities.GREEDY_SAMPLER

@@ -10,11 +10,10 @@ from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 
-from tritok.contract.abilities import Stage
+from tritok.contract.abilities import FINAL, Stage
 from tritok.contract.backends import Release, tensorrt_llm_folder
 from tritok.errors import TritokError, show
 
-_AFTER_EVERY_PREVIEW = 10**6
 _VERSION = re.compile(r"v?(\d{1,9}(?:\.\d{1,12})+)((?:[._-]?(?:a|b|rc|post|dev)[._-]?\d{0,14})*)(\+[\w.-]+)?", re.ASCII)
 
 _TRITON = Path("/opt/tritonserver")
@@ -48,7 +47,7 @@ class Version:
     def stage(self) -> Stage:
         """The release, and then the number of its preview."""
         if not self.is_preview or self.numbers[2]:
-            return (*self.release, _AFTER_EVERY_PREVIEW)
+            return (*self.release, FINAL)
         if candidate := re.match(r"rc(\d+)", self.build):
             return (*self.release, int(candidate[1]))
         return (*self.release, 0)
@@ -124,6 +123,9 @@ IMAGES = tuple(
     )
 )
 NEWEST_IMAGE = IMAGES[-1]
+# No image of Triton holds a later release. This target of the Dockerfile puts Triton into TensorRT-LLM's own image.
+RELEASE_VERSION, RELEASE_TARGET = parse_version("1.3.0"), "gpu-1.3"
+RELEASE_IMAGE = f"nvcr.io/nvidia/tensorrt-llm/release:{RELEASE_VERSION}"
 # Tag -> what its Dockerfile installs, where that is not what the matrix says.
 DISPUTED = {"25.11": "1.2.0rc2", "26.03": "1.2.0rc8"}
 # The backend's tag v0.19.0 reads random_seed and min_length, and its branch for the 25.05 image seed and min_tokens.
@@ -180,6 +182,8 @@ class Runtime:
 
 def find_runtime(version: str = "", image: str = "") -> Runtime:
     """The one that is named, or else the one here."""
+    if match := re.search(r"tensorrt-llm/release:([^@]+)", image):
+        return Runtime(parse_version(match[1]), f"the image {match[0]}")
     if image:
         known = parse_image(image)
         return Runtime(known.version, f"the image {known.tag}", known.tensorrt, known.triton, known)

@@ -134,6 +134,14 @@ class Measured(Protocol):
 
 
 @runtime_checkable
+class Dependent(Protocol):
+    """A backend whose engine is another server, and so may be down."""
+
+    def check_ready(self) -> None:
+        """Raises `NotReadyError` while the engine cannot serve. It does not block."""
+
+
+@runtime_checkable
 class Batching(Protocol):
     """A backend whose running jobs all get a token in one step. It calls `after_step` when it has sent those."""
 

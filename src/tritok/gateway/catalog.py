@@ -13,13 +13,15 @@ from typing import Any
 import numpy as np
 
 from tritok.checkpoint.adapters import adapter_names
-from tritok.contract.fields import Row
+from tritok.contract.backends import REMOTE
+from tritok.contract.fields import CARRIED, Row
 from tritok.contract.prompt import Prompt
 from tritok.contract.tensors import ENSEMBLE, MODELS, REPLY_NAMES
 from tritok.errors import EngineError, NotReadyError, TritokError, show
 from tritok.gateway.errors import ApiError
 from tritok.gateway.transports import Transport, choose_transport
 from tritok.repository.read import ModelSet, role_of, set_of
+from tritok.serving.engine_client.engine import EngineClient
 from tritok.serving.engine_client.triton import ModelInfo, TritonClient, infer_request, outputs_of
 from tritok.serving.service import PREPARE_SECONDS
 from tritok.serving.sharing import Admission
@@ -54,9 +56,10 @@ class Deployment:
 
     def declared(self, row: Row) -> dict[str, Any]:
         """The fields that this repository has a tensor for. Any other is refused, unless it asks for nothing."""
-        for name in row.keys() - self.ensemble.inputs.keys():
+        known = self.ensemble.inputs.keys() | CARRIED
+        for name in row.keys() - known:
             check_undeclared(name, row[name])
-        return {name: value for name, value in row.items() if name in self.ensemble.inputs}
+        return {name: value for name, value in row.items() if name in known}
 
     async def prepare(self, row: Row) -> Prompt:
         return await self.transport.prepare(self.declared(row))
@@ -191,6 +194,8 @@ class Upstream:
             names = deployment.names
             for model in (names.preprocessing, names.engine, names.ensemble):
                 await self._client.check_ready(model)
+            if deployment.limits.backend == REMOTE.name:
+                await EngineClient(self._client, runs_our_engine=True, names=names).check_health()
 
     async def catalog(self) -> Catalog:
         """It has at least one model."""

@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 
 from tritok.check import findings
@@ -11,8 +12,9 @@ from tritok.contract import abilities
 from tritok.contract.abilities import Abilities
 from tritok.contract.backends import LLMAPI, TRANSFORMERS
 from tritok.contract.fields import OPTIONS
-from tritok.contract.llm_args import fixed_beam_width, llm_abilities, wrong_beam_width
+from tritok.contract.llm_args import check_beam_log_probs, fixed_beam_width, llm_abilities, wrong_beam_width
 from tritok.contract.prompt import Prompt
+from tritok.contract.releases import RELEASE_VERSION
 from tritok.contract.tensors import EXTRA_OPTIONS, SCORE_PROMPT, TOP_COUNT
 from tritok.contract.values import refuse
 from tritok.errors import RequestError, TritokError
@@ -26,6 +28,13 @@ from tritok.support.parsing import parse_boolean
 _MOST_LOGITS_BYTES = 512 * MIB
 # With any of these, the token that a greedy request gets need not be the model's likeliest.
 _STEERING = ("repetition_penalty", "presence_penalty", "frequency_penalty", "min_tokens", "guided_decoding_guide_type")
+
+# Fields that reach the engine as another input.
+_WORD_ABILITIES = {
+    "logit_bias": "embedding_bias",
+    "embedding_bias_words": "embedding_bias",
+    "bad_words": "bad_words_list",
+}
 
 
 @dataclass(frozen=True)
@@ -46,10 +55,15 @@ class EngineRules:
         # Whether the engine is one of tritok's Python backends.
         self.is_ours = not self._is_native and (engine_model is None or engine_model.imports_our_adapter())
         self._adapters = adapter_names(settings.lora)
+        self.is_remote = settings.backend_row.is_remote and not self._is_native
         # What `tensorrt_llm.LLM` acts on; None for any other backend.
         self._llm: Abilities | None = None
         if settings.backend_row.uses_llm_api and not self._is_native:
             self._llm = llm_abilities(settings)
+        elif self.is_remote:
+            # The server may come back as another release, so the backend refuses what the running one lacks.
+            self._llm = Abilities(abilities.REMOTE, RELEASE_VERSION.stage)
+        self._llm_args = settings.llm_args
         self._beam_width = fixed_beam_width(settings.llm_args)
         self._is_tensorrt_llm = self._is_native or self._llm is not None
         # Unless it is told, the C++ backend gives log-probabilities among the top_k likeliest tokens.
@@ -98,10 +112,9 @@ class EngineRules:
 
     def _find_scorer(self, settings: Settings, engine_model: ModelFolder | None) -> Scorer:
         if self._llm:
-            top, prompt = TOP_COUNT.name, SCORE_PROMPT.name
-            if self._llm.has(top):
-                return Scorer(lacks_prompt=self._llm.remedy(prompt))
-            return Scorer(self._llm.remedy(top), self._llm.remedy(prompt))
+            names = (TOP_COUNT.name, SCORE_PROMPT.name)
+            lacks_top, lacks_prompt = ("" if self._llm.has(name) else self._llm.remedy(name) for name in names)
+            return Scorer(lacks_top, lacks_prompt)
         if not self._is_native:
             return Scorer()
         scorer = Scorer(
@@ -122,10 +135,9 @@ class EngineRules:
     def _check_for_llm(self, can: Abilities, request: Request, prompt: Prompt) -> None:
         if request.beam_width != self._beam_width:
             raise wrong_beam_width(request.beam_width, self._beam_width)
-        if not can.has("embedding_bias"):
-            for name in ("logit_bias", "embedding_bias_words", "bad_words"):
-                if getattr(request, name):
-                    raise _unsupported(name, can.remedy("embedding_bias"))
+        for name, ability in _WORD_ABILITIES.items():
+            if getattr(request, name) and not can.has(ability):
+                raise _unsupported(name, can.remedy(ability))
         samples = prompt.options.get("runtime_top_k") != 1
         if "return_log_probs" in prompt.options:
             name = _log_probs_field(request)
@@ -133,6 +145,8 @@ class EngineRules:
                 raise _unsupported(name, can.remedy("return_log_probs"))
             if samples and not can.has("sampled_log_probs"):
                 raise _unsupported(name, f"set temperature to 0, or {can.remedy('sampled_log_probs')}")
+            if request.beam_width > 1:
+                check_beam_log_probs(can, self._llm_args)
         if any(len(word) > 1 for word in prompt.bad_words) and not can.has("long_bad_words"):
             raise _unsupported("bad_words", "give words that are one token, both with and without a leading space")
 
@@ -152,6 +166,9 @@ class EngineRules:
                     "unsupported",
                     fields=[name],
                 )
+        # A remote server that takes guides fails only the request with the bad one, so tritok need not compile it.
+        if self.is_remote and not find_spec("xgrammar"):
+            return
         prompt.guide_field = "tools"
         if request.guided_decoding_guide:
             prompt.guide_field = "guided_decoding_guide"
@@ -232,7 +249,7 @@ def plan_scores(request: Request, prompt: Prompt, scorer: Scorer) -> None:
     if not request.logprobs:
         return
     if request.beam_width > 1:
-        raise _refusal("logprobs", "logprobs cannot be used with beam_width. Use return_log_probs.")
+        raise _refusal("logprobs", "logprobs cannot be used with beam_width. Leave one of them out.")
     plan = prompt.reply
     plan.logprobs, plan.top_logprobs = True, request.top_logprobs
     wanted: dict[str, int] = {"return_log_probs": True}

@@ -32,6 +32,8 @@ _NO_ID = -1
 class Sampling:
     def __init__(self, checkpoint: Checkpoint, engine: EngineRules) -> None:
         self._missing = engine.missing_options
+        # So a seed that reaches it is the client's, which it refuses on a release that would ignore it.
+        self._engine_draws_seeds = engine.is_remote
         self._samples_by_default = checkpoint.do_sample and "temperature" not in self._missing
         self._defaults = dict(checkpoint.sampling)
         for name in sorted(self._missing.keys() & self._defaults.keys()):
@@ -65,7 +67,8 @@ class Sampling:
             options |= sampling
             # Without top_k or top_p the engine is greedy, and without a seed it repeats itself.
             needed = {"temperature": 1.0, "top_k": 0, "top_p": self._defaults.get("top_p") or 1.0}
-            needed["seed"] = random.getrandbits(63)
+            if not self._engine_draws_seeds:
+                needed["seed"] = random.getrandbits(63)
         for name, fix in self._missing.items():
             if name in options:
                 raise RequestError(
@@ -150,6 +153,11 @@ class StopPlanner:
         end_id, own = self._checkpoint.ids.end.value, self._own_ids
         if request.ignore_eos:
             end_id, own = _NO_ID, []
+        # Where a call may follow a token that also ends a turn, the reader decides whether the reply ends there.
+        if before_calls := self._before_calls(reply, own):
+            own = [token for token in own if token not in before_calls]
+            if end_id in before_calls:
+                end_id = own[0]
         pad_id = request.pad_id
         if pad_id is None or pad_id == _NO_ID:
             pad_id = self._checkpoint.ids.pad.value
@@ -176,12 +184,23 @@ class StopPlanner:
             given = 0
         elif reply.min_tokens or has_markup:
             given = len(id_words)
-        prompt.stop_words, prompt.withheld_stop_words = words[:given], words[given:]
+        prompt.stop_words, prompt.withheld_stop_words = (
+            words[:given],
+            words[given:] + [[token] for token in before_calls],
+        )
 
         # A replayed prompt may start with a stop id that there only opens a turn.
         if self._replays_prompt and (first := int(prompt.ids[0])) in own and first not in (end_id, *asked):
             ids.remove(first)
         reply.stop_ids = ids
+
+    def _before_calls(self, reply: ReplyPlan, stop_ids: list[int]) -> list[int]:
+        """Those of the stop ids after which the model may still write a call."""
+        written = format_from_json(reply.format)
+        if not written or not written.calls:
+            return []
+        ids = [self._checkpoint.tokenizer.token_id(text) for text in written.turn_end]
+        return [token for token in stop_ids if token in ids]
 
     def _skipped_tokens(self, reply: ReplyPlan) -> list[int]:
         """The ids of the stop strings that are special tokens and never show in the text."""

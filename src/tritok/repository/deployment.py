@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tritok.check import findings
+from tritok.check.files.family import check_family, transformers_loads, where_to_get
 from tritok.check.files.guard import Guard, skipped_by_environment
 from tritok.check.files.parameters import read_engine_parameters, unknown_parameters
 from tritok.checkpoint.adapters import read_adapters
@@ -16,10 +17,12 @@ from tritok.checkpoint.files import Folder, check_weights, locate
 from tritok.checkpoint.model import Checkpoint
 from tritok.checkpoint.tokenizer.token_bytes import TokenBytes, byte_level_bytes
 from tritok.contract import abilities
-from tritok.contract.backends import LLMAPI, TENSORRTLLM, TRANSFORMERS, Backend, Release, tensorrt_llm_folder
+from tritok.contract.backends import LLMAPI, REMOTE, TENSORRTLLM, TRANSFORMERS, Backend, Release, tensorrt_llm_folder
+from tritok.contract.llm_families import llm_family
 from tritok.contract.releases import DISPUTED_NAMES, NEWEST_IMAGE, VERSION_VARIABLE, Runtime, Version, find_runtime
 from tritok.contract.tensors import NATIVE_INPUTS, NATIVE_OUTPUTS, OLD_NAMES, Tensor
-from tritok.engines.llmapi.arguments import llm_arguments, with_limits
+from tritok.engines.llmapi.arguments import contradicted_arguments, llm_arguments, with_limits
+from tritok.engines.remote import engine_address
 from tritok.errors import TritokError
 from tritok.plugins import load_plugins
 from tritok.preprocessing.engine import engine_capacity
@@ -74,6 +77,8 @@ def resolve(settings: Settings, serving: bool) -> Settings:
             guard = Guard(find_runtime(settings.runtime_version))
             guard.check_engine(settings.engine, runs=backend.is_native)
             guard.enforce(skip=False, warnings=False)
+    if backend.uses_llm_api:
+        _check_family(settings, serving)
     folder = locate(settings.model, weights=serving and backend.needs_weights, progress=True)
     if serving or Path(settings.model).expanduser().is_dir():
         settings = replace(settings, model=str(folder))
@@ -81,6 +86,8 @@ def resolve(settings: Settings, serving: bool) -> Settings:
     if backend.uses_llm_api:
         settings = with_limits(settings, checkpoint)
         llm_arguments(settings, checkpoint)
+        if needed := contradicted_arguments(settings, checkpoint):
+            log.warning("warning: This model may not load, since --llm-args overrides its %s.", json.dumps(needed))
     Capacity.resolve(checkpoint, settings, engine_capacity(settings))
     if settings.request_defaults:
         # It checks them against the checkpoint and the engine.
@@ -93,15 +100,34 @@ def resolve(settings: Settings, serving: bool) -> Settings:
 
 
 def _backend_for(settings: Settings) -> Backend:
-    """`auto` passes over a backend that cannot load this family of models."""
+    """`auto` passes over LLM for a family that only transformers can load here, unless an option asks for LLM."""
     backend = settings.backend_row
-    if settings.backend != "auto" or not backend.lacks_models:
+    if settings.backend == "auto" and settings.engine_url:
+        return REMOTE
+    if settings.backend != "auto" or not backend.uses_llm_api or settings.llm_args:
         return backend
-    family = Folder(locate(settings.model, progress=True)).config.get("model_type")
-    if family not in backend.lacks_models:
+    folder = Folder(locate(settings.model, progress=True))
+    finding = next(check_family(folder, find_runtime(settings.runtime_version)), None)
+    if not finding or not transformers_loads(folder, settings.trust_remote_code):
         return backend
-    log.warning("warning: TensorRT-LLM cannot load %s, so the slower %s backend runs it.", family, TRANSFORMERS.name)
+    line = f"{finding.found} So the slower {TRANSFORMERS.name} backend runs it."
+    if (first := llm_family(folder.config).loads) != abilities.NEVER:
+        line += f" For TensorRT-LLM, serve it {where_to_get(first)}."
+    log.warning("warning: %s", line)
     return TRANSFORMERS
+
+
+def _check_family(settings: Settings, serving: bool) -> None:
+    """`init` may be writing for another machine, so it only warns."""
+    locate(settings.model, progress=True)
+    guard = Guard(find_runtime(settings.runtime_version))
+    guard.check_family(settings.model, settings.lora)
+    if serving and not settings.skip_version_check:
+        guard.enforce(skip=False, warnings=False)
+    # The guard of the written repository reports on a checkpoint that is a folder.
+    elif not serving and not Path(settings.model).expanduser().is_dir():
+        for finding in guard.findings:
+            log.warning("warning: %s", finding)
 
 
 def _check_backend(settings: Settings, serving: bool) -> None:
@@ -113,6 +139,12 @@ def _check_backend(settings: Settings, serving: bool) -> None:
         raise TritokError(
             f"The {backend.name} backend loads the checkpoint, not an engine. Leave out --engine or --backend."
         )
+    if backend.is_remote:
+        engine_address(settings.engine_url)
+        if settings.engine:
+            raise TritokError(f"The {backend.name} backend loads no engine. Leave out --engine or --engine-url.")
+    elif settings.engine_url:
+        raise TritokError(f"--engine-url is for --backend {REMOTE.name}, and the backend is {backend.name}.")
     if settings.llm_args and not backend.uses_llm_api:
         raise TritokError(f"--llm-args is for --backend {LLMAPI.name}, and the backend is {backend.name}.")
     if settings.engine_param and not backend.is_native:

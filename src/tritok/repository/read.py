@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tritok.check.findings import Finding
-from tritok.contract.backends import LLMAPI, TENSORRTLLM
+from tritok.contract.backends import LLMAPI, REMOTE, TENSORRTLLM
 from tritok.contract.tensors import ENGINE, ENSEMBLE, ENSEMBLE_UNARY, MODELS, POSTPROCESSING, PREPROCESSING, REPLY_PLAN
 from tritok.errors import TritokError, show
 from tritok.repository import pbtxt
@@ -108,6 +108,10 @@ class ModelFolder:
     @property
     def runs_tensorrt_llm(self) -> bool:
         return self.is_native or (self.is_engine_model and self.config.parameter("backend") == LLMAPI.name)
+
+    @property
+    def calls_remote_engine(self) -> bool:
+        return self.is_engine_model and self.config.parameter("backend") == REMOTE.name
 
     def input_names(self) -> set[str]:
         return {entry.text("name") for entry in self.config.messages("input")}

@@ -15,6 +15,7 @@ from urllib.parse import SplitResult
 
 from tritok.check.known_errors import explain
 from tritok.contract import messages
+from tritok.contract.backends import REMOTE
 from tritok.contract.llm_args import fixed_beam_width
 from tritok.contract.tensors import PREPROCESSING
 from tritok.errors import TritokError, one_line
@@ -193,6 +194,12 @@ class Probe:
         """Has tritok's streaming `ensemble` reach its engine, without waiting behind the engine's requests."""
         if names.ensemble in self.ready_models() and "tritok_format" in self.parameters(names.ensemble):
             self._generate(names.ensemble, {"text_input": _TEXT, "max_tokens": 1}, messages.CheckHealth())
+
+    def check_remote_engine(self, engine: str) -> None:
+        """Where that model calls another server, asks it whether the server is ready."""
+        if self.parameters(engine).get("backend") == REMOTE.name:
+            body = {"input_ids": [0], "input_lengths": 1, "request_output_len": 1}
+            self.ask(engine, f"/v2/models/{engine}/generate", body | messages.as_parameters(messages.CheckHealth()))
 
     def check_generation(self, names: ModelSet, adapter: str = "") -> None:
         """Runs one short generation through the whole path."""

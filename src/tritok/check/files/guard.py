@@ -1,5 +1,6 @@
 """The guard: one verdict for `tritok check`, `tritok serve` and the models' own load. Standard library only."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tritok.check import findings
-from tritok.check.files import config, ensemble
+from tritok.check.files import config, ensemble, family
 from tritok.check.files import repository as rules
 from tritok.check.files.config import (
     check_encoding,
@@ -20,14 +21,15 @@ from tritok.check.files.config import (
 from tritok.check.files.parameters import check_arguments, check_required, check_values, count_ranks, parse, sources
 from tritok.check.files.tokenizer import check_tokenizer_fits, read_vocabulary
 from tritok.check.findings import Finding, warning
-from tritok.checkpoint.files import check_weights, locate
-from tritok.contract.releases import Runtime, count_gpus, image_with
+from tritok.checkpoint.adapters import read_adapters
+from tritok.checkpoint.files import Folder, check_weights, locate
+from tritok.contract.releases import NEWEST_IMAGE, Runtime, count_gpus, image_with
 from tritok.errors import TritokError
 from tritok.repository.engine import Engine, read_engine
 from tritok.repository.pbtxt import VARIABLE
 from tritok.repository.read import USUAL, ModelFolder, engine_folder, pipelines, read_models, served_sets, set_of
 from tritok.settings import Settings
-from tritok.support.parsing import as_path, parse_boolean
+from tritok.support.parsing import as_path, parse_boolean, parse_strings
 
 _NEEDED = "the checkpoint's folder at that path, wherever the repository is served."
 
@@ -188,6 +190,14 @@ class Guard:
                 self.add(check_tokenizer_fits(engine, model, size))
         return engine
 
+    def check_family(self, model: str, lora: Iterable[str] = (), may_fall_back: bool = False) -> None:
+        """Whether `LLM` loads this checkpoint, and applies these adapters to it. It downloads no weights."""
+        # Other checks report files that cannot be read.
+        with contextlib.suppress(ImportError, TritokError):
+            folder, version = Folder(locate(model)), self.runtime.version or NEWEST_IMAGE.version
+            self.add(family.check_family(folder, self.runtime, may_fall_back))
+            self.add(family.check_adapters(folder, read_adapters(lora).values(), version))
+
     def _count_gpus(self) -> int | None:
         """None in an MPI job, whose ranks may be on other machines."""
         if not self._gpus and {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS"} & os.environ.keys():
@@ -226,6 +236,8 @@ class Guard:
             self.add(check_program_exists(entry))
             if entry.is_ours and entry.runs_tensorrt_llm and not entry.is_native:
                 self.add(findings.check_llm_api(self.runtime))
+                if as_path(folder := entry.config.parameter("tokenizer_dir")).is_dir():
+                    self.check_family(folder, parse_strings(entry.config.parameter("lora")) or ())
             if "gpt_model_type" in entry.stored() or entry.is_native:
                 self.add(check_values(str(entry.path), entry.stored()))
             self._check_llm_arguments(entry)

@@ -15,10 +15,10 @@ from tritok.check.server.client import Report
 from tritok.check.server.examine import examine
 from tritok.cli.commands.health import address
 from tritok.cli.options import MODEL_HELP, positive
-from tritok.contract.releases import VERSION_VARIABLE, Runtime, find_runtime, parse_image
+from tritok.contract.releases import VERSION_VARIABLE, Runtime, find_runtime
 from tritok.errors import TritokError
 
-IMAGE_HELP = "the runtime as one of NVIDIA's Triton images: 25.02, or its full name"
+IMAGE_HELP = "the runtime as one of NVIDIA's images: a tag of Triton's such as 25.02, or a full name"
 
 
 @dataclass
@@ -146,7 +146,7 @@ def apply_image(options: argparse.Namespace) -> None:
     if options.image and options.runtime_version:
         options.parser.error("give --image or --runtime-version, not both")
     if options.image:
-        options.runtime_version = str(parse_image(options.image).version)
+        options.runtime_version = str(find_runtime(image=options.image).version)
     options.runtime_version = options.runtime_version or os.environ.get(VERSION_VARIABLE) or None
 
 
@@ -179,6 +179,8 @@ def _guard(options: argparse.Namespace) -> Guard:
     guard = Guard(runtime, options.gpus or 0)
     if options.model:
         guard.vocabulary(options.model, "error")
+        if options.engine is None and not options.model_repository:
+            guard.check_family(options.model, may_fall_back=True)
     if options.engine is not None:
         guard.check_engine(options.engine, filter(None, [options.model]))
     if options.model_repository:

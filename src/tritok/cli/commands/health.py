@@ -28,6 +28,7 @@ def run(options: argparse.Namespace) -> None:
     triton.ask("Triton", "/v2/health/ready")
     for names in triton.loaded_sets():
         triton.check_encoding(names)
+        triton.check_remote_engine(names.engine)
         triton.check_ensemble(names)
         if options.generate:
             triton.check_generation(names)

@@ -1,12 +1,14 @@
 """`tritok serve`: checks a model and runs Triton on it."""
 
 import argparse
+import contextlib
 import json
 import logging
 import os
 import shlex
 import signal
 import sys
+import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -33,7 +35,7 @@ from tritok.errors import TritokError
 from tritok.repository.deployment import deployment_files, resolve
 from tritok.repository.read import USUAL, ModelFolder, ModelSet, read_models, role_of, served_sets, set_of
 from tritok.repository.writer import write_repository
-from tritok.serving import access_log
+from tritok.serving import access_log, capture
 from tritok.settings import DEFAULT_MODEL
 from tritok.support.memory import settle_after_loading
 from tritok.support.parsing import parse_strings
@@ -60,6 +62,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_argument("--openai-port", metavar="PORT", type=port, help="also serve OpenAI's and Anthropic's APIs")
     add_key_option(common)
     common.add_argument("--model-repository", metavar="DIR", type=Path, help="serve a repository that exists")
+    common.add_argument(
+        "--capture", metavar="FILE", type=Path, help="append each prompt and raw reply to this file, as JSON lines"
+    )
     common.add_argument("--verbose", action="store_true", help="show Triton's own log")
     add_shared_options(groups["gateway"])
 
@@ -90,6 +95,8 @@ def run(options: argparse.Namespace) -> None:
         options.parser.error(f"--model-repository has its own settings; give {extra[0]} to `tritok init`")
     if options.api_key and not options.openai_port:
         options.parser.error("--api-key protects only the gateway; give --openai-port too")
+    if options.capture:
+        capture.turn_on(options.capture)
     if options.openai_port:
         check_installed()
     keys = read_keys(options)
@@ -115,7 +122,13 @@ def run(options: argparse.Namespace) -> None:
             server.start(command)
             if not server.wait_until_ready(endpoints.http, "/v2/health/ready"):
                 return
-            if _warm_up(server, endpoints, models, options) and _gateway(server, endpoints, gateway, options):
+            warm_up = partial(_warm_up, server, endpoints, models, options)
+            start_gateway = partial(_gateway, server, endpoints, gateway, options)
+            steps = [warm_up, start_gateway]
+            if remote := [model.name for model in models.values() if model.calls_remote_engine]:
+                # While the engine is down, the gateway is there to answer 503.
+                steps = [start_gateway, partial(_wait_for_engines, server, endpoints, remote), warm_up]
+            if all(step() for step in steps):
                 print(_welcome(endpoints, models, gateway), flush=True)
                 _supervise(server, endpoints, models, options)
 
@@ -162,6 +175,20 @@ def _guard(options: argparse.Namespace, repository: Path) -> dict[str, int]:
     checks.check_repository(repository, () if "*" in chosen else chosen)
     checks.enforce(bool(options.skip_version_check))
     return checks.ranks
+
+
+def _wait_for_engines(server: Server, endpoints: Endpoints, engines: list[str]) -> bool:
+    """Waits for as long as a remote engine takes to load. False if a signal came first."""
+
+    def wait() -> str:
+        while True:
+            with contextlib.suppress(NoAnswerError, UnhealthyError):
+                for engine in engines:
+                    Probe(endpoints.http.url).check_remote_engine(engine)
+                return ""
+            time.sleep(0.5)
+
+    return server.while_watching(wait) is not None
 
 
 def _warm_up(server: Server, endpoints: Endpoints, models: dict[str, ModelFolder], options: argparse.Namespace) -> bool:

@@ -1,11 +1,14 @@
 """The arguments of `tensorrt_llm.LLM`: the user's YAML, on top of what tritok needs."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from tritok.checkpoint.adapters import read_adapters
 from tritok.checkpoint.model import Checkpoint
+from tritok.contract.abilities import CPP_SAMPLER
 from tritok.contract.llm_args import drafts_in_one_model, llm_abilities, read_llm_args, sampler_arguments
+from tritok.contract.llm_families import llm_family
 from tritok.errors import TritokError
 from tritok.settings import Settings
 
@@ -13,11 +16,13 @@ from tritok.settings import Settings
 _TOKENS_A_STEP = 8192
 _QUERY_KEY_VALUE = {"attn_q", "attn_k", "attn_v"}
 _MOST_ADAPTERS_ON_GPU = 8
+# The C++ sampler allocates several arrays of batch x beams x window on each GPU, and LLM's own batch is 2,048.
+_SAMPLER_TOKENS, _LEAST_BATCH, _MOST_BATCH = 1 << 23, 64, 256
 
 
 def with_limits(settings: Settings, checkpoint: Checkpoint) -> Settings:
     """Stores LLM's limits as tritok's, so that preprocessing refuses or truncates what LLM would not take."""
-    given = read_llm_args(settings.llm_args)
+    given = _given_arguments(settings, checkpoint)
     window = given.get("max_seq_len") or 0
     longest = 0
     if not given.get("enable_chunked_prefill"):
@@ -40,10 +45,15 @@ def with_limits(settings: Settings, checkpoint: Checkpoint) -> Settings:
 
 
 def llm_arguments(settings: Settings, checkpoint: Checkpoint) -> dict[str, Any]:
-    given, folder = read_llm_args(settings.llm_args), checkpoint.folder
-    stage = llm_abilities(settings).stage
+    given, folder = _given_arguments(settings, checkpoint), checkpoint.folder
+    can = llm_abilities(settings)
+    stage = can.stage
     arguments: dict[str, Any] = {"model": str(folder.path), "enable_iter_perf_stats": True}
     arguments |= sampler_arguments(given, stage)
+    if can.column == CPP_SAMPLER:
+        window = given.get("max_seq_len") or settings.max_sequence_tokens or checkpoint.window.value
+        batch = _SAMPLER_TOKENS // (max(window, 1) * (given.get("max_beam_width") or 1))
+        arguments["max_batch_size"] = min(max(batch, _LEAST_BATCH), _MOST_BATCH)
     # Only guides need LLM to have a tokenizer, and its xgrammar cannot be trusted to read a custom one.
     custom = "auto_map" in folder.tokenizer_config and not folder.has("tokenizer.json")
     excludes_guides = stage < (1, 1) and drafts_in_one_model(given.get("speculative_config") or {})
@@ -64,6 +74,25 @@ def llm_arguments(settings: Settings, checkpoint: Checkpoint) -> dict[str, Any]:
     if settings.lora:
         arguments["lora_config"] = _lora_config(settings, checkpoint) | (given.get("lora_config") or {})
     return arguments
+
+
+def contradicted_arguments(settings: Settings, checkpoint: Checkpoint) -> dict[str, Any]:
+    """What the checkpoint's family needs, and --llm-args has set otherwise."""
+    given, needed = _given_arguments(settings, checkpoint), llm_family(checkpoint.folder.config).arguments
+    return {name: needed[name] for name, value in _merged(given, needed).items() if value != given[name]}
+
+
+def _given_arguments(settings: Settings, checkpoint: Checkpoint) -> dict[str, Any]:
+    """--llm-args, on top of what the checkpoint's family needs."""
+    return _merged(llm_family(checkpoint.folder.config).arguments, read_llm_args(settings.llm_args))
+
+
+def _merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    merged = {**below, **above}
+    for name, value in below.items():
+        if isinstance(value, dict) and isinstance(above.get(name) or {}, dict):
+            merged[name] = value | (above.get(name) or {})
+    return merged
 
 
 def _lora_config(settings: Settings, checkpoint: Checkpoint) -> dict[str, Any]:

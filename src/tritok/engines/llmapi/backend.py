@@ -1,21 +1,26 @@
 """Runs jobs on `tensorrt_llm.LLM`, from one asyncio thread."""
 
 import asyncio
+import contextlib
 import importlib
 import logging
 import os
 import re
-import threading
-from collections.abc import Callable, Mapping
+import socket
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from tritok.checkpoint.adapters import read_adapters
 from tritok.checkpoint.model import Checkpoint
+from tritok.contract.abilities import FINAL
 from tritok.contract.backends import LLMAPI
-from tritok.contract.llm_args import fixed_beam_width, llm_abilities, wrong_beam_width
-from tritok.contract.tensors import TOP_COUNT
-from tritok.engines.job import SAMPLING_OPTIONS, Job, Load, Sink, adapter_of
+from tritok.contract.llm_args import check_beam_log_probs, fixed_beam_width, llm_abilities, wrong_beam_width
+from tritok.contract.llm_families import llm_family
+from tritok.contract.tensors import SCORE_PROMPT, TOP_COUNT
+from tritok.engines.async_runner import AsyncRunner
+from tritok.engines.job import SAMPLING_OPTIONS, Job, Sink, adapter_of
 from tritok.engines.llmapi import request
 from tritok.engines.llmapi.arguments import llm_arguments
 from tritok.engines.llmapi.request import Sequence
@@ -23,20 +28,26 @@ from tritok.errors import RequestError, TritokError, one_line
 from tritok.settings import Settings
 from tritok.support.parsing import add_pythonpath
 
-_POLL_SECONDS = 0.05
 # Until some time in 1.3's previews, the PyTorch sampler accepted bad_token_ids and ignored them.
-_HEEDS_BAD_WORDS = (1, 4)
+_HEEDS_BAD_WORDS = (1, 3, FINAL)
 # These come with every request, whether or not its client asked for them. Preprocessing can tell, and refuses them.
 _ALWAYS_SENT = frozenset(("seed", "runtime_top_k"))
 
-# If Triton was started by mpirun, these would make LLM's own workers take themselves for ranks of that job.
-_MPI_JOB_VARIABLE = re.compile(r"OMPI_(?!MCA_|ALLOW_|VERSION)|OMPI_MCA_orte_|ORTE_|PMIX_(?!MCA_)|PMI_")
+# If Triton was started by mpirun, these would make LLM's own workers take themselves for ranks of that job. Those
+# that say where Open MPI is installed, or what to call this host, must stay.
+_MPI_JOB_VARIABLE = re.compile(
+    r"(?!\w*PREFIX$)(OMPI_(?!MCA_|ALLOW_|VERSION)|OMPI_MCA_orte_|ORTE_|PMIX_(?!MCA_|HOSTNAME$)|PMI_)"
+)
 _ENVIRONMENT = {
     # Open MPI would bind each worker to one core.
     "OMPI_MCA_hwloc_base_binding_policy": "none",
     "OMPI_MCA_rmaps_base_inherit": "1",
     # Only its log says that it has lowered the window. `serve` reads that.
     "TLLM_LOG_LEVEL": "INFO",
+    # Open MPI 5 cannot start workers on a host whose name is longer than 32 characters, as many pods' are.
+    "PMIX_HOSTNAME": socket.gethostname().partition(".")[0][:31],
+    # From 1.3, LLM would report its usage to NVIDIA.
+    "TRTLLM_NO_USAGE_STATS": "1",
 }
 
 log = logging.getLogger(__name__)
@@ -45,7 +56,7 @@ log = logging.getLogger(__name__)
 _WAIT_SECONDS, _PAUSE_SECONDS = 2.0, 0.2
 
 
-class LlmApiBackend:
+class LlmApiBackend(AsyncRunner):
     name = LLMAPI.name
     encoder_decoder = False
 
@@ -61,56 +72,52 @@ class LlmApiBackend:
         self._as_text = None
         if "multimodal_data" in self.honours and request.needs_text(checkpoint.folder, self._can):
             self._as_text = checkpoint.tokenizer
+        self._added_bos = None
+        if llm_family(checkpoint.folder.config).processor_adds_bos:
+            self._added_bos = next(iter(checkpoint.tokenizer.prefix), None)
+        self._llm_args = settings.llm_args
         self._api = import_api()
         self._adapters = {}
         for number, adapter in enumerate(read_adapters(settings.lora).values(), 1):
             self._adapters[adapter.name] = lora_request_class()(adapter.name, number, str(adapter.path))
         self._llm = start_llm(self._api, arguments)
-        self._statistics = Statistics()
-        self.after_step: Callable[[], None] = lambda: None
-        self._is_in_step = False
-        self._running: dict[asyncio.Task[None], Sink] = {}
-        self._loop = asyncio.new_event_loop()
+        super().__init__()
         # `generate_async` runs the media processor, so it must not run on the loop that streams. But a result belongs
         # to the loop that was running when it was made, and LLM wakes only one loop. So one thread makes every call
         # into LLM, and passes for a part of the streaming loop.
         self._caller = ThreadPoolExecutor(1, "llmapi-calls", asyncio._set_running_loop, (self._loop,))
-        self._periodic_tasks = [self._loop.create_task(self._watch())]
+        self._to_abort: deque[Any] = deque()
         if arguments["enable_iter_perf_stats"]:
-            self._periodic_tasks.append(self._loop.create_task(self._statistics.follow(self._llm)))
-        self._thread = threading.Thread(target=self._loop.run_forever, name="llmapi", daemon=True)
-        self._thread.start()
+            self._repeat(self._follow_statistics())
 
     def submit(self, job: Job, sink: Sink) -> None:
         if job.beam_width != self._beam_width:
             raise wrong_beam_width(job.beam_width, self._beam_width)
+        if job.beam_width > 1 and "return_log_probs" in job.options:
+            check_beam_log_probs(self._can, self._llm_args)
         keywords = {}
         if adapter := adapter_of(job, self._adapters):
             keywords["lora_request"] = self._adapters[adapter]
         if "cache_salt" in job.options:
             keywords["cache_salt"] = job.options["cache_salt"]
-        inputs = request.prompt_inputs(job, self._as_text)
+        inputs = request.prompt_inputs(job, self._as_text, self._added_bos)
         # Each sequence is its own request: LLM refuses several greedy ones, and cannot abort one of several.
         sampling = [self._sampling(job, number, "prompt" in inputs) for number in range(job.separate_sequences)]
         for number, params in enumerate(sampling):
             sequence = Sequence(job, sink, number)
             self._caller.submit(self._generate, dict(inputs), keywords | {"sampling_params": params}, sequence)
 
-    def load(self) -> Load:
-        return self._statistics.load(len(self._running))
-
     def close(self) -> None:
         # Calls that are waiting hand their results to the loop first.
         self._caller.submit(lambda: None).result()
-        asyncio.run_coroutine_threadsafe(self._end_all(), self._loop).result()
+        self._end_tasks()
         self._caller.shutdown()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
+        self._stop_loop()
         self._llm.shutdown()
 
     def _honoured(self, arguments: dict[str, Any]) -> frozenset[str]:
         names = SAMPLING_OPTIONS.union(request.PLAIN_FIELDS, ["return_log_probs", "lora_name", "cache_salt"])
-        names |= {TOP_COUNT.name}
+        names |= {TOP_COUNT.name, SCORE_PROMPT.name}
         if arguments.get("guided_decoding_backend"):
             names |= {"guided_decoding_guide_type", "guided_decoding_guide"}
         # LLM runs the media processor again, which takes its tokenizer.
@@ -135,6 +142,7 @@ class LlmApiBackend:
             raise RequestError(f"TensorRT-LLM refused the request: {error}") from None
 
     def _generate(self, inputs: dict[str, Any], keywords: dict[str, Any], sequence: Sequence) -> None:
+        self._abort_waiting()
         if sequence.sink.cancelled():
             sequence.send(last=True)
             return
@@ -148,61 +156,44 @@ class LlmApiBackend:
             return
         self._loop.call_soon_threadsafe(self._follow, result, sequence)
 
+    def _abort_waiting(self) -> None:
+        """An abort goes ahead of waiting requests. It has no thread of its own, since LLM's socket is not for two."""
+        while self._to_abort:
+            with contextlib.suppress(Exception):
+                self._to_abort.popleft().abort()
+
     def _follow(self, result: Any, sequence: Sequence) -> None:
-        task = self._loop.create_task(sequence.follow(result, self._note_progress))
-        self._running[task] = sequence.sink
-        task.add_done_callback(lambda _: self._finish(task, result, sequence))
+        def abort_if_running() -> None:
+            if not sequence.engine_done:
+                self._to_abort.append(result)
+                self._caller.submit(self._abort_waiting)
 
-    def _note_progress(self) -> None:
-        """LLM wakes all the results of one step at once, so the step is over on the loop's next turn."""
-        self._statistics.count_step()
-        if not self._is_in_step:
-            self._is_in_step = True
-            self._loop.call_soon(self._end_step)
+        self._start_sequence(sequence.follow(result, self._note_progress), sequence, abort_if_running)
 
-    def _end_step(self) -> None:
-        self._is_in_step = False
-        self.after_step()
-
-    def _finish(self, task: asyncio.Task[None], result: Any, sequence: Sequence) -> None:
-        """Every task ends here, even one that was cancelled before it began."""
-        del self._running[task]
-        if not sequence.engine_done:
-            self._caller.submit(result.abort)
+    async def _follow_statistics(self) -> None:
+        # On some releases the call blocks, and on others it makes a queue for the loop that seems to be running.
+        caller = ThreadPoolExecutor(1, "llmapi-statistics", asyncio._set_running_loop, (self._loop,))
+        ask = partial(self._llm.get_stats_async, timeout=_WAIT_SECONDS)
+        has_warned = False
         try:
-            if not task.cancelled():
-                task.result()
-            sequence.send(last=True)
-        except Exception as error:
-            sequence.sink.fail(_as_refusal(error))
-
-    async def _watch(self) -> None:
-        """A request that waits in LLM's queue, or does not stream, has no step at which to notice a cancellation."""
-        while True:
-            await asyncio.sleep(_POLL_SECONDS)
-            for task, sink in list(self._running.items()):
-                if sink.cancelled():
-                    task.cancel()
-
-    async def _end_all(self) -> None:
-        tasks = [*self._periodic_tasks, *self._running]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-
-
-def _as_refusal(error: Exception) -> Exception:
-    """A guide that LLM cannot compile is the request's fault. It is found only once the request runs."""
-    if "Guided decoding error" in str(error):
-        return RequestError(f"TensorRT-LLM refused the guide: {error}", fields=["guided_decoding_guide"])
-    return error
+            while True:
+                try:
+                    async for record in await self._loop.run_in_executor(caller, ask):
+                        self._note_record(record)
+                except Exception as error:
+                    if not has_warned:
+                        log.warning("warning: LLM's statistics cannot be read, so its load is not known: %r", error)
+                    has_warned = True
+                await asyncio.sleep(_PAUSE_SECONDS)
+        finally:
+            caller.shutdown(wait=False)
 
 
 def import_api() -> Any:
     for name in list(filter(_MPI_JOB_VARIABLE.match, os.environ)):
         del os.environ[name]
     for name, value in _ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
+        os.environ[name] = os.environ.get(name) or value
     # `serve` may have found a build from source there.
     add_pythonpath()
     try:
@@ -242,47 +233,3 @@ def _find(module: str, name: str) -> Any:
         return getattr(importlib.import_module(f"tensorrt_llm.{module}"), name, None)
     except ImportError:
         return None
-
-
-class Statistics:
-    """Use it on one event loop. `load` may be called from any thread."""
-
-    def __init__(self) -> None:
-        self._steps = 0
-        self._latest: Mapping[str, Any] = {}
-
-    def count_step(self) -> None:
-        self._steps += 1
-
-    def load(self, open_requests: int) -> Load:
-        # An idle LLM writes no record, so its last one is out of date.
-        if not open_requests:
-            return Load(steps=self._steps)
-        record = self._latest
-        active = record.get("numActiveRequests") or 0
-        # An active request is not scheduled while the KV cache has no room for it.
-        running = (record.get("inflightBatchingStats") or {}).get("numScheduledRequests", active)
-        waiting = (record.get("numQueuedRequests") or 0) + max(active - running, 0)
-        cache = record.get("kvCacheStats") or {}
-        cache_use = (cache.get("usedNumBlocks") or 0) / (cache.get("maxNumBlocks") or 1)
-        return Load(self._steps, open_requests, running, waiting, cache_use)
-
-    async def follow(self, llm: Any) -> None:
-        loop = asyncio.get_running_loop()
-        # On some releases the call blocks, and on others it makes a queue for the loop that seems to be running.
-        caller = ThreadPoolExecutor(1, "llmapi-statistics", asyncio._set_running_loop, (loop,))
-        has_warned = False
-        try:
-            while True:
-                try:
-                    records = await loop.run_in_executor(caller, lambda: llm.get_stats_async(timeout=_WAIT_SECONDS))
-                    async for record in records:
-                        self._latest = record
-                        self.count_step()
-                except Exception as error:
-                    if not has_warned:
-                        log.warning("warning: LLM's statistics cannot be read, so its load is not known: %r", error)
-                    has_warned = True
-                await asyncio.sleep(_PAUSE_SECONDS)
-        finally:
-            caller.shutdown(wait=False)

@@ -7,9 +7,9 @@ import numpy as np
 
 from tritok.checkpoint.files import Folder
 from tritok.checkpoint.tokenizer.base import Tokenizer
-from tritok.contract.abilities import Abilities
+from tritok.contract.abilities import FINAL, Abilities
 from tritok.contract.media_tensor import llm_inputs
-from tritok.contract.tensors import CACHED_TOKENS, CUT_SHORT, TOP_COUNT
+from tritok.contract.tensors import CACHED_TOKENS, CUT_SHORT, SCORE_PROMPT, TOP_COUNT
 from tritok.contract.values import INT32_MAX
 from tritok.engines.job import Array, Chunk, Job, Sink
 from tritok.errors import EngineError, RequestError, show
@@ -26,12 +26,16 @@ PLAIN_FIELDS = {
 _GUIDE_FIELDS = {"json_schema": "json", "regex": "regex", "ebnf_grammar": "grammar", "structural_tag": "structural_tag"}
 
 
-def prompt_inputs(job: Job, as_text: Tokenizer | None = None) -> dict[str, Any]:
-    """The argument `inputs`. With the tokenizer `as_text`, a prompt without media goes to LLM as text."""
-    media = {}
+def prompt_inputs(job: Job, as_text: Tokenizer | None = None, added_bos: int | None = None) -> dict[str, Any]:
+    """The argument `inputs`. With the tokenizer `as_text`, a prompt without media goes to LLM as text.
+
+    `added_bos` is the id that LLM's media processor puts before every prompt.
+    """
+    media, ids = {}, job.ids.tolist()
     if "multimodal_data" in job.options:
         media = llm_inputs(job.options["multimodal_data"])
-    ids = job.ids.tolist()
+        if ids[0] == added_bos:
+            del ids[0]
     if media or as_text is None:
         return {"prompt_token_ids": ids, **media}
     text = as_text.decode(ids)
@@ -47,7 +51,7 @@ def prompt_inputs(job: Job, as_text: Tokenizer | None = None) -> dict[str, Any]:
 def needs_text(folder: Folder, can: Abilities) -> bool:
     """Whether bare ids would get no mRoPE positions, and so break any batch that also holds an image."""
     rope = folder.model_value("rope_scaling", "rope_parameters")
-    return can.stage < (1, 4) and isinstance(rope, dict) and "mrope_section" in rope
+    return can.stage < (1, 3, FINAL) and isinstance(rope, dict) and "mrope_section" in rope
 
 
 def sampling_fields(job: Job, sequence: int, default_end_id: int, can: Abilities) -> dict[str, Any]:
@@ -82,6 +86,8 @@ def sampling_fields(job: Job, sequence: int, default_end_id: int, can: Abilities
             fields["prompt_ignore_length"] = INT32_MAX
     if "return_log_probs" in options:
         fields["logprobs"] = options.get(TOP_COUNT.name, 1)
+    if SCORE_PROMPT.name in options:
+        fields["prompt_logprobs"] = options.get(TOP_COUNT.name, 0)
     if "seed" in options:
         fields["seed"] = (options["seed"] + sequence) % 2**64
     temperature = options.get("temperature", 1.0)
@@ -147,6 +153,7 @@ class Sequence:
         self._top_count = job.options.get(TOP_COUNT.name, 0)
         # The likeliest ids in each place of the first beam, with their log-probabilities.
         self._top: list[list[tuple[int, float]]] = []
+        self._prompt_scores: dict[str, Array] = {}
         self._cached_tokens: int | None = None
         self._cut_short = [False] * count
         self._sent = 0
@@ -155,21 +162,22 @@ class Sequence:
         if not self.incremental:
             await result.aresult()
             on_progress()
-            self._take(result)
+            self.take(result)
         else:
             async for step in result:
                 on_progress()
-                if self._take(step) or self.sink.cancelled():
+                if self.take(step) or self.sink.cancelled():
                     return
-                if self._job.streaming and len(self._beams[0]) > self._sent:
-                    self.send(last=False)
+                self.send_new()
         self.engine_done = True
 
-    def _take(self, result: Any) -> bool:
+    def take(self, result: Any) -> bool:
         """Appends the new tokens. True when the sequence has ended."""
         outputs = result.outputs
         if not self._sent:
             self._cached_tokens = getattr(result, "cached_tokens", None)
+        if SCORE_PROMPT.name in self._job.options and not self._prompt_scores:
+            self._prompt_scores = _prompt_scores(outputs[0], self._job.ids[1:].tolist(), self._top_count)
         self.engine_done = all(output.finish_reason for output in outputs)
         stopped = False
         for beam, output in enumerate(outputs[: len(self._beams)]):
@@ -187,13 +195,18 @@ class Sequence:
             if token == self._job.end_id:
                 return True
             if "return_log_probs" in self._job.options:
-                self._log_probs[beam].append(_log_prob(output, len(ids), token))
+                self._log_probs[beam].append(_log_prob(output.logprobs, len(ids), token))
             if self._top_count and beam == 0:
                 self._top.append(_likeliest(output.logprobs[len(ids)], self._top_count))
             ids.append(token)
             if self._job.hits_stop_word(ids):
                 return True
         return False
+
+    def send_new(self) -> None:
+        """Sends a stream the tokens that it has not had."""
+        if self._job.streaming and len(self._beams[0]) > self._sent:
+            self.send(last=False)
 
     def send(self, last: bool) -> None:
         start, self._sent = self._sent, len(self._beams[0])
@@ -204,14 +217,32 @@ class Sequence:
             chunk.extras["output_log_probs"] = np.array(padded, dtype=np.float32)
             chunk.extras["cum_log_probs"] = np.array([sum(values) for values in self._log_probs], dtype=np.float32)
         if self._top_count:
-            top = np.array(self._top[start:], dtype=np.float64).reshape(-1, self._top_count, 2)
-            chunk.extras["top_log_prob_ids"] = top[..., 0].astype(np.int32)
-            chunk.extras["top_log_probs"] = top[..., 1].astype(np.float32)
+            chunk.extras |= _top_arrays("", self._top[start:], self._top_count)
+        if not start:
+            chunk.extras |= self._prompt_scores
         if self._cached_tokens is not None and not start:
             chunk.extras[CACHED_TOKENS.name] = np.array([self._cached_tokens], dtype=np.int32)
         if any(self._cut_short):
             chunk.extras[CUT_SHORT.name] = np.array(self._cut_short)
         self.sink.send(chunk, last)
+
+
+def _prompt_scores(output: Any, ids: list[int], top_count: int) -> dict[str, Array]:
+    """`ids` is the prompt without its first token, which has no score."""
+    entries = output.prompt_logprobs
+    values = [_log_prob(entries, position, token) for position, token in enumerate(ids)]
+    scores = {"prompt_log_probs": np.array(values, dtype=np.float32)}
+    if top_count:
+        scores |= _top_arrays("prompt_", [_likeliest(entries[n], top_count) for n in range(len(ids))], top_count)
+    return scores
+
+
+def _top_arrays(prefix: str, places: list[list[tuple[int, float]]], count: int) -> dict[str, Array]:
+    top = np.array(places, dtype=np.float64).reshape(-1, count, 2)
+    return {
+        f"{prefix}top_log_prob_ids": top[..., 0].astype(np.int32),
+        f"{prefix}top_log_probs": top[..., 1].astype(np.float32),
+    }
 
 
 def _likeliest(entry: dict[int, Any], count: int) -> list[tuple[int, float]]:
@@ -220,15 +251,13 @@ def _likeliest(entry: dict[int, Any], count: int) -> list[tuple[int, float]]:
     return (pairs + [(-1, 0.0)] * count)[:count]
 
 
-def _log_prob(output: Any, position: int, token: int) -> float:
+def _log_prob(entries: Any, position: int, token: int) -> float:
     """An entry is a number, or maps the likeliest ids to theirs."""
     entry = None
-    if position < len(output.logprobs or ()):
-        entry = output.logprobs[position]
+    if position < len(entries or ()):
+        entry = entries[position]
     if isinstance(entry, dict):
         entry = entry.get(token)
     if entry is None:
-        raise RequestError(
-            "This TensorRT-LLM gave no log-probability for a token it chose. Leave out return_log_probs."
-        )
+        raise RequestError("This TensorRT-LLM gave no log-probability for a token. Leave out return_log_probs.")
     return float(getattr(entry, "logprob", entry))

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from tritok.check.known_errors import explain
-from tritok.contract.backends import TENSORRTLLM
-from tritok.contract.messages import Generate
+from tritok.contract.backends import REMOTE, TENSORRTLLM
+from tritok.contract.messages import CheckHealth
 from tritok.contract.prompt import Prompt
 from tritok.contract.tensors import CACHED_TOKENS, CUT_SHORT, MEDIA, OLD_NAMES, PYTHON_ENGINE_INPUTS, RELAYED_OUTPUTS
 from tritok.errors import EngineError, NotReadyError, RequestError, TritokError
@@ -30,6 +30,8 @@ from tritok.support.parsing import parse_boolean
 from tritok.triton.processes import ModelProcesses
 
 _MOST_PAUSE_SECONDS, _POLL_SECONDS = 30.0, 0.05
+# For so long, a remote engine that was ready is not asked again.
+_READY_SECONDS = 0.1
 _RELAYED_TYPES = {tensor.name: tensors.DTYPES[tensor.type] for tensor in RELAYED_OUTPUTS}
 _RETURN_OPTIONS = frozenset(tensor.name for tensor in PYTHON_ENGINE_INPUTS if tensor.name.startswith("return_"))
 # An option that `logprobs` may need -> the outputs that it brings.
@@ -74,12 +76,17 @@ class EngineClient:
         self._engine: triton.ModelInfo | None = None
         # Only tritok's own engines have one.
         self._feed: Feed | None = None
+        self._ready_at = 0.0
 
     async def generation(self, prompt: Prompt, passed: Mapping[str, Array]) -> Generation:
         """Builds a request, and sends nothing yet. `passed` are the client's own tensors for the engine."""
         if self._engine is None:
             self._engine = await self.client.describe(self.names.engine)
         engine = self._engine
+        # A stream's status is sent before its first token, so this is the last chance for a 503.
+        is_remote = engine.parameters.get("backend") == REMOTE.name
+        if is_remote and prompt.stream and time.monotonic() - self._ready_at > _READY_SECONDS:
+            await self._ask_health(engine)
         takes_stop = await self._takes_stop(engine)
         has_feed = self._feed is not None and not self._feed.is_full
         if not has_feed and takes_stop and engine.backend != TENSORRTLLM.name:
@@ -91,10 +98,15 @@ class EngineClient:
         await self.client.check_ready(self.names.engine)
         await self.wait_while_paused(seconds=2)
         engine = await self.client.describe(self.names.engine)
-        if self.runs_our_engine and engine.decoupled:
-            request = _stop_request(self.names.engine, engine)
-            request.id = origin.current.get().call_id()
-            await self.client.infer_decoupled(request, Generate(), triton.CONTROL_SECONDS)
+        if self.runs_our_engine:
+            await self._ask_health(engine)
+
+    async def _ask_health(self, engine: triton.ModelInfo) -> None:
+        request = _stop_request(self.names.engine, engine)
+        request.id = origin.current.get().call_id()
+        ask = self.client.infer_decoupled if engine.decoupled else self.client.infer
+        await ask(request, CheckHealth(), triton.CONTROL_SECONDS)
+        self._ready_at = time.monotonic()
 
     async def wait_while_paused(self, seconds: float = _MOST_PAUSE_SECONDS) -> None:
         """Call it before sending the engine anything. See `quirks.GIVES_UP_ON_A_PAUSE`."""

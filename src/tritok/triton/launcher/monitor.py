@@ -26,8 +26,8 @@ _NVIDIAS_OPEN = ("nv_trt_llm_request_metrics", 'request_type="active"')
 _QUIET_SECONDS = 0.7
 
 _LOWERED = re.compile(
-    r"(?:Adjusted max_seq_len to|in kvCache\. they are reduced to|maxSequenceLen is reduced to maxAttentionWindow:)"
-    r" (\d+)"
+    r"(?:Adjusted max_seq_len to|in kvCache\. they are reduced to|maxSequenceLen is reduced to maxAttentionWindow:"
+    r"|allocated in kv cache manager, setting max_seq_len to) (\d+)"
 )
 _TRIAL_ENDED = re.compile(r"Estimated max (?:memory|tokens) in KV cache")
 _CAPPED = re.compile(r"larger than what the model can support.*Setting max_seq_len to (\d+)")

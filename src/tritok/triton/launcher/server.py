@@ -19,8 +19,8 @@ from typing import Any
 
 import psutil
 
-from tritok.check.known_errors import explain
-from tritok.contract.messages import NOTICES_VARIABLE, Notices
+from tritok.check.known_errors import explain, explain_all
+from tritok.contract.messages import Notices
 from tritok.contract.tensors import ENGINE
 from tritok.errors import LOG_PREFIX, SHUTTING_DOWN, TritokError
 from tritok.serving import access_log
@@ -128,7 +128,6 @@ class Server:
         # The working directory comes first on the stub's import path, so it must be empty.
         (self._scratch / "cwd").mkdir()
         environment = {"TOKENIZERS_PARALLELISM": "false", **STEADY_HEAP, **os.environ, **self._binary.environment}
-        environment[NOTICES_VARIABLE] = self._notices.folder
         if os.environ.get("PYTHONPATH"):
             entries = os.environ["PYTHONPATH"].split(os.pathsep)
             environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in entries if entry)
@@ -318,7 +317,7 @@ class Server:
     def _with_reasons(self, message: str) -> str:
         """The message, and under it the last errors in Triton's log."""
         reasons = list(dict.fromkeys(self._errors))
-        lines = [message, *reasons, *dict.fromkeys(filter(None, map(explain, reasons)))]
+        lines = [message, *reasons, *explain_all(reasons)]
         if not self._verbose:
             lines.append("Run with --verbose for Triton's whole log.")
         return "\n  ".join(lines)

@@ -13,6 +13,7 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
+from tritok.contract.messages import NOTICES_VARIABLE
 from tritok.errors import TritokError
 from tritok.triton import quirks
 
@@ -112,6 +113,7 @@ def scratch_space() -> Iterator[Scratch]:
     with contextlib.ExitStack() as stack:
         try:
             folder = Path(tempfile.mkdtemp(prefix="tritok-"))
+            os.environ[NOTICES_VARIABLE] = str(folder)
             scratch = Scratch(folder, f"tritok_{os.getpid()}_{folder.name}_")
             stack.callback(scratch.remove)
             descriptor = os.open(_SHARED_MEMORY / f"{scratch.memory_prefix}{_LOCK}", os.O_WRONLY | os.O_CREAT, 0o600)

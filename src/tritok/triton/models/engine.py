@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from tritok.contract.messages import OpenFeed, Question, UseFeed, question_in
+from tritok.contract.messages import CheckHealth, OpenFeed, Question, UseFeed, question_in
 from tritok.engines import start_backend
-from tritok.engines.job import Batching, Chunk, Job, Load, Measured, Runner, read_jobs
+from tritok.engines.job import Batching, Chunk, Dependent, Job, Load, Measured, Runner, read_jobs
 from tritok.errors import SHUTTING_DOWN, EngineError, RequestError, one_line
 from tritok.serving import tensors
 from tritok.serving.metrics import Series
@@ -52,6 +52,10 @@ class TritonPythonModel:
                 question = question_in(common.parameters_of(request))
                 if self._feeds and isinstance(question, OpenFeed):
                     self._feeds.open(question.name, exchange.responder)
+                elif isinstance(question, CheckHealth):
+                    if isinstance(self._backend, Dependent):
+                        self._backend.check_ready()
+                    exchange.acknowledge()
                 elif "stop" in inputs and inputs["stop"].any():
                     self._stop(exchange)
                 else:

@@ -18,8 +18,21 @@ class Sampler:
         for_beams = arguments.sampler_type == "auto" and arguments.max_beam_width > 1 and since("1.1.0rc0")
         self.is_cpp = bool(asked or for_beams) and not since("1.3.0rc26")
         self.is_complete = self.is_cpp or since("1.3.0rc26")
+        kind = getattr(arguments.speculative_config, "kind", None)
+        self.drafts = since("1.3.0rc26") and kind in ("MTP", "Eagle3", "SA", "DraftTarget", "PARD", "DFlash", "DSpark")
+        self._takes_penalties = self.drafts and arguments.speculative_config.enable_penalty
         self.samples = self.is_cpp or since("1.1.0rc0") or arguments.enable_mixed_sampler
         self._shared = random.Random(42)
+
+    def validate(self, params):
+        """The sampler of one-model speculation is the only one that refuses what it lacks."""
+        if not self.drafts:
+            return
+        if params.min_tokens or params.bad_token_ids or params.embedding_bias is not None or params.logprobs:
+            raise ValueError("The request is not supported with one-model speculative decoding.")
+        penalises = params.presence_penalty or params.frequency_penalty or params.repetition_penalty not in (None, 1)
+        if penalises and not self._takes_penalties:
+            raise ValueError("Penalties require 'enable_penalty: true' in the speculative decoding config.")
 
     def generator_for(self, params):
         if self.is_complete:

@@ -46,6 +46,7 @@ class SamplingParams:
     use_beam_search: bool = False
     embedding_bias: Any = None
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
     ignore_eos: bool = False
     guided_decoding: GuidedDecodingParams | None = None
 

@@ -8,6 +8,7 @@ import threading
 import time
 from collections import deque
 from pathlib import Path
+from types import SimpleNamespace
 
 from .._double import BROKEN, SLOW, SLOW_TO_SUBMIT, record, since
 from .._sampler import Sampler
@@ -15,12 +16,20 @@ from . import RequestError
 from .result import CompletionOutput, RequestOutput
 
 TOKENS_A_BLOCK = 4
+VARIABLES = ("OMPI", "PMIX", "TRTLLM")
 
 
 class Request:
-    def __init__(self, prompt, params, sampler, has_positions, streaming):
+    def __init__(self, prompt, params, sampler, has_positions, streaming, breaks_forward=False):
+        self.breaks_forward = breaks_forward
         self.prompt, self.params, self.has_positions = prompt, params, has_positions
         self.outputs = [CompletionOutput(n) for n in range(params.n)]
+        if params.prompt_logprobs is not None and since("1.4.0rc0"):
+            # Each place scores the token that follows it, and so the last one scores the first of the reply.
+            self.outputs[0].prompt_logprobs = [
+                {token + n: SimpleNamespace(logprob=-0.5 - n) for n in range(params.prompt_logprobs or 1)}
+                for token in [*prompt[1:], prompt[1]]
+            ]
         self.read = [0] * params.n
         self.generator = sampler.generator_for(params)
         self.aborted = False
@@ -43,7 +52,9 @@ class Executor:
         environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
         command = [sys.executable, "-m", "mpi4py.futures.server"]
         self._worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
-        record("worker", pid=self._worker.pid, environment={k: v for k, v in os.environ.items() if "OMPI" in k})
+        record(
+            "worker", pid=self._worker.pid, environment={k: v for k, v in os.environ.items() if k.startswith(VARIABLES)}
+        )
         self._forward()
         threading.Thread(target=self._run, daemon=True).start()
 
@@ -71,6 +82,10 @@ class Executor:
             self._woken.clear()
             self._admit()
             self._forward()
+            if message := self._exception_of_step():
+                for request in list(self._active):
+                    self._fail(request, message)
+                return
             if len({request.has_positions for request in self._active}) > 1:
                 for request in list(self._active):
                     self._fail(request, "The size of tensor a must match the size of tensor b")
@@ -80,12 +95,23 @@ class Executor:
             if all(request.due > time.monotonic() for request in self._active):
                 time.sleep(0.02)
 
+    def _exception_of_step(self):
+        """One in the forward pass or the sampler fails every active request, and ends the loop."""
+        if any(request.breaks_forward for request in self._active):
+            return "layer_idx is required for lora"
+        scores_beams = any(request.params.use_beam_search and request.params.logprobs for request in self._active)
+        if self.sampler.is_cpp and scores_beams and len(self._active) > 1:
+            return "Beam search is not supported for multiple prompts and logprobs"
+        return ""
+
     def _reserved(self, requests):
         return sum(min(len(request.prompt) + request.params.max_tokens, self._window) for request in requests)
 
     def _admit(self):
         """The default scheduler takes a request only if its prompt and all its max_tokens fit."""
         while self._queued and self._reserved([*self._active, self._queued[0]]) <= self._cache_tokens:
+            if len(self._active) == self._arguments.max_batch_size:
+                return
             request = self._queued.popleft()
             self._active.append(request)
             try:
@@ -96,6 +122,7 @@ class Executor:
                 self._fail(request, str(error))
 
     def _validate(self, params):
+        self.sampler.validate(params)
         width = 1
         if params.use_beam_search:
             width = params.best_of

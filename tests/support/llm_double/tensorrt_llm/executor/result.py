@@ -9,6 +9,7 @@ class CompletionOutput:
     index: int
     token_ids: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
+    prompt_logprobs: list | None = None
     finish_reason: str | None = None
 
 

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
 
+from .. import _families
 from .._double import SLOW_TO_SUBMIT, record, say, since
 from ..executor import RequestError
 from ..executor.proxy import TOKENS_A_BLOCK, Executor, Request
@@ -17,6 +18,8 @@ _DEFAULTS = {
     "max_seq_len": None,
     "max_num_tokens": 8192,
     "max_beam_width": 1,
+    "max_batch_size": 2048,
+    "attn_backend": "TRTLLM",
     "enable_chunked_prefill": False,
     "enable_iter_perf_stats": False,
     "disable_overlap_scheduler": False,
@@ -51,6 +54,10 @@ class LLM:
         assert Path(model).is_dir()
         self._folder = Path(model)
         self._arguments = arguments = SimpleNamespace(**_DEFAULTS | given)
+        config = self._folder / "config.json"
+        self._config = json.loads(config.read_text()) if config.exists() else {}
+        self._family = self._config.get("model_type")
+        _families.load(self._family, arguments)
         self._earlier = None
         # Only the first block of each prompt is used again.
         self._blocks = set()
@@ -63,13 +70,16 @@ class LLM:
         self._executor = Executor(arguments, self._fit_window(window, cache_tokens), cache_tokens)
 
     def _fit_window(self, window, cache_tokens):
-        if cache_tokens < window:
+        if cache_tokens < window and since("1.3.0rc0"):
+            start = f"max_seq_len {window} is greater than max_num_tokens {cache_tokens}"
+            say("W", f"{start} that can be allocated in kv cache manager, setting max_seq_len to {cache_tokens}")
+        elif cache_tokens < window:
             say("W", f"Adjusted max_seq_len to {cache_tokens}")
         return min(window, cache_tokens)
 
     def generate_async(self, inputs, *, sampling_params=None, lora_request=None, streaming=False, cache_salt=None):
         arguments, params = self._arguments, sampling_params
-        if cache_salt and not since("1.2.0rc0"):
+        if cache_salt and not since("1.1.0"):
             raise TypeError("generate_async() got an unexpected keyword argument 'cache_salt'")
         prompt = self._ids(inputs, params)
         if params.end_id is None and arguments.skip_tokenizer_init:
@@ -89,11 +99,15 @@ class LLM:
         if "multi_modal_data" in inputs:
             assert not arguments.skip_tokenizer_init, "media needs a tokenizer"
             fields["images"] = [[*image.size, *image.getpixel((0, 0))] for image in inputs["multi_modal_data"]["image"]]
+            if self._family == "gemma3":
+                # Its processor is given the decoded prompt, and ignores add_special_tokens.
+                prompt = [self._config["bos_token_id"], *prompt]
             fields["mm_processor_kwargs"] = inputs.get("mm_processor_kwargs")
         record(
             "generate", prompt=prompt, streaming=streaming, lora_request=lora_request, cache_salt=cache_salt, **fields
         )
-        request = Request(prompt, params, self._executor.sampler, self._gets_positions(inputs), streaming)
+        breaks = bool(lora_request) and _families.adapter_breaks_forward(self._family)
+        request = Request(prompt, params, self._executor.sampler, self._gets_positions(inputs), streaming, breaks)
         if since("1.2.0rc0"):
             block = (cache_salt, *prompt[:TOKENS_A_BLOCK])
             request.result.cached_tokens = TOKENS_A_BLOCK * (block in self._blocks and len(prompt) > TOKENS_A_BLOCK)
@@ -131,10 +145,9 @@ class LLM:
 
     def _gets_positions(self, inputs):
         """mRoPE positions come from the input processor, which bare ids skip."""
-        config = self._folder / "config.json"
-        if not config.exists() or "mrope_section" not in json.dumps(json.loads(config.read_text())):
+        if "mrope_section" not in json.dumps(self._config):
             return False
-        return since("1.4.0rc0") or "prompt" in inputs or "multi_modal_data" in inputs
+        return since("1.3.0") or "prompt" in inputs or "multi_modal_data" in inputs
 
     def _wait_for_earlier(self, request):
         deadline = time.monotonic() + 10
