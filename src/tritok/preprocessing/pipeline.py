@@ -58,7 +58,9 @@ class Preprocessor:
         self.engine = EngineRules(settings, repository)
         self.settings = with_size_limits(settings, self.capacity.max_input)
         self.reply_format = find_format(self.checkpoint, settings)
-        self.encoder = Encoder(self.checkpoint, self.capacity, self.settings, self.reply_format.own_tokens)
+        self.encoder = Encoder(
+            self.checkpoint, self.capacity, self.settings, self.reply_format.own_tokens, self.reply_format.format.calls
+        )
         reasons = bool(self.reply_format.format.reasoning_open)
         self._template_options = TemplateOptions(self.checkpoint.template, reasons)
         self.replies = ReplyPlanner(self.reply_format, self.tokenizer, settings)

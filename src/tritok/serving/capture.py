@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import stat
-import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timezone
@@ -21,7 +20,7 @@ from tritok.postprocessing.tokens import raw_text
 log = logging.getLogger(__name__)
 
 VARIABLE = "TRITOK_CAPTURE"
-_MOST_WAITING = 2048
+_MOST_WAITING_TOKENS = 1 << 24
 
 
 class RawReply(NamedTuple):
@@ -65,20 +64,27 @@ def _open_private(path: str) -> int:
     return file
 
 
+def _size(prompt: npt.ArrayLike, replies: Sequence[RawReply]) -> int:
+    """In tokens. The objects of a short request take as much memory as a hundred."""
+    return 100 + np.size(prompt) + sum(len(reply.ids) for reply in replies)
+
+
 class Capture:
     """Decodes and writes on a thread of its own. If the disk fails or falls behind, lines are lost, and no request."""
 
     def __init__(self, path: str, vocabulary: Detokenizer) -> None:
         self.path, self._vocabulary = path, vocabulary
         self._thread = ThreadPoolExecutor(1, "capture")
-        self._room = threading.Semaphore(_MOST_WAITING)
+        # Counts of tokens. Only the caller's thread changes the first, and only its own the second.
+        self._added = self._done = 0
         self._last_problem = ""
 
     def add(self, request_id: str, prompt: npt.ArrayLike, replies: Sequence[RawReply]) -> None:
-        if self._room.acquire(blocking=False):
-            self._thread.submit(self._write, datetime.now(timezone.utc), request_id, prompt, replies)
-        else:
+        if self._added - self._done > _MOST_WAITING_TOKENS:
             self._warn("The disk is too slow")
+            return
+        self._added += _size(prompt, replies)
+        self._thread.submit(self._write, datetime.now(timezone.utc), request_id, prompt, replies)
 
     def close(self) -> None:
         """Waits for the lines that have not been written yet."""
@@ -106,7 +112,7 @@ class Capture:
         except OSError as error:
             self._warn(str(error.strerror))
         finally:
-            self._room.release()
+            self._done += _size(prompt, replies)
 
     def _warn(self, problem: str) -> None:
         if problem != self._last_problem:

@@ -187,13 +187,16 @@ class _Reply:
     sequence: int
     reader: Reader
     cached_tokens: int | None = None
+    reasoning_tokens: int = 0
     finish_reason: str = ""
 
     def event(self, delta: Delta) -> Event:
         plan, reader = self.prompt.reply, self.reader
+        if delta.reasoning or delta.finish_reason:
+            self.reasoning_tokens = reader.reasoning_count
         event = Event(delta, self.row, self.sequence, self.prompt.sequences, plan.omit)
         event.input_tokens, event.cached_tokens = plan.num_input_tokens, self.cached_tokens
-        event.output_tokens, event.reasoning_tokens = reader.count, reader.reasoning_count
+        event.output_tokens, event.reasoning_tokens = reader.count, self.reasoning_tokens
         return event
 
 

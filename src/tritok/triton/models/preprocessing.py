@@ -1,5 +1,6 @@
 """`preprocessing`: request tensors -> the engine's tensors."""
 
+import logging
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from tritok.serving.tensors import Array
 from tritok.triton.models import common
 from tritok.triton.models.common import Publisher
 from tritok.triton.models.responses import Responder, make_error_response, make_last_response
+
+log = logging.getLogger(__name__)
 
 _FIELDS = {inner: outer for outer, inner in contract.FIELD_NAMES.items()}
 
@@ -43,6 +46,9 @@ class TritonPythonModel:
                 _check_prompt_is_not_echoed(model)
             self._preparer = Preparer(self._preprocessor, Notices.from_environment())
             self._captures = bool(capture.checked_path())
+            ensemble = model.siblings.get(model.names.ensemble)
+            if self._captures and ensemble and not ensemble.is_our_ensemble:
+                log.warning("warning: --capture misses the requests to %s, which tritok did not write.", ensemble.name)
             self._metrics = Metrics()
             self._publisher = Publisher(model.name, self._metrics.take)
 
