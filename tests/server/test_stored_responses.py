@@ -158,6 +158,17 @@ def test_captured_requests_that_name_stored_items(server, in_memory, name, words
     assert words in ask(server, in_memory, **body)[1]
 
 
+def test_arguments_that_a_client_wrote_anew_are_the_models_own_again(server, in_memory):
+    """The Vercel AI SDK names the reasoning by reference, but parses each call and sends it back compact."""
+    response, first = ask(server, in_memory, CALL, input="Tide?", tools=[TIDE])
+    call = response["output"][1]
+    for arguments, is_same in (('{"port":"Oslo"}', True), ('{"port":"Bergen"}', False)):
+        result = {"type": "function_call_output", "call_id": call["call_id"], "output": "1.8 m"}
+        history = [user("Tide?"), references(response)[0], call | {"arguments": arguments}, result]
+        _, second = ask(server, in_memory, input=history, tools=[TIDE])
+        assert (second.startswith(first + CALL), "Bergen" in second) == (is_same, not is_same)
+
+
 def test_only_the_key_that_made_a_response_finds_it(server, gateway):
     response, _ = ask(server, gateway, input="A secret")
     assert_unknown(Gateway(gateway.port, "yours"), response)

@@ -102,6 +102,17 @@ def test_tool_choice_can_name_a_tool_in_a_namespace():
     assert json.loads(request.rows[0]["tool_choice"])["name"] == "south__tide"
 
 
+AROUND_A_CALL = (
+    model_turn(QWEN3, "Hm.", call=("tide", OSLO)).replace("<tool", "Wait.\n<tool").replace("<|", "\nSoon.<|")
+)
+
+
+def test_words_on_both_sides_of_a_call_come_back_as_the_one_text_that_chat_has():
+    output = stream(AROUND_A_CALL, input="Tide?", tools=[TIDE])[-1]["response"]["output"]
+    assert [item["type"] for item in output] == ["reasoning", "message", "function_call", "message"]
+    assert "Wait.\nSoon." in prompt_text(input=[user("Tide?"), *output, result_of(output[2])], tools=[TIDE])
+
+
 def test_a_custom_call_is_sent_whole_or_not_at_all():
     written = model_turn(QWEN3, "Hm.", call=("edit", {"input": "rm -r build/tmp"}))
     deltas = [event["delta"] for event in stream(written, input="Hi", tools=[EDIT]) if "input.delta" in event["type"]]

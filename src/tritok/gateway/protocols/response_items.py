@@ -1,6 +1,7 @@
 """The items of a responses API request -> chat messages."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,8 @@ class Transcript:
         self.messages: list[Json] = []
         self._tools, self._client_names = tools, client_names
         self._has_turn = False
+        # By the numbers of a message and of its part: the words that carry that part on.
+        self._later_words = defaultdict[tuple[int, int], list[str]](list)
 
     def add(self, where: str, item: Json) -> None:
         kind = item.get("type") or "message"
@@ -49,12 +52,15 @@ class Transcript:
         if item.get("role") != "assistant":
             self.append(where, {"role": item.get("role"), "content": content})
             return
-        turn, parts = self._turn(where), list(parts_of(content))
+        turn, parts = self._turn(where), [dict(part) for part in parts_of(content)]
+        if "tool_calls" in turn and turn["content"] and _carries_on(turn["content"][-1], parts):
+            self._later_words[len(self.messages) - 1, len(turn["content"]) - 1].append(parts[0]["text"])
+            return
         place = f"messages[{len(self.messages) - 1}].content"
         for number in range(len(parts)):
             self._client_names[f"{place}[{len(turn['content']) + number}]"] = f"{where}.content[{number}]"
         if parts and turn["content"]:
-            parts[0] = parts[0] | {OPENS_MESSAGE: True}
+            parts[0][OPENS_MESSAGE] = True
         turn["content"] += parts
 
     def _reasoning(self, where: str, item: Json) -> None:
@@ -118,7 +124,9 @@ class Transcript:
         self.append(where, {"role": "tool", "tool_call_id": item.get("call_id"), "content": content}, ".output")
 
     def finished(self) -> list[Json]:
-        """The messages, each with its reasoning as one text."""
+        """The messages, with the texts that came in pieces joined."""
+        for (number, part), words in self._later_words.items():
+            self.messages[number]["content"][part]["text"] += "".join(words)
         for message in self.messages:
             if "reasoning_content" in message:
                 message["reasoning_content"] = "\n".join(message["reasoning_content"])
@@ -136,6 +144,13 @@ _READERS: dict[str, Callable[[Transcript, str, Json], None]] = {
     "tool_search_output": Transcript._search_result,
     "additional_tools": Transcript._additional_tools,
 }
+
+
+def _carries_on(last: Json, parts: list[Json]) -> bool:
+    """Words on both sides of a call are one text. The later ones then start with the space that separates the two."""
+    if len(parts) != 1 or not all(isinstance(part.get("text"), str) for part in (last, *parts)):
+        return False
+    return bool(parts[0]["text"][:1].isspace())
 
 
 def _references(names: list[str]) -> list[Json]:

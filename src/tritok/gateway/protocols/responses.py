@@ -1,8 +1,9 @@
 """OpenAI's responses API: its requests as the fields of `/generate`."""
 
+import contextlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
@@ -200,7 +201,20 @@ def _with_stored(
         if reference.id not in by_id:
             raise reference.not_found("Its response has no such item.")
         placed[reference.place] = by_id[reference.id]
+    _restore_arguments(items, by_id.values())
     return [*((f"previous_response_id[{number}]", item) for number, item in enumerate(earlier)), *placed.items()]
+
+
+def _restore_arguments(items: list[Json], stored_items: Iterable[Json]) -> None:
+    """Gives a call the text that the model wrote, where the client has only written the same JSON anew."""
+    written = {item["call_id"]: item["arguments"] for item in stored_items if item["type"] == "function_call"}
+    for item in items:
+        if item.get("type") == "function_call":
+            with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
+                original = written.pop(item["call_id"])
+                # Compared as text, since Python takes true for 1.
+                if json.dumps(json.loads(original)) == json.dumps(json.loads(item["arguments"])):
+                    item["arguments"] = original
 
 
 def _item_references(placed: Mapping[str, Json], may_store: bool) -> list[Reference]:
