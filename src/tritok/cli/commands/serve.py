@@ -18,9 +18,10 @@ from tritok.checkpoint.adapters import adapter_names
 from tritok.checkpoint.files import Folder
 from tritok.checkpoint.template.chat_template import load_template
 from tritok.cli.commands.check import IMAGE_HELP, apply_image
-from tritok.cli.commands.gateway import add_shared_options, check_installed, shared_options
+from tritok.cli.commands.gateway import add_shared_options, check_installed, check_store, shared_options
 from tritok.cli.options import (
     MODEL_HELP,
+    STORE_VARIABLE,
     add_key_option,
     add_settings,
     given_settings,
@@ -95,12 +96,16 @@ def run(options: argparse.Namespace) -> None:
         options.parser.error(f"--model-repository has its own settings; give {extra[0]} to `tritok init`")
     if options.api_key and not options.openai_port:
         options.parser.error("--api-key protects only the gateway; give --openai-port too")
+    if options.store and not options.openai_port and STORE_VARIABLE not in os.environ:
+        options.parser.error("--store is only for the gateway; give --openai-port too")
     if options.capture:
         capture.turn_on(options.capture)
     if options.openai_port:
         check_installed()
     keys = read_keys(options)
-    hide_keys(keys)
+    hide_keys(keys, options.store)
+    if options.openai_port:
+        check_store(options.store)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
     endpoints = _endpoints(options, has_key=bool(keys))
