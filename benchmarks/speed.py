@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import tritonclient.grpc
 
-from benchmarks import dynamo, isolation
+from benchmarks import batching, dynamo, isolation
 from benchmarks.rig import BASELINE, NEEDED, OURS, TEN, FreshText, write_rig
 from tests.support.server import Served, triton_inputs
 
@@ -203,7 +203,7 @@ def main():
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the requests in a round")
     parser.add_argument("--made-up", type=float, default=0.1, help="the share of words that no cache has seen")
     parser.add_argument(
-        "--only", default="", help="rows that have this text; or memory, chat, growth, dynamo or isolation"
+        "--only", default="", help="rows that have this text; or memory, chat, growth, dynamo, isolation or batching"
     )
     parser.add_argument("--plot", type=Path, help="where to write a picture")
     options = parser.parse_args()
@@ -213,7 +213,7 @@ def main():
     if options.only in ("", "dynamo"):
         print("\nAgainst Dynamo. The ratio is tritok's over Dynamo's.\n", flush=True)
         comparisons["Dynamo"] = dynamo.report(options.model, min(options.rounds, 3))
-    if options.only not in ("dynamo", "isolation"):
+    if options.only not in ("dynamo", "isolation", "batching"):
         print("\nAgainst the baseline, in ms. The ratio is the baseline's CPU time over ours.\n", flush=True)
         with tempfile.TemporaryDirectory() as folder:
             write_rig(Path(folder), options.model)
@@ -224,6 +224,8 @@ def main():
         print("\nCostly requests.\n", flush=True)
         isolation.report(options.model)
         isolation.report_many_sequences()
+    if options.only in ("", "batching"):
+        batching.report()
     if options.plot:
         plot({peer: rows for peer, rows in comparisons.items() if rows}, options.plot)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from tests.support.data import ids_of, user
+from tests.support.data import ids_of, served_dtype, user
 from tests.support.gateway import gateway_for
 
 QUESTION = [user("What is the capital of France?")]
@@ -24,7 +24,7 @@ def reference(smollm):
 
     In 16 bits, a step on the cache and a pass over the whole text differ by tenths. So a reply goes step by step.
     """
-    model = transformers.AutoModelForCausalLM.from_pretrained(smollm, dtype="auto")
+    model = transformers.AutoModelForCausalLM.from_pretrained(smollm, dtype=served_dtype(smollm))
 
     def scores(prompt, reply=()):
         with torch.inference_mode():

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tritonclient.http
 
-from tests.support.data import ROOT, user
+from tests.support.data import ROOT, served_dtype, user
 from tests.support.server import Served, tritok, triton_inputs
 
 QUESTIONS = ["What is the capital of France?", "Say hi.", "用中文说你好，并加一个表情。"]
@@ -22,7 +22,7 @@ def reference(smollm):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(smollm)
-    model = AutoModelForCausalLM.from_pretrained(smollm, dtype="auto")
+    model = AutoModelForCausalLM.from_pretrained(smollm, dtype=served_dtype(smollm))
 
     def generate(prompt, limit=LIMIT, **options):
         inputs = tokenizer(prompt, return_tensors="pt")

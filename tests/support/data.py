@@ -39,6 +39,13 @@ def from_hub(name, weights=False):
     return locate(name, weights=weights)
 
 
+def served_dtype(folder):
+    """The type in which the `transformers` backend loads these weights on this machine."""
+    from tritok.engines.hf.backend import choose_dtype
+
+    return choose_dtype(folder, Settings())
+
+
 def shared(relative):
     path = SHARED / relative
     if not path.exists():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import threading
 import warnings
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 import transformers
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from tritok.checkpoint.adapters import Adapter, read_adapters
 from tritok.checkpoint.files import Folder
@@ -18,6 +22,7 @@ from tritok.checkpoint.modality import find_modality
 from tritok.contract.backends import TRANSFORMERS
 from tritok.contract.media_tensor import model_inputs
 from tritok.contract.tensors import SCORE_PROMPT, TOP_COUNT
+from tritok.engines.hf.batching import CACHE, Batcher, Row, can_batch
 from tritok.engines.hf.logits import Bias, Guides, MinTokens, Penalties, Scores
 from tritok.engines.hf.round_robin import RoundRobin
 from tritok.engines.job import SAMPLING_OPTIONS, Array, Chunk, Job, Sink, adapter_of
@@ -32,11 +37,33 @@ _MOST_RUNNING_OF_A_JOB = 4
 _MOST_LOGITS_BYTES = 512 * MIB
 # These never leave the process.
 _MOST_SCORED_LOGITS_BYTES = 4096 * MIB
+_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 # Options that `generate` takes as they are when it samples: the engine's name, and that of `generate`.
 _SAMPLING_ARGUMENTS = {
     "runtime_top_k": "top_k",
     "min_p": "min_p",
 }
+
+
+def choose_dtype(folder: Path, settings: Settings) -> str:
+    """`auto` is float32 on a CPU without bfloat16 instructions, where that is faster, if the weights then fit."""
+    if settings.dtype != "auto" or torch.cuda.is_available() or "bf16" in Path("/proc/cpuinfo").read_text():
+        return settings.dtype
+    files = list(folder.glob("*.safetensors")) or list(folder.glob("*.bin"))
+    # The weights double, and as much again is left for the KV cache.
+    fits = 4 * sum(file.stat().st_size for file in files) < _free_memory()
+    if fits and "quantization_config" not in Folder(folder).config:
+        return "float32"
+    return "auto"
+
+
+def _free_memory() -> int:
+    """In bytes, within a container's limit."""
+    free = psutil.virtual_memory().available
+    for limit in map(Path, _MEMORY_LIMITS):
+        if limit.exists() and limit.read_text().strip().isdecimal():
+            free = min(free, int(limit.read_text()))
+    return free
 
 
 def load_model(folder: Path, settings: Settings) -> Any:
@@ -50,7 +77,7 @@ def load_model(folder: Path, settings: Settings) -> Any:
         )
     try:
         loader = named if hasattr(named, "generate") and not own_code else auto
-        model = loader.from_pretrained(folder, dtype=settings.dtype, trust_remote_code=own_code)
+        model = loader.from_pretrained(folder, dtype=choose_dtype(folder, settings), trust_remote_code=own_code)
     except Exception as error:
         raise CheckpointError(f"transformers cannot load the model in {folder}: {one_line(str(error), 400)}") from None
     # The engine contract has no defaults: preprocessing has already applied generation_config.json.
@@ -90,8 +117,26 @@ class TransformersBackend:
         self.guides = Guides(folder, self.vocab_size, settings.trust_remote_code)
         # The latest step's logits, before any processor. Whoever has the turn owns them.
         self.logits: Any = None
+        self.batcher: Batcher | None = None
+        # Its attribute `generation` is the one that this thread runs.
+        self.thread = threading.local()
+        if can_batch(model):
+            self._batch_steps(model)
         model.register_forward_hook(self._keep_logits)
         self._pool = ThreadPoolExecutor(_MOST_RUNNING, thread_name_prefix="generate")
+
+    def _batch_steps(self, model: Any) -> None:
+        alone = model.forward
+        self.batcher = Batcher(alone)
+
+        @functools.wraps(alone)
+        def forward(**inputs: Any) -> Any:
+            generation: _Generation = self.thread.generation
+            if generation.is_batched:
+                return generation.batched_step(inputs["input_ids"], inputs[CACHE])
+            return alone(**inputs)
+
+        model.forward = forward
 
     def _keep_logits(self, _module: Any, _inputs: Any, output: Any) -> None:
         self.logits = output.logits[:, -1].clone()
@@ -136,8 +181,26 @@ class _Generation:
         self._sent = 0
         self._ended = False
         self._extras: dict[str, Array] = {}
+        self._row = Row(self._adapter)
+
+    @property
+    def is_batched(self) -> bool:
+        """Whether its next step may share a batch. The first reads the prompt."""
+        return bool(self._backend.batcher and self._output)
+
+    def batched_step(self, token: Any, cache: Any) -> Any:
+        batcher = self._backend.batcher
+        assert batcher
+        batcher.add(self._row, token, cache)
+        self._give_way()
+        return CausalLMOutputWithPast(logits=batcher.logits_of(self._row), **{CACHE: cache})
+
+    def _give_way(self) -> None:
+        self._backend.round_robin.give_way()
+        self._backend.adapters.switch_to(self._adapter)
 
     def run(self) -> None:
+        self._backend.thread.generation = self
         try:
             chunk = Chunk([[]], self._sequence)
             if not self._sink.cancelled():
@@ -148,6 +211,9 @@ class _Generation:
             self._sink.send(chunk, last=True)
         except Exception as error:
             self._sink.fail(error)
+        finally:
+            # This frees its KV cache.
+            self._row = Row()
 
     def _generate(self) -> Chunk:
         job, model = self._job, self._backend.model
@@ -229,9 +295,8 @@ class _Generation:
             done = [self._ended]
         if self._sink.cancelled():
             done = [True] * len(done)
-        elif not all(done):
-            self._backend.round_robin.give_way()
-            self._backend.adapters.switch_to(self._adapter)
+        elif not all(done) and not self.is_batched:
+            self._give_way()
         return torch.tensor(done, device=ids.device)
 
     def _step(self, token: int) -> bool:

@@ -13,7 +13,7 @@ _REQUEST_STATE = "rope_deltas"
 
 
 class RoundRobin:
-    """One call runs at a time. Its random state is put aside while it waits, so neighbours never change a reply.
+    """One call runs at a time. Its random state is put aside while it waits, so neighbours never change its draws.
 
     The calls of one job share one place in the line. So a job delays others by a step, however many sequences it has.
     """
