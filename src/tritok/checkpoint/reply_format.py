@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from tritok.checkpoint.model import Checkpoint
-from tritok.checkpoint.template.probe import probe_forms
+from tritok.checkpoint.template.message_keys import after_call, tokens_in_turn
+from tritok.checkpoint.template.probe import TemplateProbe, probe_forms
 from tritok.checkpoint.template.sample_turns import before_user_turn, dropped_up_to, prompt_with_tools, write_samples
 from tritok.errors import TritokError
-from tritok.formats.derive import after_reasoning, derive_calls, derive_reasoning, described_calls, with_answer_markers
+from tritok.formats.derive import after_reasoning, derive_calls, derive_reasoning, with_answer_markers, with_blocks
+from tritok.formats.described import described_calls, described_wrapper, paired_reasoning_tokens
 from tritok.formats.files import from_response_template, read_format
 from tritok.formats.samples import ANSWER, THOUGHT, Comparer, Fit, Samples, fit_of_calls, reads_answers
 from tritok.formats.spec import CALL_FORMATS, REASONING_FORMATS, CallForm, Known, ReplyFormat, filled
@@ -58,6 +60,13 @@ def find_format(checkpoint: Checkpoint, settings: Settings, known: Mapping[str, 
             "warning: The chat template takes tools, but no format reads its calls back, so they stay in the reply's "
             "text. Describe the format in a file, and pass it with --reply-format. `tritok inspect` shows a sample."
         )
+    if found.format.unexplained:
+        log.warning(
+            "warning: The chat template writes %s in an assistant's turn, but no reply format explains that. Such "
+            "tokens stay in the reply's text, and tritok_unexplained_tokens_total counts them. If they mark "
+            "reasoning or calls, describe them in a file, and pass it with --reply-format.",
+            ", ".join(found.format.unexplained),
+        )
     return found
 
 
@@ -72,9 +81,11 @@ class _Finder:
         # Whether a call's name is the first line of its turn.
         self._metadata_calls = checkpoint.layout in _METADATA_LAYOUTS
         self._framing: set[str] = set(self._stops)
+        self._probe: TemplateProbe | None = None
         template = checkpoint.template
         if template:
             forms = probe_forms(template, True)
+            self._probe = TemplateProbe(template, forms.shows_tools, probe_forms(template, forms.shows_tools))
             self._text = template.text() + template.text(tools=True)
             self._takes_tools, self._name_in_id = forms.shows_tools, forms.name_in_id
             self._metadata_calls = forms.metadata_calls
@@ -88,9 +99,11 @@ class _Finder:
         settings, turns = self._settings, self._samples.turns
         frame = self._frame(self._samples).joined(self._frame(self._without_tools))
         written, name, source = self._calls(frame, self._own_format(frame))
+        written = self._with_placement(with_blocks(written, self._samples, self._compare))
         own_tokens = set(written.with_tokens(self._control).tokens)
+        written = written.joined(ReplyFormat(unexplained=self._unexplained(own_tokens)))
         if not name:
-            written = replace(written, calls=(), tokens=self._tokens_of_calls())
+            written = replace(written, calls=(), turn_end=(), tokens=self._tokens_of_calls())
             own_tokens.update(written.tokens)
         answer = turns.get("answer", "")
         no_reasoning = answer.removesuffix(after_reasoning(answer, written))
@@ -117,6 +130,25 @@ class _Finder:
             name_in_id=self._name_in_id,
         )
 
+    def _with_placement(self, written: ReplyFormat) -> ReplyFormat:
+        """Adds what says where else in a reply its markers count."""
+        added = self._checkpoint.tokenizer.added
+        firsts = [self._control.match(text.strip()) for text in (*written.reasoning_open, *written.reasoning_close)]
+        special = dict.fromkeys(token[0] for token in firsts if token and token[0] in added and added[token[0]].special)
+        more = ReplyFormat(special=tuple(special), turn_end=self._samples.turn_end)
+        if self._probe and written.reasoning_open and not (written.answer_open or written.answer_wrapper):
+            more = replace(more, answer_wrapper=described_wrapper(self._text, after_call(self._probe)))
+        return written.joined(more)
+
+    def _unexplained(self, explained: set[str]) -> tuple[str, ...]:
+        """The control tokens that the template writes in an assistant's turn, and that are not `explained`."""
+        if not self._probe:
+            return ()
+        known = explained | self._framing | set(self._control.findall(self._samples.header))
+        turns = [*self._samples.turns.values(), *self._without_tools.turns.values(), self._samples.any_call]
+        tokens = set(self._control.findall("\n".join(turns))) - known
+        return tuple(sorted(tokens | tokens_in_turn(self._probe, self._text, self._control, known | tokens)))
+
     def _frame(self, samples: Samples) -> ReplyFormat:
         """The markers of reasoning and of the answer."""
         by_signs = self._reasoning_by_signs()
@@ -136,6 +168,9 @@ class _Finder:
         tag = _THINKING_TAG.search(self._text)
         if tag:
             return ReplyFormat(reasoning_open=(f"<{tag[1]}>",), reasoning_close=(tag[0],))
+        paired = paired_reasoning_tokens(self._control.findall(self._text))
+        if paired:
+            return paired
         closer = ""
         if self._checkpoint.template:
             closer = dropped_up_to(self._checkpoint.template)

@@ -91,7 +91,7 @@ def marker(text: str) -> Marker:
 @lru_cache(maxsize=256)
 def pieces_of(text: str) -> tuple[Marker, ...]:
     """A closing marker's tags one by one, since a model may leave some out."""
-    return tuple(marker(piece) for piece in re.split(r"\s+|(?<=>)(?=</)|(?<=[\]}])(?=</|<\|)", text) if piece)
+    return tuple(marker(piece) for piece in re.split(r"\s+|(?<=>)(?=</)|(?<=[\]}])(?=</|<\||```)", text) if piece)
 
 
 @lru_cache(maxsize=256)

@@ -18,11 +18,6 @@ _FIRST_OF_CALL = re.compile("|".join((*NAMES, *IDS)))
 _PYTHON = re.compile(rf"""\(\s*{_KEY}\s*=\s*(["']){_VALUE}\1[\s,]*{_NEXT_KEY}\s*=\s*\1{_NEXT_VALUE}\1[\s,]*\)""")
 _GEMMA = re.compile(rf"\{{\s*{_KEY}\s*:\s*(\S+){_VALUE}\1\s*,\s*{_NEXT_KEY}\s*:\s*\1{_NEXT_VALUE}\1\s*\}}")
 _TAGS = re.compile(rf"{_KEY}(.*?){_VALUE}(.*?){_NEXT_KEY}\1{_NEXT_VALUE}", re.DOTALL)
-_EXAMPLE = re.compile(
-    r"""(?P<opener><\|?(?P<tag>[\w:]+)\|?>)\s*(?P<bracket>\[?)\s*\{\s*"name".{0,80}?"(?:arguments|parameters)"""
-    r""".{0,400}?(?P<closer><\|?/(?P=tag)\|?>)""",
-    re.DOTALL,
-)
 _COUNTER = re.compile(r"(?<![^\W_])[0-2](?![^\W_])")
 
 
@@ -100,6 +95,24 @@ def with_answer_markers(written: ReplyFormat, samples: Samples) -> ReplyFormat:
     return written.joined(own)
 
 
+def with_blocks(written: ReplyFormat, samples: Samples, compare: Comparer) -> ReplyFormat:
+    """Where the parts of a turn are messages, what stands between two of them may stand between any two.
+
+    That is a token which closes one message, and then the end of the prompt's header, which opens the next.
+    """
+    if not written.answer_open:
+        return written
+    for joint in (*written.reasoning_close, *written.answer_close, *(form.separator for form in written.calls)):
+        closer, *rest = compare.pieces(joint.strip()) or [""]
+        opener = "".join(rest).strip()
+        if not (opener and compare.is_tag(closer) and compare.is_tag(compare.pieces(opener)[0])):
+            continue
+        if samples.header.rstrip().endswith(opener):
+            closers = (closer,) if joint in written.reasoning_close else ()
+            written = written.joined(ReplyFormat(reasoning_close=closers, answer_close=(closer,), block_open=(opener,)))
+    return written
+
+
 @dataclass(frozen=True)
 class _Guess:
     """A form without its outer markers, and the text of one call that it accounts for."""
@@ -125,22 +138,6 @@ def derive_calls(frame: ReplyFormat, samples: Samples, compare: Comparer) -> Ite
         without_arguments = deriver.without_arguments(form)
         if without_arguments:
             yield replace(derived, calls=(*derived.calls, without_arguments))
-
-
-def described_calls(instructions: str) -> ReplyFormat:
-    """The format of the example in a prompt that tells the model how to call, if that is JSON between two tags."""
-    for example in _EXAMPLE.finditer(instructions):
-        opener, closer = example["opener"], example["closer"]
-        if any(name in example[0] for name in NAMES):
-            # It is the list of tools.
-            continue
-        # Whatever the example shows, models write one call, a list of them, or a line for each.
-        lines = CallForm(section_open=opener + "\n", separator="\n", section_close="\n" + closer)
-        listed = CallForm(section_open=opener + "[", separator=", ", section_close="]" + closer)
-        if example["bracket"]:
-            return ReplyFormat(calls=(listed, lines))
-        return ReplyFormat(calls=(lines, listed))
-    return ReplyFormat()
 
 
 def _with_quotes(form: CallForm) -> Iterator[CallForm]:

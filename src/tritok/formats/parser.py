@@ -70,7 +70,9 @@ def _call_starts(written: ReplyFormat) -> list[str]:
     others = list(replace(written, calls=()).markers())
     starts = []
     for form in written.calls:
-        own = [text for text in (form.trigger, form.opening) if not any(text.strip() in other for other in others)]
+        # A word alone, such as `Action:`, may be prose.
+        texts = [form.trigger, form.opening] if form.trigger.startswith(("<", "[")) else [form.opening]
+        own = [text for text in texts if not any(text.strip() in other for other in others)]
         if not form.is_bare and form.after_text and not form.opening.lstrip().startswith(written.answer_close):
             starts += own[:1]
     return starts

@@ -86,6 +86,8 @@ class Samples:
     prompt_ending: str = ""
     # A turn with a call, even where its arguments do not show.
     any_call: str = ""
+    # As `ReplyFormat.turn_end`.
+    turn_end: tuple[str, ...] = ()
 
 
 class Fit(IntEnum):

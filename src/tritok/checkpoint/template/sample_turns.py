@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from tritok.checkpoint.template.chat_template import ChatTemplate
+from tritok.checkpoint.template.message_keys import Placement, find_placement
 from tritok.checkpoint.template.probe import ASKED, RESULT, TemplateProbe, probe_forms
 from tritok.formats.samples import ANSWER, IDS, NAMES, SAID, SIMPLE, THOUGHT, Comparer, Said, Samples
 from tritok.formats.spec import ID_WITH_NAME, filled
@@ -16,27 +18,53 @@ _MOST_MARKERS = 8
 _MOST_HEADER_PIECES = 32
 
 
-def write_samples(template: ChatTemplate, tools: bool, stops: Collection[str], compare: Comparer) -> Samples:
-    probe = TemplateProbe(template, tools, probe_forms(template, tools))
-    ids = list(IDS)
-    if probe.forms.name_in_id:
-        ids = [filled(ID_WITH_NAME, name=name, id=str(n)) for n, name in enumerate(NAMES)]
+class _TurnWriter:
+    """Renders the assistant's turn, from the end of the user's words on."""
 
-    def render(said: Said, variables: dict[str, Any]) -> str:
-        reply = probe.reply(said.answer, said.thought, said.calls, ids)
+    def __init__(self, template: ChatTemplate, tools: bool) -> None:
+        self.probe = TemplateProbe(template, tools, probe_forms(template, tools))
+        self.variables: dict[str, Any] = {}
+        self.placement: Placement | None = None
+        self._ids = list(IDS)
+        if self.probe.forms.name_in_id:
+            self._ids = [filled(ID_WITH_NAME, name=name, id=str(n)) for n, name in enumerate(NAMES)]
+
+    def write(self, said: Said) -> str:
+        """A template may demand reasoning, or words beside a call. It then gets them, and they are taken out again."""
+        text = self._render(said)
+        if not text and not said.thought:
+            text = self._render(replace(said, thought=THOUGHT)).replace(THOUGHT, "")
+        if not text and not said.answer:
+            text = self._render(replace(said, answer=ANSWER)).replace(ANSWER, "")
+        return text
+
+    def _render(self, said: Said) -> str:
+        probe = self.probe
+        reply = probe.reply(said.answer, said.thought, said.calls, self._ids)
+        if said.thought and self.placement:
+            reply |= self.placement(said.answer, said.thought)
         # Some templates refuse to end on a call.
-        text = probe.render(reply, variables=variables)
+        text = probe.render(reply, variables=self.variables)
         if not text and said.calls:
-            text = probe.render(reply, *map(probe.result, ids[: len(said.calls)]), variables=variables)
+            text = probe.render(reply, *map(probe.result, self._ids[: len(said.calls)]), variables=self.variables)
         return text.rpartition(ASKED)[2]
 
+
+def write_samples(template: ChatTemplate, tools: bool, stops: Collection[str], compare: Comparer) -> Samples:
+    writer, source = _TurnWriter(template, tools), template.text(tools)
+    probe = writer.probe
     wanted = {kind: said for kind, said in SAID.items() if tools or not said.calls}
-    variables: dict[str, Any] = {}
-    for attempt in ({}, *({name: value} for name, value in _THINKING_ON.items() if name in template.text(tools))):
-        if any(THOUGHT in render(said, attempt) for said in wanted.values() if said.thought):
-            variables = attempt
+    for variables in ({}, *({name: value} for name, value in _THINKING_ON.items() if name in source)):
+        writer.variables = variables
+        if any(THOUGHT in writer.write(said) for said in wanted.values() if said.thought):
             break
-    texts = {kind: render(said, variables) for kind, said in wanted.items()}
+    else:
+        writer.variables = variables = {}
+        writer.placement = find_placement(probe, source, compare)
+    # Some templates put instructions after the last message, whatever that is.
+    after_question = probe.render(variables=variables).rpartition(ASKED)[2]
+    trailer = max((after_question.partition(stop)[2] for stop in stops), key=len, default="")
+    texts = {kind: writer.write(said).removesuffix(trailer if trailer.strip() else "") for kind, said in wanted.items()}
     any_call = texts.get("call", "")
     texts = {kind: text for kind, text in texts.items() if _shows(text, SAID[kind])}
     if "call" not in texts:
@@ -57,11 +85,12 @@ def write_samples(template: ChatTemplate, tools: bool, stops: Collection[str], c
     if rest.strip():
         header += rest
         turns = {kind: re.sub(pattern + r"\s*", "", turn, count=1) for kind, turn in turns.items()}
-    turns = {kind: _up_to_stop(turn, stops) for kind, turn in turns.items()}
+    turn_end = _stops_before_call(turns.get("call", ""), stops)
+    turns = {kind: _up_to_stop(turn, stops, turn_end if SAID[kind].calls else ()) for kind, turn in turns.items()}
     ending = ""
     if prompt.startswith(header):
         ending = prompt.removeprefix(header)
-    return Samples(header, turns, ending, _up_to_stop(any_call[len(header) :], stops))
+    return Samples(header, turns, ending, _up_to_stop(any_call[len(header) :], stops, turn_end), turn_end)
 
 
 def dropped_up_to(template: ChatTemplate) -> str:
@@ -109,7 +138,16 @@ def _header(prompt: str, texts: list[str], compare: Comparer) -> str:
     return header
 
 
-def _up_to_stop(text: str, stops: Collection[str]) -> str:
+def _stops_before_call(turn: str, stops: Collection[str]) -> tuple[str, ...]:
+    """The stop token that a call starts with, as a message of its own. Another must be left for the engine."""
+    found = tuple(stop for stop in stops if turn.lstrip().startswith(stop))
+    return found if len(found) < len(stops) else ()
+
+
+def _up_to_stop(text: str, stops: Collection[str], before_calls: Collection[str]) -> str:
+    """The stops in `before_calls` count only after the last call's name."""
+    last_call = max(0, *map(text.rfind, NAMES))
     for stop in stops:
-        text = text.partition(stop)[0]
+        start = last_call if stop in before_calls else 0
+        text = text[:start] + text[start:].partition(stop)[0]
     return text

@@ -56,6 +56,7 @@ def run(options: argparse.Namespace) -> None:
         "sampling": ({"do_sample": checkpoint.do_sample, **checkpoint.sampling}, generation),
         "tool_parser": (found.call_format or None, found.source),
         "reply_format": (found.format.as_data() or None, ""),
+        "unexplained_tokens": (list(found.format.unexplained), "the chat template" if found.format.unexplained else ""),
         "reply_sample": (_sample(found), "the chat template" if found.samples.turns else ""),
     }
     if options.json:
