@@ -128,7 +128,7 @@ def after_call(probe: TemplateProbe) -> str:
 def _texts_for_assistant(text: str) -> Iterator[str]:
     """The fixed texts that the template may print in its branches for the assistant's role."""
     try:
-        tree = jinja2.Environment(extensions=[loopcontrols]).parse(_GENERATION_TAG.sub("", text))  # noqa: S701
+        tree = jinja2.Environment(extensions=[loopcontrols]).parse(_GENERATION_TAG.sub("", text))
     except jinja2.TemplateSyntaxError:
         return
     constants = {
