@@ -73,7 +73,8 @@ def _call_starts(written: ReplyFormat) -> list[str]:
         # A word alone, such as `Action:`, may be prose.
         texts = [form.trigger, form.opening] if form.trigger.startswith(("<", "[")) else [form.opening]
         own = [text for text in texts if not any(text.strip() in other for other in others)]
-        if not form.is_bare and form.after_text and not form.opening.lstrip().startswith(written.answer_close):
+        is_marked = not form.is_bare or form.opening.lstrip().startswith(written.tokens)
+        if is_marked and form.after_text and not form.opening.lstrip().startswith(written.answer_close):
             starts += own[:1]
     return starts
 
@@ -93,7 +94,7 @@ class Stretches:
         self._holds_space = holds_space
         self._ready: list[str] = []
         self._held: list[str] = []
-        # How much it has released, without the white space between stretches.
+        # Of all the text that it has released.
         self.length = 0
         # Since the last markup, if no words have followed it: the white space, and what stands in if there is none.
         self._gap: list[str] | None = None
@@ -117,6 +118,7 @@ class Stretches:
                 return
             if self.length:
                 self._ready.append("".join(self._held) or "".join(self._gap) or self._joiner)
+                self.length += len(self._ready[-1])
             self._held, self._gap, self._joiner, text = [], None, "", words
         words = text.rstrip()
         # Before the first words, any format may still open a block.
@@ -125,8 +127,8 @@ class Stretches:
         if words:
             self._ready += self._held
             self._ready.append(words)
+            self.length += self.held_length + len(words)
             self._held = []
-            self.length += len(words)
         self._held.append(text[len(words) :])
 
     def interrupt(self, joiner: str = "") -> None:
@@ -176,6 +178,8 @@ class ReplyParser:
         self._long_tries = 0
         self._dropped_call = False
         self._is_wrapped = False
+        # The length of the answer before the first call.
+        self.answer_before_calls = 0
         # `_answer.length` when the last block of reasoning ended.
         self._answer_length = 0
         # Whether the turn ended at a token after which a call could have come.
@@ -468,6 +472,8 @@ class ReplyParser:
     def _try(self, entry: Entry, must_end_reply: bool) -> Step[bool]:
         cursor = self._cursor
         start, count = cursor.position, len(self.calls)
+        if not count:
+            self.answer_before_calls = self._answer.length
         char = yield from cursor.peek()
         cursor.ran_out = False
         if self._long_tries >= _MOST_LONG_TRIES or entry.first not in ("", char):

@@ -16,7 +16,7 @@ from tritok.formats.samples import ANSWER, SIMPLE, THOUGHT, Comparer
 Placement = Callable[[str, str], Message]
 
 _CODE = re.compile(r"\{\{.*?\}\}|\{%.*?%\}", re.DOTALL)
-_KEY = re.compile(r"""[\w\])]\.([a-z_]\w*)\b(?!\()|(?:\[|\.get\(|attr\(|attribute=)\s*['"](\w+)['"]""")
+_KEY = re.compile(r"""(?<=[\w\])])\.([a-z_]\w*)\b(?!\()|(?:\[|\.get\(|attr\(|attribute=)\s*['"](\w+)['"]""")
 _QUOTED_WORD = re.compile(r"""['"](\w+)['"]""")
 _ABOUT_REASONING = re.compile("think|thought|reason|rational|analy|reflect|scratch|monolog|plan|inner|cot$")
 _ABOUT_MEDIA = re.compile("image|img|vision|video|audio|media", re.IGNORECASE)
