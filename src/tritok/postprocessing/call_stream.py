@@ -4,8 +4,9 @@ import json
 import re
 import secrets
 import string
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import Any, NamedTuple
 
 from tritok.contract.prompt import ReplyPlan
@@ -16,6 +17,8 @@ from tritok.plugins import Plugin, ReplyFilter
 
 # Mistral's templates insist on ids of nine letters and digits.
 _CALL_ID_LENGTH = 9
+# What all three APIs allow in an id.
+_CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _CLOSING = "} \t\r\n"
 
 
@@ -89,6 +92,9 @@ class _Draft:
 
     name: str
     filter: ArgumentFilter
+    # The id that the model wrote, and whether that is still to come, so that the call cannot be given out yet.
+    id: str = ""
+    id_follows: bool = False
     # Of the arguments as the model wrote them: what the filter has not had yet, and how much it has had.
     unsent: str = ""
     sent_length: int = 0
@@ -109,6 +115,7 @@ class CallStream:
         # By the place that each would have among the whole calls.
         self._drafts: dict[int, _Draft] = {}
         self._begun = 0
+        self._used_ids = set(plan.used_call_ids)
         # In OpenAI's shape.
         self.whole_calls: list[dict[str, Any]] = []
 
@@ -121,7 +128,7 @@ class CallStream:
             if piece.withdrawn:
                 self._drafts = {place: draft for place, draft in self._drafts.items() if place < piece.number}
             elif piece.name:
-                self._drafts[piece.number] = self._draft(piece.name)
+                self._drafts[piece.number] = replace(self._draft(piece.name), id=piece.id, id_follows=piece.id_follows)
             elif piece.number in self._drafts:
                 self._drafts[piece.number].unsent += piece.arguments
         parts = []
@@ -129,7 +136,7 @@ class CallStream:
             if self._has_room():
                 parts += self._complete(call)
         draft = self._drafts.get(len(self.whole_calls))
-        if draft and may_draft and self._has_room() and draft.name in self._plan.tool_names:
+        if draft and may_draft and not draft.id_follows and self._has_room() and draft.name in self._plan.tool_names:
             parts += self._advance(draft)
         return parts
 
@@ -142,7 +149,7 @@ class CallStream:
     def _advance(self, draft: _Draft) -> list[CallPart]:
         parts = []
         if draft.opening is None:
-            draft.opening = self._open(draft.name)
+            draft.opening = self._open(draft.name, draft.id)
             parts.append(draft.opening)
         if text := draft.unsent.rstrip(_CLOSING):
             draft.unsent = draft.unsent[len(text) :]
@@ -157,7 +164,7 @@ class CallStream:
         parts = []
         opening = draft.opening
         if opening is None:
-            opening = self._open(call.name)
+            opening = self._open(call.name, call.id)
             parts.append(opening)
         rest = draft.filter.feed(call.arguments[draft.sent_length :])
         parts.append(CallPart(opening.number, arguments=rest, is_last=True))
@@ -165,17 +172,27 @@ class CallStream:
         self.whole_calls.append({"id": opening.id, "type": "function", "function": function})
         return parts
 
-    def _open(self, name: str) -> CallPart:
+    def _open(self, name: str, written_id: str) -> CallPart:
         if name not in self._plan.tool_names:
             # A name that the model made up is its own text.
             name = ReplyFilter(self._filters, "calls").finish(name) or "unknown"
         number = self._begun
         self._begun += 1
-        if self._plan.call_id:
-            call_id = filled(self._plan.call_id, name=name, id=str(self._plan.first_call + number))
-        else:
-            call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_CALL_ID_LENGTH))
+        call_id = next(one for one in self._ids_for(name, written_id, number) if one not in self._used_ids)
+        self._used_ids.add(call_id)
         return CallPart(number, call_id, name)
+
+    def _ids_for(self, name: str, written: str, number: int) -> Iterator[str]:
+        """Yields the ids that a call could have. The model's own comes first, since the engine has cached it."""
+        form = self._plan.call_id
+        if form:
+            if written.isdecimal() and _CALL_ID.fullmatch(written):
+                yield filled(form, name=name, id=written)
+            yield from (filled(form, name=name, id=str(n)) for n in count(self._plan.first_call + number))
+        if _CALL_ID.fullmatch(written) and ReplyFilter(self._filters, "calls").finish(written) == written:
+            yield written
+        while True:
+            yield "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_CALL_ID_LENGTH))
 
 
 def parts_of(whole_calls: Sequence[dict[str, Any]]) -> list[CallPart]:
