@@ -53,7 +53,12 @@ def apply_steps(conversation: Conversation, forms: TemplateForms, settings: Sett
 
 
 def _on_messages(step: Callable[[list[Message], TemplateForms, Settings], list[Message]]) -> Step:
-    return lambda chat, forms, settings: replace(chat, messages=step(chat.messages, forms, settings))
+    def apply(conversation: Conversation, forms: TemplateForms, settings: Settings) -> Conversation:
+        # This is the copy that `apply_steps` made. One more for each step would cost more than most steps do.
+        conversation.messages = step(conversation.messages, forms, settings)
+        return conversation
+
+    return apply
 
 
 def drop_billing_line(messages: list[Message], forms: TemplateForms, settings: Settings) -> list[Message]:

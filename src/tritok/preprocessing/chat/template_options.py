@@ -44,6 +44,12 @@ class TemplateOptions:
             return conversation
         return replace(conversation, variables=variables | conversation.variables)
 
+    def only_lowers_effort(self, request: Request) -> bool:
+        """Whether a request asks for no reasoning, and the template can do no more than choose its lowest level."""
+        return (
+            request.reasoning_effort == "none" and self._takes_levels and not (self._switches or self._level_for_none)
+        )
+
     def _for_effort(self, effort: str) -> dict[str, Any]:
         if effort not in _EFFORTS:
             refuse("reasoning_effort", effort, f"one of {', '.join(_EFFORTS)}")
