@@ -185,6 +185,14 @@ def test_reasoning_ends_early_where_the_engine_would_not_take_the_second_prompt(
         processor.prepare(messages=[{"role": "user", "content": "a" * 70}], thinking_token_budget=400)
 
 
+def test_no_effort_is_a_budget_of_nothing_where_the_template_has_only_levels():
+    processor = public_processor("openai-gpt-oss-120b")
+    turns = ["<|channel|>analysis<|message|>We need tides.", "High."]
+    reply, prompts = generate(processor, turns, reasoning_effort="none")
+    assert (reply.reasoning, reply.num_reasoning_tokens, reply.text) == ("", 0, "High.")
+    assert added_to(processor, prompts).endswith("<|message|><|end|><|start|>assistant<|channel|>final<|message|>")
+
+
 def test_every_public_format_is_closed_so_that_its_own_answer_follows():
     tried, wrong = 0, []
     for name, rows in public_replies().items():

@@ -143,6 +143,7 @@ class EventDetails:
     reasoning_tokens: int
     token_ids: Sequence[int]
     prompt_ids: Sequence[int]
+    text_before_calls: int | None
 
 
 # A gRPC stream carries only an error's text. Between tritok's own processes, that text is this marker and JSON.

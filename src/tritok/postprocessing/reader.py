@@ -40,6 +40,8 @@ class Delta:
     call_parts: Sequence[CallPart] = field(default=(), compare=False, repr=False)
     logprobs: Sequence[ScoredToken] = field(default=(), compare=False, repr=False)
     stop_string: str = field(default="", compare=False, repr=False)
+    # With calls: how much of the whole text precedes the first. None where a filter may have changed that.
+    text_before_calls: int | None = field(default=None, compare=False, repr=False)
     num_unread_calls: int = field(default=0, compare=False, repr=False)
     num_unexplained_tokens: int = field(default=0, compare=False, repr=False)
     # For `return_token_ids`. The prompt's are in a reply's first delta.
@@ -76,6 +78,7 @@ def joined(deltas: Sequence[Delta]) -> Delta:
         call_parts=call_parts,
         logprobs=logprobs,
         stop_string=last.stop_string,
+        text_before_calls=last.text_before_calls,
         num_unread_calls=last.num_unread_calls,
         num_unexplained_tokens=last.num_unexplained_tokens,
         token_ids=token_ids,
@@ -235,6 +238,8 @@ class Reader:
         delta.num_reasoning_tokens = self.reasoning_count
         if parser := self._parser:
             delta.num_unread_calls, delta.num_unexplained_tokens = parser.unread_calls, parser.unexplained_tokens
+            if delta.tool_calls and not self._answer_filter.plugins:
+                delta.text_before_calls = len(self._plan.preamble) + parser.answer_before_calls
 
         delta.finish_reason = "stop"
         if self._ending is _Ending.LENGTH:

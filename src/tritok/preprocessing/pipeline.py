@@ -97,6 +97,8 @@ class Preprocessor:
         conversations = self.normalise(requests)
         prompts = []
         for request, conversation in zip(requests, conversations, strict=True):
+            if conversation and self._template_options.only_lowers_effort(request):
+                request = replace(request, thinking_token_budget=0)
             encoded = self.encoder.encode(request, conversation)
             end = self.replies.prompt_end(conversation, encoded.ids)
             plan_at = partial(self.guides.plan, request, conversation.tools if conversation else [])

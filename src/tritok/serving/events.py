@@ -54,9 +54,19 @@ class Event:
     def details(self) -> str:
         """The JSON of its `EventDetails`."""
         delta = self.delta
-        counts = (self.input_tokens, self.output_tokens, self.cached_tokens, self.reasoning_tokens)
-        ids = (delta.token_ids, delta.prompt_ids)
-        return json.dumps(vars(EventDetails(delta.tool_calls, delta.call_parts, delta.stop_string, *counts, *ids)))
+        details = EventDetails(
+            tool_calls=delta.tool_calls,
+            call_parts=delta.call_parts,
+            stop_string=delta.stop_string,
+            input_tokens=self.input_tokens,
+            output_tokens=self.output_tokens,
+            cached_tokens=self.cached_tokens,
+            reasoning_tokens=self.reasoning_tokens,
+            token_ids=delta.token_ids,
+            prompt_ids=delta.prompt_ids,
+            text_before_calls=delta.text_before_calls,
+        )
+        return json.dumps(vars(details))
 
     def take_details(self, details: EventDetails) -> None:
         self.delta.tool_calls, self.delta.stop_string = list(details.tool_calls), details.stop_string
@@ -64,6 +74,7 @@ class Event:
         self.input_tokens, self.output_tokens = details.input_tokens, details.output_tokens
         self.cached_tokens, self.reasoning_tokens = details.cached_tokens, details.reasoning_tokens
         self.delta.token_ids, self.delta.prompt_ids = details.token_ids, details.prompt_ids
+        self.delta.text_before_calls = details.text_before_calls
 
 
 Emit = Callable[[Event], None]
