@@ -267,7 +267,10 @@ class ReplyPlanner:
         if plan.waits or plan.form:
             guided = replace(guided, answer_open=tuple(filter(str.strip, written.answer_open)))
         if plan.form:
-            guided = replace(guided, calls=(replace(plan.form, after_text=False),), turn_end=written.turn_end)
+            guided = replace(guided, calls=(replace(plan.form, after_text=False),))
+            if plan.form in written.calls and not plan.opening:
+                # Only here does the model itself write the token that could end its turn.
+                guided = replace(guided, turn_end=written.turn_end)
             if self.found.before_calls.strip():
                 guided = replace(guided, answer_close=written.answer_close)
         return self._as_json(guided)
