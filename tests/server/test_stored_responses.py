@@ -15,7 +15,7 @@ from tests.support.formats import ids_of_text, public_checkpoint, public_process
 from tests.support.gateway import Gateway, gateway_for
 from tests.support.responses import QWEN3, check_open_responses, check_openai, model_turn
 from tests.support.scripted import Scripted
-from tests.support.server import command_of, free_ports, tritok
+from tests.support.server import Served, command_of, free_ports, tritok
 from tests.support.valkey import PASSWORD, valkey
 from tritok.gateway.store import KEEP_SECONDS, MemoryStorage, UnavailableError
 
@@ -201,8 +201,14 @@ def test_workers_and_replicas_share_the_store(server, with_store, store_url):
     assert "Tide?" in prompt and prompt.count("And?") == 8
     with redis.Redis.from_url(store_url) as client:
         assert all(0 < client.ttl(name) <= KEEP_SECONDS for name in client.scan_iter())
-    process = psutil.Process(with_store.process.pid)
-    assert not any(PASSWORD in command_of(one) for one in (process, *process.children(recursive=True)))
+
+
+def test_serve_hands_the_store_on_without_showing_its_password(byte_model, with_store, store_url):
+    with Served(byte_model, "--backend=echo", "--store", store_url, "--api-key=mine", openai=True) as served:
+        response = Gateway(served.openai_port, "mine").post("/v1/responses", input="Hi").json()
+        assert with_store.get(f"/v1/responses/{response['id']}").json() == response
+        processes = [psutil.Process(served.process.pid), *served.processes(), psutil.Process(with_store.process.pid)]
+        assert PASSWORD not in served.log + "".join(map(command_of, processes))
 
 
 def test_a_store_that_fails_costs_no_reply_and_is_used_again_when_it_is_back(server):
