@@ -169,6 +169,14 @@ def test_arguments_that_a_client_wrote_anew_are_the_models_own_again(server, in_
         assert (second.startswith(first + CALL), "Bergen" in second) == (is_same, not is_same)
 
 
+@pytest.mark.parametrize(("before", "kinds"), [("", "rs fc msg"), ("Wait, wait.\n", "rs msg fc msg")])
+def test_words_after_a_call_stay_after_it(server, in_memory, before, kinds):
+    written = CALL.replace("<tool_call>", f"{before}<tool_call>").replace("<|im_end|>", "\nSoon.<|im_end|>")
+    output = ask(server, in_memory, written, input="Tide?", tools=[TIDE])[0]["output"]
+    assert [item["id"].split("_")[0] for item in output] == kinds.split()
+    assert output[-1]["content"][0]["text"].lstrip() == "Soon."
+
+
 def test_only_the_key_that_made_a_response_finds_it(server, gateway):
     response, _ = ask(server, gateway, input="A secret")
     assert_unknown(Gateway(gateway.port, "yours"), response)

@@ -25,7 +25,7 @@ _ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function": "fc", "custom":
 
 class ResponseWriter(BlockWriter):
     request: ResponseRequest
-    writes_empty_text = True
+    writes_empty_text = keeps_words_after_calls = True
     stream_end = b"data: [DONE]\n\n"
 
     def __init__(self, model: str, request: ResponseRequest, save: Save, is_open_responses: bool = False) -> None:

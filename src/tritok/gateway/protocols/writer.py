@@ -87,6 +87,8 @@ class Block:
 class BlockWriter(ReplyWriter):
     # Whether a reply with neither text nor a call has an empty block of text.
     writes_empty_text = False
+    # Whether an unstreamed reply has the words that follow a call after the calls, as a stream does.
+    keeps_words_after_calls = False
 
     def __init__(self, model: str, request: ApiRequest) -> None:
         super().__init__(model, request)
@@ -100,7 +102,13 @@ class BlockWriter(ReplyWriter):
     def whole(self, events: Sequence[Event]) -> Json:
         # Unlike a stream, it need not show the calls that turned out to be none.
         delta = replace(events[0].delta, call_parts=parts_of(events[0].delta.tool_calls))
-        list(self.chunks(replace(events[0], delta=delta)))
+        deltas, split = [delta], delta.text_before_calls
+        # Log-probabilities do not say where in the text they belong.
+        if self.keeps_words_after_calls and split is not None and not delta.logprobs:
+            before = replace(delta, text=delta.text[:split], finish_reason="")
+            deltas = [before, replace(delta, text=delta.text[split:], reasoning="", call_parts=())]
+        for one in deltas:
+            list(self.chunks(replace(events[0], delta=one)))
         return self.reply()
 
     def chunks(self, event: Event) -> Iterator[Json]:
