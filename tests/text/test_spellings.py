@@ -5,13 +5,15 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.formats import QUESTION, TOOLS, ids_of_text, public_processor, read, tool
+from tests.support.formats import QUESTION, TOOLS, ids_of_text, public_checkpoint, public_processor, read, tool
+from tests.support.guides import ENGINES, followed, processor_for
 from tritok.formats.cursor import End
 from tritok.formats.parser import ReplyParser
 
 LLAMA, QWEN, GEMMA = "meta-llama-Llama-3.1-8B-Instruct", "Qwen-Qwen3-0.6B", "google-gemma-4-31B-it"
 DEEPSEEK, LFM, XLAM = "deepseek-ai-DeepSeek-V4-Flash-0731", "LFM2.5-Instruct", "vllm_xlam_qwen"
 INKLING, MUSE, GIGA = "thinkingmachines-Inkling", "muse-glimmer", "GigaChat3-10B-A1.8B"
+COMMAND = "CohereForAI-c4ai-command-r-plus-tool_use"
 OSLO, DAYS, TIME = ("tide", {"port": "Oslo"}), ("tide", {"days": 7}), ("time", {})
 JSON = '{"name": "tide", "arguments": {"port": "Oslo"}}'
 INKLING_CALL = '<|content_invoke_tool_json|>{"name":"tide","args":{"port":"Oslo"}}<|end_message|>'
@@ -86,9 +88,10 @@ CALLS = [
     (XLAM, f"```json\n[{JSON}]\n```", [OSLO]),
     ("vllm_granite", f"<tool_call>[{JSON}]", [OSLO]),
     (MUSE, muse("tide.tide"), [OSLO]),
+    (MUSE, muse("tide").replace("</atem:invoke>", '</atem:invoke><atem:invoke name="time"/>'), [OSLO, TIME]),
     (GIGA, GIGA_CALL + JSON + "<|message_sep|>", [OSLO]),
     (
-        "CohereForAI-c4ai-command-r-plus-tool_use",
+        COMMAND,
         'Action:\n```json\n[{"tool_name": "tide", "parameters": {"days": 7}}]\n```',
         [DAYS],
     ),
@@ -126,6 +129,22 @@ def test_what_only_looks_like_markup_stays_text(name, text):
     assert reading(name, text) == (text, "", [])
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        (GIGA, GIGA_CALL + JSON),
+        (COMMAND, 'Action:\n```json\n[\n    {"tool_name": "tide", "parameters": {"port": "Oslo"}}\n]```'),
+    ],
+)
+def test_a_forced_call_fits_a_format_that_starts_with_a_stop_token_or_a_fence(name, call, engine):
+    processor = processor_for(public_checkpoint(name), engine)
+    tools = [tool("tide", {"port": {"type": "string"}}, ["port"])]
+    prompt = processor.prepare(messages=QUESTION, tools=tools, tool_choice="required")
+    ids = followed(processor, prompt, call.removeprefix(prompt.reply.opening))
+    assert ids[-1] == prompt.end_id and read(processor, prompt, ids, 1) == ("", "", [OSLO])
+
+
 def test_an_argument_that_the_tool_has_is_no_wrapper():
     tools = [tool("tide", {"input": {"type": "object"}, "port": {"type": "string"}})]
     text = deepseek(parameter("input", '{"port": "Oslo"}'))
@@ -148,6 +167,7 @@ def test_an_argument_that_the_tool_has_is_no_wrapper():
             ("Done.", "Hm.So.", [OSLO]),
         ),
         (GEMMA, "<|channel>thought\n<channel|>Nine.<channel|>", ("Nine.", "", [])),
+        (GEMMA, "<|channel><|channel>thought\nHm.<channel|>Nine.", ("Nine.", "Hm.", [])),
         (GEMMA, "Nine.<|channel>thought\nHm.<channel|>", ("Nine.", "Hm.", [])),
         (QWEN, "<think><think>Hm.</think>Nine.", ("Nine.", "Hm.", [])),
         ("openai-gpt-oss-120b", "<|channel|>commentary to=assistant<|channel|>final<|message|>9", ("9", "", [])),

@@ -66,6 +66,20 @@ def test_reasoning_and_calls_are_found(style, caplog):
     assert not caplog.records
 
 
+def test_each_level_of_reasoning_may_have_tags_of_its_own():
+    turn = (
+        demand("m.think_fast is not defined and m.reasoning_content is not defined")
+        + "{% if m.think_fast %}<x|fast>{{ m.think_fast }}</x|fast>"
+        "{% else %}<x|slow>{{ m.reasoning_content }}</x|slow>{% endif %}"
+    )
+    opening = "{% if add_generation_prompt %}<x|{{ 'fast' if reasoning_effort == 'low' else 'slow' }}>{% endif %}"
+    processor = Processor.from_pretrained(own_checkpoint(template(turn + WORDS) + opening))
+    for effort, tag in (("low", "fast"), ("high", "slow")):
+        prompt = processor.prepare(messages=QUESTION, tools=TOOLS, chat_template_kwargs={"reasoning_effort": effort})
+        ids = ids_of_text(processor, f"Hm.</x|{tag}>Wait.<|do|>{CALL}<|done|>")
+        assert read(processor, prompt, ids, 1) == ("Wait.", "Hm.", TIME)
+
+
 def test_a_key_that_names_a_recipient_is_not_reasoning():
     text = template("{% if m.recipient %}to={{ m.recipient }}: {% endif %}" + WORDS)
     assert reading(text, "to=Ann: Nine.") == ("to=Ann: Nine.", "", [])

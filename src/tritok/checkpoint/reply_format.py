@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from tritok.checkpoint.model import Checkpoint
-from tritok.checkpoint.template.message_keys import after_call, tokens_in_turn
+from tritok.checkpoint.template.message_keys import after_call, tokens_in_turn, with_other_reasoning_tags
 from tritok.checkpoint.template.probe import TemplateProbe, probe_forms
 from tritok.checkpoint.template.sample_turns import before_user_turn, dropped_up_to, prompt_with_tools, write_samples
 from tritok.errors import TritokError
@@ -98,6 +98,8 @@ class _Finder:
     def find(self) -> FoundFormat:
         settings, turns = self._settings, self._samples.turns
         frame = self._frame(self._samples).joined(self._frame(self._without_tools))
+        if self._probe and frame.reasoning_open:
+            frame = with_other_reasoning_tags(frame, self._probe, self._text)
         written, name, source = self._calls(frame, self._own_format(frame))
         written = self._with_placement(with_blocks(written, self._samples, self._compare))
         own_tokens = set(written.with_tokens(self._control).tokens)

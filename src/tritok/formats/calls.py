@@ -9,7 +9,7 @@ from tritok.formats.cursor import Cursor, End, NoCallError, Step, marker, pieces
 from tritok.formats.literals import Emit, Literals, Types, ignore, json_at
 from tritok.formats.schemas import fits
 from tritok.formats.spec import CallForm
-from tritok.formats.spellings import Entry, offered_name, self_closing, without_name_prefix
+from tritok.formats.spellings import Entry, inner_opener, offered_name, self_closing, without_name_prefix
 from tritok.formats.tags import Tags
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
@@ -66,6 +66,7 @@ class CallReader:
         self._name = ""
         yield from cursor.expect(marker(entry.section_open))
         yield from self._call(entry, entry.open, entry.needs_offered_name)
+        inner = inner_opener(form)
         while True:
             start = cursor.position
             cursor.ran_out = False
@@ -75,7 +76,11 @@ class CallReader:
                     yield from self._other_separator(form)
                 if (yield from cursor.at_end()):
                     return
-                yield from self._call(entry, form.open, form.is_bare or entry.is_borrowed)
+                if inner and (yield from cursor.sees([marker(inner), marker(self_closing(form, inner) or inner)])):
+                    # The model has put several calls into one outer tag.
+                    yield from self._call(entry, inner, must_be_offered=True)
+                else:
+                    yield from self._call(entry, form.open, form.is_bare or entry.is_borrowed)
             except NoCallError:
                 self.withdraw(len(self.calls))
                 if cursor.end is End.CUT and cursor.ran_out:

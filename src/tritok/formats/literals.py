@@ -18,7 +18,7 @@ _WORD = re.compile(r"[\w.+-]*")
 _BARE_KEY = re.compile(r"[^:{}\[\],\n]*")
 _NUMBER = re.compile(r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 _JSON_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
-_ZERO_PADDED = re.compile(r"([+-]?)0+([0-9]+)")
+_ZERO_PADDED = re.compile(r"([+-]?)(0[0-9]+)")
 _BARE_VALUE = re.compile(r"[^,{}\[\]<\n]*")
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
 _ESCAPES = dict(zip("\"'\\/bfnrt", "\"'\\/\b\f\n\r\t", strict=True))
@@ -173,7 +173,7 @@ class Literals:
         if padded and (self._in_keywords or may_be_string):
             if "string" in allowed or (may_be_string and not allowed):
                 return as_json(word)
-            word = "".join(padded.groups())
+            word = padded[1] + (padded[2].lstrip("0") or "0")
         try:
             return _scalar(word)
         except NoCallError:
@@ -236,9 +236,9 @@ class Literals:
         word = yield from cursor.run(_WORD)
         is_keyword = bool(word) and (word in keywords or not keywords) and (yield from cursor.skips("="))
         cursor.rewind(start)
-        if is_keyword or char in ",)" or (char == "=" and not space):
+        if is_keyword or char in ",)" or (space and char == "+"):
             return False
-        return last == " " or not (space or char in "+.%")
+        return last in (" ", "(", "[", "=") or not (space or char in "+.%")
 
     def _raw_string(self, emit: Emit) -> Step[None]:
         cursor, inside = self._cursor, all_but(self._quote[0])

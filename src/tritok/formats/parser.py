@@ -35,13 +35,17 @@ class _Markers:
 
     def __init__(self, written: ReplyFormat) -> None:
         self.format = written
-        self.reasoning_open = _compiled(written.reasoning_open)
+        # A model may stutter on the token that starts a marker.
+        stutters = [
+            token + text for text in written.reasoning_open for token in written.special if text.startswith(token)
+        ]
+        self.reasoning_open = _compiled([*written.reasoning_open, *stutters])
         self.reasoning_close = _compiled(written.reasoning_close)
         self.answer_open = _compiled(written.answer_open)
         self.answer_close = _compiled(sorted(written.answer_close, key=len, reverse=True))
         self.opens_with_space = any(not text.strip() for text in written.answer_open)
         self.block_open = _compiled(written.block_open)
-        self.turn_end = _compiled(written.turn_end)
+        self.turn_end = _compiled(written.turn_end if written.calls else ())
         self.wrapper_open = _compiled(written.answer_wrapper[:1])
         self.wrapper_close = _compiled(written.answer_wrapper[1:])
         self.special_open = [each for each in self.reasoning_open if each.text.startswith(written.special)]
@@ -67,7 +71,7 @@ def _compiled(texts: Sequence[str]) -> list[Marker]:
 
 def _call_starts(written: ReplyFormat) -> list[str]:
     """The markers that show a call, whatever follows them."""
-    others = list(replace(written, calls=()).markers())
+    others = [*replace(written, calls=()).markers(), *written.turn_end]
     starts = []
     for form in written.calls:
         # A word alone, such as `Action:`, may be prose.
@@ -370,7 +374,7 @@ class ReplyParser:
         """A marker that is ordinary text counts only before more markup, or at the end."""
         cursor, markers = self._cursor, self._markers
         start = cursor.position
-        if (yield from cursor.take_any(markers.turn_end)):
+        if self._plan.stop_ids and (yield from cursor.take_any(markers.turn_end)):
             self.has_ended = True
             raise _StopError
         found = yield from cursor.take_any(markers.answer_close)

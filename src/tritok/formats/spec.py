@@ -106,7 +106,7 @@ class ReplyFormat:
 
     def markers(self) -> Iterator[str]:
         yield from (*self.reasoning_open, *self.reasoning_close, *self.answer_open, *self.answer_close)
-        yield from (*self.block_open, *self.answer_wrapper, *self.turn_end)
+        yield from (*self.block_open, *self.answer_wrapper)
         for form in self.calls:
             yield from form.markers()
 

@@ -53,11 +53,10 @@ def entries_of(written: ReplyFormat) -> list[Entry]:
         whole.append(Entry(form, form.section_open, form.open, needs_arguments=follows_turn))
         whole += [Entry(other, other.section_open, other.open) for other in _with_whole_object(form)]
         borrowed += [Entry(other, other.section_open, other.open, is_borrowed=True) for other in _other_lists(form)]
-        inner = re.search(r"(?<=[>\n])<[^<>]*\{name\}.*", form.open, re.DOTALL)
         if form.section_open and not replace(form, section_open="").is_bare:
             partial.append(Entry(form, "", form.open, is_partial=True))
-        if inner and form.syntax == "tags" and form.after_text:
-            partial.append(Entry(form, "", inner[0], is_partial=True))
+        if form.after_text and (inner := inner_opener(form)):
+            partial.append(Entry(form, "", inner, is_partial=True))
     return list(dict.fromkeys(whole + borrowed + partial))
 
 
@@ -87,6 +86,12 @@ def _other_lists(form: CallForm) -> Iterator[CallForm]:
         opener = _BARRED_TAG.sub(r"<\1>", before)
         closer = _BARRED_TAG.sub(r"<\1>", after)
         yield replace(form, section_open=opener, section_close=closer)
+
+
+def inner_opener(form: CallForm) -> str:
+    """For a call in two tags, the inner one, which has the name. Otherwise empty."""
+    inner = re.search(r"(?<=[>\n])<[^<>]*\{name\}.*", form.open, re.DOTALL)
+    return inner[0] if inner and form.syntax == "tags" else ""
 
 
 @lru_cache(maxsize=256)

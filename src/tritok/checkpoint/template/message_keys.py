@@ -11,6 +11,7 @@ from jinja2.ext import loopcontrols
 from tritok.checkpoint.template.chat_template import Message
 from tritok.checkpoint.template.probe import ASKED, RESULT, TemplateProbe
 from tritok.formats.samples import ANSWER, SIMPLE, THOUGHT, Comparer
+from tritok.formats.spec import ReplyFormat
 
 # Takes the answer and the reasoning, and returns the keys that a message needs for them.
 Placement = Callable[[str, str], Message]
@@ -23,6 +24,7 @@ _ABOUT_MEDIA = re.compile("image|img|vision|video|audio|media", re.IGNORECASE)
 _USUAL_KEYS = frozenset(("role", "content", "name", "type", "id", "function", "arguments", "tool_calls"))
 _ANSWER_TYPES = ("text", "response", "answer", "output_text", "final")
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*(?:end)?generation\s*[-+]?%\}")
+_THOUGHT_IN_TAGS = re.compile(rf"(<([^\s<>]+)>)\s*{THOUGHT}\s*(</\2>)")
 _MOST_KEYS = 48
 
 
@@ -38,16 +40,17 @@ def find_placement(probe: TemplateProbe, text: str, compare: Comparer) -> Placem
     plain = {ANSWER: probe.reply(ANSWER)}
     if probe.tools:
         plain[SIMPLE["haven"]] = probe.reply(calls=[SIMPLE])
-    turns = {word: probe.render(message).rpartition(ASKED)[2] for word, message in plain.items()}
-    for placement, is_named in _placements(text):
-        for word, message in plain.items():
+    placements = list(_placements(text))
+    for word, message in plain.items():
+        usual = probe.render(message).rpartition(ASKED)[2]
+        for placement, is_named in placements:
             turn = probe.render(message | placement(ANSWER * (word == ANSWER), THOUGHT)).rpartition(ASKED)[2]
             before, found, after = turn.partition(THOUGHT)
             if not found or word not in after or before.endswith(("'", '"')):
                 continue
             # A key of any other name may hold a recipient or a date. Reasoning has tags of its own on both sides.
             sides = (before, after.partition(word)[0])
-            has_tags = all(any(_is_new_tag(each, turns[word], compare) for each in compare.pieces(s)) for s in sides)
+            has_tags = all(any(_is_new_tag(each, usual, compare) for each in compare.pieces(s)) for s in sides)
             if has_tags or (is_named and sides[1].strip()):
                 return placement
     return None
@@ -64,20 +67,36 @@ def _placements(text: str) -> Iterator[tuple[Placement, bool]]:
     words = dict.fromkeys(word for code in _CODE.findall(text) for word in _QUOTED_WORD.findall(code))
     kinds = [word for word in words if _ABOUT_REASONING.search(word) and re.search(rf"==\s*['\"]{word}['\"]", text)]
     answer_types = [kind for kind in _ANSWER_TYPES if kind in words] or ["text"]
-    looped = [key for key in keys if re.search(rf"\bfor\b[^%]*\b{key}\b", text)]
+    looped = [key for key in keys if re.search(rf"\bfor\s+\w+\s+in\b[^%]*\b{key}\b", text)]
+    paths = [["content"], *(["content", key] for key in _keys_in("content", text)), *([key] for key in looped[:4])]
     for key in named:
         yield _under(key), True
     for kind, answer_type in itertools.product(kinds[:4], answer_types):
-        for path in (["content"], *(["content", key] for key in looped[:4]), *([key] for key in looped[:4])):
+        for path in paths:
             yield _in_parts(path, kind, answer_type, named), True
     for key in keys:
         if key not in named:
             yield _under(key), False
-    for outer, key in itertools.product(["content", *keys], [*named[:4], "text", "content"]):
-        if re.search(rf"\b{outer}\b['\"\])]*(?:\[0\])?(?:\.get\(|\.|\[)['\"]?{key}\b", text):
-            is_named = outer in named or key in named
-            yield _under(outer, key), is_named
-            yield _under(outer, 0, key), is_named
+    for outer in ("content", *keys):
+        for key in _keys_in(outer, text):
+            if outer in named or key in named:
+                yield _under(outer, key), True
+                yield _under(outer, 0, key), True
+
+
+def _keys_in(outer: str, text: str) -> list[str]:
+    """The keys that a template looks up on the value of `outer`, or on its first item."""
+    found = re.findall(rf"""\b{outer}['"\])]*(?:\[0\])?(?:\.get\(['"]|\[['"]|\.)([a-z_]\w*)\b(?!\()""", text)
+    return list(dict.fromkeys(found))[:4]
+
+
+def with_other_reasoning_tags(written: ReplyFormat, probe: TemplateProbe, text: str) -> ReplyFormat:
+    """A template may have a key for each level of reasoning, and write each between tags of its own."""
+    for key in filter(_ABOUT_REASONING.search, keys_read(text)):
+        found = _THOUGHT_IN_TAGS.search(probe.render(probe.reply(ANSWER) | {key: THOUGHT}))
+        if found and found[1] not in written.reasoning_open:
+            written = written.joined(ReplyFormat(reasoning_open=(found[1],), reasoning_close=(found[3],)))
+    return written
 
 
 def _under(key: str, *steps: str | int) -> Placement:
