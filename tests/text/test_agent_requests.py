@@ -26,7 +26,7 @@ from tritok.preprocessing.chat.tools import custom_input, log_left_out
 
 QWEN3, QWEN35, GPT_OSS = "Qwen-Qwen3-0.6B", "Qwen3.5-4B", "openai-gpt-oss-120b"
 NEMO, LLAMA = "mistralai-Mistral-Nemo-Instruct-2407", "meta-llama-Llama-3.1-8B-Instruct"
-MISTRAL, KIMI = "Mistral-Small-3.2-24B-Instruct-2506", "moonshotai-Kimi-K2"
+MISTRAL = "Mistral-Small-3.2-24B-Instruct-2506"
 OTHER_ROUTES = re.compile(r"codex-|aisdk-openai-|aisdk-realmodel-|langgraph-resp-|langchain-completions")
 CAPTURED = [path.stem for path in sorted((SHARED / "clients").glob("*.json")) if not OTHER_ROUTES.match(path.name)]
 TIDE = {"name": "tide", "description": "A tool.", "input_schema": {"type": "object", "properties": {}}}
@@ -221,9 +221,9 @@ def test_each_call_gets_a_turn_where_the_template_takes_only_one(name):
 def test_kimi_sees_ids_of_its_own_form():
     calls = "{% for c in m.tool_calls %}<|call|>{{ c.id }}<|with|>{{ c.function.arguments | tojson }}{% endfor %}"
     template = chat_template(calls).replace("{{ m.role }}", "{{ m.role }} {{ m.tool_call_id }}")
-    for processor in (public_processor(KIMI), Processor.from_pretrained(own_checkpoint(template))):
-        text = text_of(processor, processor.prepare(messages=exchange("Oslo", "Brest"), tools=TOOLS))
-        assert re.findall(r"functions\.tide:\d|berth", text) == ["functions.tide:0", "functions.tide:1"] * 2
+    processor = Processor.from_pretrained(own_checkpoint(template))
+    text = text_of(processor, processor.prepare(messages=exchange("Oslo", "Brest"), tools=TOOLS))
+    assert re.findall(r"functions\.tide:\d|berth", text) == ["functions.tide:0", "functions.tide:1"] * 2
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from tritok.checkpoint.template.chat_template import ChatTemplate, Message
 from tritok.checkpoint.tokenizer.base import Tokenizer
 from tritok.errors import RequestError
 from tritok.formats.samples import ANSWER, IDS, NAMES, SIMPLE, THOUGHT, TOOLS
-from tritok.formats.spec import ID_WITH_NAME, CallForm, filled
+from tritok.formats.spec import CallForm
 
 ASKED, RESULT = "7304918265", "5861207394"
 _VALUE, _FIRST, _NEXT = "9157360248", "3920571846", "6482019375"
@@ -53,8 +53,6 @@ class TemplateForms:
     shows_tools: bool = False
     # It writes a call's id in place of the tool's name.
     name_in_id: bool = False
-    # It makes such an id itself, from the call's place in its turn, but writes a result's id as it is given.
-    numbers_calls: bool = False
     # Whether a call's id changes the prompt. A template that shows none may still look a call up by its id.
     shows_ids: bool = True
     # It fails, or leaves a blank, where a result does not name its tool.
@@ -347,7 +345,6 @@ def _learn_calls(probe: TemplateProbe) -> None:
         needs_result_name=named != nameless and (not nameless or len(named) - len(nameless) <= len(NAMES[0])),
         takes_parallel_calls=all(text in probe.render(probe.reply(calls=two)) for text in (_VALUE, _NEXT)),
         name_in_id=NAMES[0] not in turn and IDS[0] in turn,
-        numbers_calls=filled(ID_WITH_NAME, name=NAMES[0], id="0") in turn and IDS[0] in named,
         refuses_short_ids=takes_nine and not exchange("call_1"),
         refuses_long_ids=takes_nine and not exchange("call_" + IDS[0]),
         refuses_words_beside_reasoning=bool(probe.render(probe.reply("", THOUGHT, calls)))

@@ -102,7 +102,7 @@ def _pair_without_ids(round_: _Round) -> None:
 def _complete_ids(round_: _Round, forms: TemplateForms, used_ids: set[str]) -> None:
     """Replaces the ids that are missing or repeated, where the template looks calls up by id or requires one."""
     requires_ids = forms.refuses_short_ids or forms.refuses_long_ids
-    needs_distinct_ids = forms.name_in_id or forms.numbers_calls or not forms.shows_ids
+    needs_distinct_ids = forms.name_in_id or not forms.shows_ids
     for n, one in enumerate(round_.calls):
         given = one.call.get("id")
         if (not given and requires_ids) or (needs_distinct_ids and (not given or given in used_ids)):
@@ -181,17 +181,15 @@ def replace_refused_ids(messages: list[Message], forms: TemplateForms, settings:
 
 def put_names_in_ids(messages: list[Message], forms: TemplateForms, settings: Settings) -> list[Message]:
     """Gives each call an id such as `functions.tide:0`, where that is how the template shows the tool's name."""
-    if not (forms.name_in_id or forms.numbers_calls):
+    if not forms.name_in_id:
         return messages
     numbers = count()
     new_ids: dict[str, str] = {}
 
-    def rename(place: int, call: Message) -> Message:
+    def rename(call: Message) -> Message:
         number, written = str(next(numbers)), call["id"].rpartition(":")[2]
         name = call["function"]["name"]
-        if forms.numbers_calls:
-            number = str(place)
-        elif written.isdecimal() and call["id"] == filled(ID_WITH_NAME, name=name, id=written):
+        if written.isdecimal() and call["id"] == filled(ID_WITH_NAME, name=name, id=written):
             number = written
         new_ids[call["id"]] = filled(ID_WITH_NAME, name=name, id=number)
         return call | {"id": new_ids[call["id"]]}
@@ -199,7 +197,7 @@ def put_names_in_ids(messages: list[Message], forms: TemplateForms, settings: Se
     renamed = []
     for message in messages:
         if "tool_calls" in message:
-            message = message | {"tool_calls": [rename(n, call) for n, call in enumerate(message["tool_calls"])]}
+            message = message | {"tool_calls": [rename(call) for call in message["tool_calls"]]}
         elif message["role"] == "tool" and message.get("tool_call_id") in new_ids:
             message = message | {"tool_call_id": new_ids[message["tool_call_id"]]}
         renamed.append(message)
