@@ -64,9 +64,9 @@ def prompt_of(server, ask):
     return server.seen()[0]["input_ids"][0]
 
 
-def as_chat(server, gateway, call_ids):
+def as_chat(server, gateway, call_ids, ports=PORTS):
     """The prompt of the tool loop's second turn, sent as a chat."""
-    calls = [{"id": id_, "function": {"name": "tide", "arguments": p}} for id_, p in zip(call_ids, PORTS, strict=True)]
+    calls = [{"id": id_, "function": {"name": "tide", "arguments": p}} for id_, p in zip(call_ids, ports, strict=True)]
     said = {"role": "assistant", "content": "Let me look.", "reasoning_content": "Two ports.", "tool_calls": calls}
     results = [{"role": "tool", "tool_call_id": call_id, "content": "1.8 m"} for call_id in call_ids]
     return prompt_of(
@@ -107,7 +107,8 @@ def test_a_tool_loop_on_responses(server, gateway):
     sent = prompt_of(
         server, lambda: gateway.client.responses.create(input=[user("Tide?"), *whole.output, *results], **request)
     )
-    assert sent == as_chat(server, gateway, [result["call_id"] for result in results])
+    # The arguments are the model's own text, with its escapes.
+    assert sent == as_chat(server, gateway, [result["call_id"] for result in results], list(map(json.dumps, PORTS)))
 
 
 def test_a_tool_loop_on_messages(server, gateway):
