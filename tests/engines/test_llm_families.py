@@ -4,17 +4,21 @@ import json
 import os
 import socket
 
-import numpy as np
 import pytest
 from PIL import Image
 
+from tests.media.generic_families import gemma3
+from tests.media.samples import asking
 from tests.support.data import edited, make_folder, prepare
+from tests.support.server import Served
 from tests.support.tensorrt_llm import TEXT, WithDouble, calls_in, double_environment, refused, write_adapter
 from tritok import RequestError
 from tritok.checkpoint import files
 from tritok.checkpoint.model import Checkpoint
 from tritok.cli import main
+from tritok.contract.llm_args import llm_abilities
 from tritok.engines.llmapi.arguments import llm_arguments
+from tritok.engines.llmapi.request import needs_text
 from tritok.errors import TritokError
 from tritok.repository.deployment import resolve
 from tritok.settings import Settings
@@ -129,11 +133,13 @@ def test_an_adapter_is_refused_unless_the_release_applies_it(tmp_path, installed
             resolve(settings, serving=True)
 
 
-def test_an_adapter_for_qwen_never_reaches_llm_on_1_2(tmp_path, family):
+def test_an_adapter_for_qwen_reaches_llm_on_1_2_only_if_the_operator_insists(tmp_path, family):
     arguments = (family("qwen3"), f"--lora=a={write_adapter(tmp_path / 'adapter', ATTENTION)}")
     environment = double_environment(tmp_path)
     assert "not known to apply" in refused(*arguments, env=environment)
     assert not (tmp_path / "calls.jsonl").exists()
+    with Served(*arguments, "--skip-version-check", env=environment) as server:
+        assert "layer_idx is required for lora" in server.log
 
 
 def arguments_for(model, release="1.2.1", **settings):
@@ -173,23 +179,18 @@ def test_overriding_what_a_family_needs_is_a_warning(family, caplog):
     assert '{"enable_chunked_prefill": false}' in caplog.text
 
 
-def test_a_processor_that_adds_bos_is_not_sent_one(monkeypatch):
-    from tritok.engines.job import Job
-    from tritok.engines.llmapi import request
-
-    def sent(**options):
-        job = Job(np.array([2, 5, 6], np.int32), 1, 1, 0, False, True, [], [], 1, 1, options)
-        return request.prompt_inputs(job, added_bos=2)["prompt_token_ids"]
-
-    monkeypatch.setattr(request, "llm_inputs", lambda _: {"multi_modal_data": {"image": [Image.new("RGB", (1, 1))]}})
-    assert (sent(), sent(multimodal_data=b"")) == ([2, 5, 6], [5, 6])
+def test_gemma_3_loads_and_a_prompt_with_an_image_has_one_bos(tmp_path):
+    model = gemma3(make_folder(tmp_path / "gemma3")).folder
+    bos = Checkpoint.load(Settings(model=str(model))).tokenizer.token_id("<bos>")
+    with WithDouble(tmp_path, model, "max_seq_len: 256") as server:
+        for messages in (asking("Hi"), asking("Colour?", Image.new("RGB", (28, 28)))):
+            server.generate(messages=messages, max_tokens=1)
+            first, second, *_ = server.calls()[-1]["prompt"]
+            assert first == bos != second
 
 
 @pytest.mark.parametrize(("release", "as_text"), [("1.2.1", True), ("1.3.0", False)])
 def test_mrope_models_get_ids_from_1_3(family, release, as_text):
-    from tritok.contract.llm_args import llm_abilities
-    from tritok.engines.llmapi.request import needs_text
-
     folder = files.Folder(family("qwen3_5", rope_parameters={"mrope_section": [1]}))
     assert needs_text(folder, llm_abilities(Settings(runtime_version=release))) == as_text
 

@@ -97,6 +97,6 @@ def test_a_window_that_an_engine_lowers_is_shown_and_kept_to(rig, tmp_path):
 
 def test_a_release_without_a_known_image_gets_a_warning(tmp_path, mistral):
     assert tritok("init", mistral, "--backend", "llmapi", "-o", tmp_path / "models").returncode == 0
-    environment = nvidia.install(tmp_path / "site", tensorrt_llm="1.3.0rc29")
+    environment = nvidia.install(tmp_path / "site", tensorrt_llm="1.4.0rc4")
     done = tritok("check", "--model-repository", tmp_path / "models", env=environment)
-    assert done.returncode == 0 and "no working pair is known" in done.stdout + done.stderr
+    assert done.returncode == 0 and "newer than any image" in done.stdout + done.stderr

@@ -130,7 +130,7 @@ class ServeDouble:
 
     def start(self, model, *options, release="1.3.0"):
         self.stop()
-        command = [sys.executable, "-m", "tensorrt_llm.serve", str(model), str(self._port), *options]
+        command = [sys.executable, "-m", "tensorrt_llm.serve", str(model), f"--port={self._port}", *options]
         environment = double_environment(Path(tempfile.mkdtemp(dir=self._folder)), release)
         environment["LLM_DOUBLE_LOG"] = str(self._folder / "calls.jsonl")
         self._process = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, cwd=self._folder)

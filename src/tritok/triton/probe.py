@@ -201,7 +201,7 @@ class Probe:
             body = {"input_ids": [0], "input_lengths": 1, "request_output_len": 1}
             self.ask(engine, f"/v2/models/{engine}/generate", body | messages.as_parameters(messages.CheckHealth()))
 
-    def check_generation(self, names: ModelSet, adapter: str = "") -> None:
+    def check_generation(self, names: ModelSet, adapter: str = "", is_counted: bool = False) -> None:
         """Runs one short generation through the whole path."""
         body: dict[str, Any] = {"text_input": _TEXT, "max_tokens": 2, **self._beams(names.preprocessing)}
         if not self.is_our_ensemble(names):
@@ -212,7 +212,7 @@ class Probe:
         if adapter:
             body["lora_name"] = adapter
         try:
-            self._generate(names.ensemble, body, messages.Generate(is_counted=False))
+            self._generate(names.ensemble, body, messages.Generate(is_counted=is_counted))
         except UnhealthyError as error:
             if not error.is_ours or "plugin" not in self.parameters(names.preprocessing):
                 raise

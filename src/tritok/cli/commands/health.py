@@ -31,7 +31,7 @@ def run(options: argparse.Namespace) -> None:
         triton.check_remote_engine(names.engine)
         triton.check_ensemble(names)
         if options.generate:
-            triton.check_generation(names)
+            triton.check_generation(names, is_counted=True)
     if options.openai_url:
         Probe(options.openai_url, options.timeout).ask("The gateway", "/health")
     print("Healthy.")

@@ -14,6 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tritok.contract.messages import NOTICES_VARIABLE
+from tritok.contract.releases import RELEASE_TARGET
 from tritok.errors import TritokError
 from tritok.triton import quirks
 
@@ -79,7 +80,8 @@ def _check_numpy(triton: quirks.Version) -> None:
     if quirks.MISREADS_NUMPY_2.affects(triton) and int(version("numpy").partition(".")[0]) >= 2:
         raise TritokError(
             f"numpy {version('numpy')} is installed, and Triton {triton[0]}.{triton[1]} silently misreads tensors "
-            "under numpy 2. Run: pip install 'numpy<2'. TensorRT-LLM 1.3 and later need numpy 2, and so a newer Triton."
+            "under numpy 2. Run: pip install 'numpy<2'. For TensorRT-LLM 1.3, which needs numpy 2, build the "
+            f"Dockerfile's target {RELEASE_TARGET}, or use --backend remote."
         )
 
 

@@ -1,4 +1,4 @@
-"""A double of `trtllm-serve`, around the double of `LLM`: python -m tensorrt_llm.serve MODEL PORT [OPTION...].
+"""A double of `trtllm-serve`, around the double of `LLM`: python -m tensorrt_llm.serve MODEL --port PORT [OPTION...].
 
 Beside those of `LLM`, two seeds are orders: DROPPED closes the connection after one event, and SILENT sends `[DONE]`
 there. It enforces only a guide that is a regex without special characters.
@@ -201,12 +201,12 @@ class Server:
 async def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("model")
-    parser.add_argument("port", type=int)
+    parser.add_argument("--port", type=int)
     for switch in ("--router", "--no-tokenizer", "--guided-decoding-backend"):
         parser.add_argument(switch, action="store_true")
     parser.add_argument("--vocab-size", type=int)
     parser.add_argument("--cache-tokens", type=int, default=1 << 24)
-    options = parser.parse_args()
+    options, _ = parser.parse_known_args()
     app = web.Application()
     app.add_routes(Server(options).routes())
     runner = web.AppRunner(app, handler_cancellation=True)

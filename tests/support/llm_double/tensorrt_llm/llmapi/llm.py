@@ -101,7 +101,8 @@ class LLM:
             fields["images"] = [[*image.size, *image.getpixel((0, 0))] for image in inputs["multi_modal_data"]["image"]]
             if self._family == "gemma3":
                 # Its processor is given the decoded prompt, and ignores add_special_tokens.
-                prompt = [self._config["bos_token_id"], *prompt]
+                added = json.loads((self._folder / "tokenizer.json").read_bytes())["added_tokens"]
+                prompt = [*(token["id"] for token in added if token["content"] == "<bos>"), *prompt]
             fields["mm_processor_kwargs"] = inputs.get("mm_processor_kwargs")
         record(
             "generate", prompt=prompt, streaming=streaming, lora_request=lora_request, cache_salt=cache_salt, **fields
