@@ -153,6 +153,13 @@ def a_dead_worker_ends_the_streams_and_the_server(server: Server) -> Outcome:
     return "error" in last and server.exit_status(60) == 1, (last, server.process.returncode)
 
 
+def a_dead_engine_ends_the_streams_and_not_the_server(server: Server) -> Outcome:
+    events = _running(server)
+    server.kill_engine()
+    *_, last = events
+    return "error" in last and server.exit_status(3) is None, (last, server.process.returncode)
+
+
 def beams_run_and_not_with_a_guide(server: Server) -> Outcome:
     body = {"text_input": COUNTING, "max_tokens": 4}
     statuses = [server.status(**body), server.status(**body, beam_width=2, **_regex("red"))]

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
+import select
+import signal
 import socket
 import subprocess
 import sys
@@ -18,22 +21,47 @@ _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class Server:
-    def __init__(self, arguments: Sequence[str], log_file: Path, long_reply_tokens: int) -> None:
-        """A reply of `long_reply_tokens` lasts for some seconds."""
+    def __init__(
+        self, arguments: Sequence[str], log_file: Path, long_reply_tokens: int, engine_arguments: Sequence[str] = ()
+    ) -> None:
+        """A reply of `long_reply_tokens` lasts for some seconds. With `engine_arguments`, trtllm-serve runs too."""
         self.long_reply_tokens = long_reply_tokens
         with contextlib.ExitStack() as stack:
-            listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
-            http, grpc, metrics = (listener.getsockname()[1] for listener in listeners)
+            listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(4)]
+            http, grpc, metrics, engine = (listener.getsockname()[1] for listener in listeners)
         self._url, self._metrics_url = f"http://127.0.0.1:{http}/v2/models/ensemble", f"http://127.0.0.1:{metrics}"
         self._log_file = log_file
         command = [sys.executable, "-m", "tritok", "serve", *arguments, f"--drain-seconds={DRAIN_SECONDS}", "--verbose"]
         command += [f"--http-port={http}", f"--grpc-port={grpc}", f"--metrics-port={metrics}"]
+        self.engine = None
         with log_file.open("w") as log:
+            if engine_arguments:
+                command.append(f"--engine-url=http://127.0.0.1:{engine}")
+                start = ["trtllm-serve", *engine_arguments, "--host=127.0.0.1", f"--port={engine}"]
+                environment = {"TRTLLM_NO_USAGE_STATS": "1", **os.environ}
+                self.engine = subprocess.Popen(start, stdout=log, stderr=log, env=environment, start_new_session=True)
             self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True)
 
     def becomes_ready(self) -> bool:
         assert self.process.stdout
+        # tritok would wait for ever for an engine that has ended.
+        while not select.select([self.process.stdout], [], [], 1)[0]:
+            if self.engine and self.engine.poll() is not None:
+                return False
         return any(line.startswith("Ready") for line in self.process.stdout)
+
+    def kill_engine(self) -> None:
+        """With its workers, which hold the GPU."""
+        engine, self.engine = self.engine, None
+        if engine:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(engine.pid, signal.SIGKILL)
+            engine.wait()
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self.kill_engine()
 
     def exit_status(self, seconds: float) -> int | None:
         """None if it is still running by then."""
