@@ -1,6 +1,8 @@
 """The remote backend in real Triton, against a double of `trtllm-serve`."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +14,8 @@ from tests.support.gateway import Gateway
 from tests.support.server import Served, tritok, wait_for
 from tests.support.tensorrt_llm import BROKEN, DROPPED, SILENT, SLOW, TEXT, ServeDouble, WithDouble, write_adapter
 from tritok.engines import start_backend
-from tritok.errors import TritokError
+from tritok.engines.job import read_jobs
+from tritok.errors import NotReadyError, TritokError
 from tritok.repository.deployment import resolve
 from tritok.settings import Settings
 
@@ -269,6 +272,22 @@ def test_an_adapter_that_would_end_the_engine_is_refused_at_start(tmp_path, spar
     lora = (f"a={write_adapter(tmp_path / 'adapter', 'self_attn.q_proj')}",)
     with pytest.raises(TritokError, match="not known to apply adapters to qwen3"):
         start_backend(Settings(model=str(qwen), backend="remote", engine_url=spare.url, lora=lora))
+
+
+def test_requests_fail_when_the_engine_falls_silent(spare, model, monkeypatch):
+    """As when its machine loses power, no connection is closed."""
+    spare.start(model)
+    backend, outcomes = start_backend(Settings(model=str(model), backend="remote", engine_url=spare.url)), []
+    tensors = {"input_ids": [[1, 2, 3]], "input_lengths": [[3]], "request_output_len": [[2]]}
+    [job] = read_jobs({name: np.array(value) for name, value in tensors.items()}, backend)
+    sink = SimpleNamespace(send=lambda *_: None, fail=outcomes.append, cancelled=lambda: bool(outcomes))
+    with contextlib.closing(backend):
+        spare.pause()
+        backend.submit(job, sink)
+        monkeypatch.setattr("tritok.engines.remote.client._QUESTION_SECONDS", 0.2)
+        monkeypatch.setattr("tritok.engines.remote.backend._MOST_DOWN_SECONDS", 0.2)
+        assert isinstance(wait_for(lambda: outcomes)[0], NotReadyError)
+        wait_for(lambda: not backend.load().open)
 
 
 def test_serve_waits_for_an_engine_that_is_still_loading(spare, model):

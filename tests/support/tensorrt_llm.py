@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -135,6 +136,9 @@ class ServeDouble:
         environment["LLM_DOUBLE_LOG"] = str(self._folder / "calls.jsonl")
         self._process = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, cwd=self._folder)
         assert self._process.stdout.readline() == b"listening\n"
+
+    def pause(self):
+        self._process.send_signal(signal.SIGSTOP)
 
     def stop(self):
         if self._process:
