@@ -1,20 +1,24 @@
 # On a GPU:    docker compose up
+# On 1.3:      TRITOK_TARGET=gpu-1.3 docker compose up
 # On the CPU:  docker compose -f compose.cpu.yaml up
 # The variables come from the shell or from .env. docs/deployment.md lists them.
 name: tritok
 
 services:
   tritok:
-    image: tritok:gpu
+    image: tritok:${TRITOK_TARGET:-gpu}
     pull_policy: build
     build:
       context: .
-      target: gpu
+      target: ${TRITOK_TARGET:-gpu}
       args:
         GPU_IMAGE: ${TRITOK_GPU_IMAGE:-nvcr.io/nvidia/tritonserver:26.07-trtllm-python-py3}
+        TRTLLM_IMAGE: ${TRITOK_TRTLLM_IMAGE:-nvcr.io/nvidia/tensorrt-llm/release:1.3.0}
+        TRITON_IMAGE: ${TRITOK_TRITON_IMAGE:-nvcr.io/nvidia/tritonserver:26.08-py3}
     environment:
       TRITOK_MODEL:
       TRITOK_ENGINE:
+      TRITOK_ENGINE_URL:
       TRITOK_BACKEND:
       TRITOK_MODEL_REPOSITORY:
       TRITOK_LLM_ARGS:
@@ -31,6 +35,7 @@ services:
       TRITOK_ALLOWED_ORIGINS:
       TRITOK_SERVED_MODEL_NAME:
       TRITOK_GATEWAY_WORKERS:
+      TRITOK_STORE:
       # A key would keep Triton on the container's own loopback. Here `ports` decides who reaches it.
       TRITOK_TRITON_HOST: 0.0.0.0
       TRITOK_HTTP_PORT:
@@ -38,6 +43,7 @@ services:
       TRITOK_METRICS_PORT:
       TRITOK_OPENAI_PORT:
       HF_TOKEN:
+      TRTLLM_NO_USAGE_STATS:
     # The API key guards only the gateway, so that has an address of its own.
     ports:
       - ${TRITOK_BIND:-127.0.0.1}:${TRITOK_HTTP_PORT:-8000}:${TRITOK_HTTP_PORT:-8000}

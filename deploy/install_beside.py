@@ -14,7 +14,7 @@ from pathlib import Path
 
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
 # The extras to try, best first. `media` needs a newer transformers than older images have.
-EXTRAS = ("openai,media,remote", "openai,remote", "openai")
+EXTRAS = ("openai,media,remote,store", "openai,remote,store", "openai")
 # tritonclient asks for protobuf 6, and TensorRT-LLM 1.2 takes 7, on which tritonclient also runs. So tritonclient's
 # cap is waived as a last resort. The present protobuf stays all the same, and PROOF shows whether the pair works.
 WAIVERS = ((), ("protobuf",))

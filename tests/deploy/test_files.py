@@ -14,6 +14,7 @@ from tests.support.containers import compose, program
 from tests.support.data import ROOT
 from tests.support.server import Served
 from tests.support.tensorrt_llm import Rig, double_environment
+from tritok.contract.releases import RELEASE_IMAGE, RELEASE_TARGET
 
 ENTRYPOINT = ROOT / "deploy/entrypoint"
 KUBERNETES = ROOT / "deploy/kubernetes"
@@ -57,6 +58,25 @@ def test_the_cpu_variant_differs_only_in_needing_no_gpu(files):
     assert {key for key in gpu if gpu[key] != cpu.get(key)} == {"image", "build", "deploy", "ulimits"}
 
 
+def test_one_variable_chooses_the_image_for_1_3():
+    config, text = service(TRITOK_TARGET=RELEASE_TARGET), (ROOT / "Dockerfile").read_text()
+    assert config["build"]["target"] == RELEASE_TARGET and config["image"] != service()["image"]
+    assert all(f"ARG {name}={value}\n" in text for name, value in config["build"]["args"].items())
+    assert f"ARG TRTLLM_IMAGE={RELEASE_IMAGE}\n" in text and f" AS {RELEASE_TARGET}\n" in text
+
+
+def test_the_remote_pair_shares_a_model_and_only_the_engine_has_gpus():
+    variables = {"TRITOK_MODEL": "/models/a b", "TRITOK_ENGINE_OPTIONS": "--tp_size 2", "TRITOK_ENGINE_YAML": "a: 1"}
+    config = json.loads(compose("-f", "compose.remote.yaml", "config", "--format=json", **variables))
+    front, engine = config["services"]["tritok"], config["services"]["engine"]
+    assert front["build"]["target"] == "cpu" and "nvidia" not in json.dumps(front)
+    assert front["environment"]["TRITOK_ENGINE_URL"] == "http://engine:8000"
+    assert engine["command"][:2] == ["trtllm-serve", front["environment"]["TRITOK_MODEL"]]
+    assert engine["command"][-2:] == ["--tp_size", "2"] and engine["image"] == RELEASE_IMAGE
+    assert "ports" not in engine and engine["environment"]["TRTLLM_NO_USAGE_STATS"] == "1"
+    assert yaml.safe_load(config["configs"]["llm"]["content"]).keys() >= {"guided_decoding_backend", "a"}
+
+
 def test_publishing_the_gateway_leaves_triton_on_loopback(tmp_path):
     config = service(TRITOK_OPENAI_BIND="0.0.0.0", TRITOK_OPENAI_PORT=9100, TRITOK_MODELS_DIR=tmp_path)
     assert {port for port in published(config) if port[0] != "127.0.0.1"} == {("0.0.0.0", 9100, 9100)}
@@ -80,6 +100,7 @@ LISTEN = "--host=0.0.0.0 --http-port=8000 --openai-port=9000"
     [
         ([], {"MODEL": "", "ENGINE": "", "HTTP_PORT": ""}, f"serve {LISTEN}"),
         (["--verbose"], {"MODEL": "m", "ENGINE": "/e"}, f"serve m --engine=/e {LISTEN} --verbose"),
+        ([], {"ENGINE_URL": "engine:1"}, f"serve --engine-url=engine:1 {LISTEN}"),
         (["serve", "m"], {"OPTIONS": " --a *\n--b"}, f"serve {LISTEN} --a * --b m"),
         (
             ["serve"],

@@ -22,7 +22,8 @@ from tests.support.server import free_ports, wait_for
 pytestmark = pytest.mark.timeout(1800)
 
 PROJECT = f"tritok-test-{uuid.uuid4().hex[:8]}"
-CPU_IMAGE, GPU_BASE, GPU_IMAGE = (f"localhost/{PROJECT}:{tag}" for tag in ("cpu", "gpu-base", "gpu"))
+TAGS = ("gpu-1.3", "gpu", "triton-base", "gpu-base", "cpu")
+_, GPU_IMAGE, TRITON_BASE, GPU_BASE, CPU_IMAGE = IMAGES = [f"localhost/{PROJECT}:{tag}" for tag in TAGS]
 # All that differs from what users run: a name of its own, and the host's network, on loopback.
 OVERRIDE = f"""
 services:
@@ -54,7 +55,7 @@ def client(host):
     except docker.errors.DockerException as error:
         unavailable(f"no container engine answers at {host}: {error}")
     yield client
-    for image in (GPU_IMAGE, GPU_BASE, CPU_IMAGE):
+    for image in IMAGES:
         if client.images.list(image):
             client.images.remove(image, force=True)
     client.close()
@@ -146,20 +147,39 @@ def test_the_entry_point_runs_the_guard(client, tmp_path, qwen_chat, action):
     assert "Starting Triton" not in output
 
 
-@pytest.mark.usefixtures("compose")
-def test_the_gpu_target_changes_no_package_and_serves(client, tmp_path, qwen_chat, ports):
-    """NVIDIA's image is 14 GB and needs a GPU. Its stand-in lacks what it lacks, and has its protobuf 7."""
-    stand_in = f"""
+@pytest.fixture(scope="module")
+def stand_ins(client, compose):
+    """The build arguments for both GPU targets. NVIDIA's images are many gigabytes, and need a GPU.
+
+    The base lacks what they lack, and has their protobuf 7. Triton's has the wheel's files where NVIDIA puts them.
+    """
+    base = f"""
         FROM {CPU_IMAGE}
         USER root
         RUN pip uninstall -y tritok tritonclient gigatoken fastokens soxr && pip install --no-cache-dir protobuf==7.35.1
+        ENV LD_LIBRARY_PATH=/opt/tritonserver/lib
     """
-    containers.build(client, GPU_BASE, dockerfile=stand_in)
-    containers.build(client, GPU_IMAGE, target="gpu", buildargs={"GPU_IMAGE": GPU_BASE, "CPU_IMAGE": GPU_BASE})
+    containers.build(client, GPU_BASE, dockerfile=base)
+    triton = f"""
+        FROM {GPU_BASE}
+        RUN cd /opt/venv/lib/python3*/site-packages && cp -rL pytriton/tritonserver /opt/ \
+            && mkdir -p /opt/tritonserver/caches /opt/tritonserver/lib \
+            && cp nvidia_pytriton.libs/* /opt/tritonserver/lib/ \
+            && cp pytriton/tritonserver/python_backend_stubs/3.11/* /opt/tritonserver/backends/python/
+    """
+    containers.build(client, TRITON_BASE, dockerfile=triton)
+    bases = dict.fromkeys(("GPU_IMAGE", "CPU_IMAGE", "TRTLLM_IMAGE"), GPU_BASE) | {"TRITON_IMAGE": TRITON_BASE}
+    return bases | {"TRITON_PACKAGES": "libb64-dev", "TRITON_VERSION": "2.51.0"}
+
+
+@pytest.mark.parametrize(("target", "triton"), [("gpu", "/opt/venv/"), ("gpu-1.3", "/opt/tritonserver/")])
+def test_a_gpu_target_changes_no_package_and_serves(client, stand_ins, tmp_path, byte_model, ports, target, triton):
+    image = f"{GPU_IMAGE}{target.removeprefix('gpu')}"
+    containers.build(client, image, target=target, buildargs=stand_ins)
 
     before, after = (
-        set(containers.run(client, image, "pip", "list", "--format=freeze")[1].splitlines())
-        for image in (GPU_BASE, GPU_IMAGE)
+        set(containers.run(client, name, "pip", "list", "--format=freeze")[1].splitlines())
+        for name in (GPU_BASE, image)
     )
     assert "protobuf==7.35.1" in before and before <= after
     assert {line.partition("==")[0] for line in after - before} == {
@@ -172,16 +192,18 @@ def test_the_gpu_target_changes_no_package_and_serves(client, tmp_path, qwen_cha
 
     environment = {"TRITOK_MODEL": "/models/mounted", "TRITOK_BACKEND": "echo", "TRITOK_HOST": "127.0.0.1"}
     container = client.containers.run(
-        GPU_IMAGE,
+        image,
         detach=True,
         network_mode="host",
         environment=environment | port_variables(ports),
-        volumes=mounted_copy(qwen_chat, tmp_path / "mounted"),
+        volumes=mounted_copy(byte_model, tmp_path / "mounted"),
     )
     try:
         wait_until_ready(container)
         assert curl(ports.HTTP, "/v2/models/ensemble/generate", {"text_input": "你好"})["text_output"] == "你好"
         assert container.exec_run(["tritok-entrypoint", "health"]).exit_code == 0
         assert container.exec_run(["id", "-u"]).output == b"1000\n"
+        commands = container.exec_run(["sh", "-c", "cat /proc/[0-9]*/cmdline"]).output.decode().split("\0")
+        assert any(word.startswith(triton) and word.endswith("/bin/tritonserver") for word in commands), commands
     finally:
         container.remove(force=True)
