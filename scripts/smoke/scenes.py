@@ -134,8 +134,8 @@ def _write_adapter(model: str, scratch: Path) -> str:
     for layer in range(config["num_hidden_layers"]):
         for module, height in heights.items():
             name = f"base_model.model.model.layers.{layer}.{module}"
-            weights[f"{name}.lora_A.weight"] = draw.normal(0, 0.1, (rank, width)).astype(np.float16)
-            weights[f"{name}.lora_B.weight"] = draw.normal(0, 0.1, (height, rank)).astype(np.float16)
+            weights[f"{name}.lora_A.weight"] = draw.normal(0, 0.2, (rank, width)).astype(np.float16)
+            weights[f"{name}.lora_B.weight"] = draw.normal(0, 0.2, (height, rank)).astype(np.float16)
     folder = Path(tempfile.mkdtemp(dir=scratch))
     save_file(weights, folder / "adapter_model.safetensors")
     targets = [module.partition(".")[2] for module in heights]
