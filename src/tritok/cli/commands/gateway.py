@@ -154,6 +154,7 @@ def run(options: argparse.Namespace) -> None:
 
     from tritok.gateway import server
     from tritok.gateway.app import make_app
+    from tritok.gateway.keys import ApiKeys
     from tritok.gateway.middleware import with_outer_layers
 
     # Triton's models have said all that there is to say about the checkpoint.
@@ -161,8 +162,12 @@ def run(options: argparse.Namespace) -> None:
     address = Address(options.host, options.port)
     check_ports({"--port": address})
 
+    api_keys: Any = ApiKeys(keys)
+
     def make_whole_app(cutoffs: server.Cutoffs) -> ASGIApp:
-        routes = make_app(options.url, keys, options.served_model_name, options.max_body_bytes, cutoffs, options.store)
+        routes = make_app(
+            options.url, api_keys, options.served_model_name, options.max_body_bytes, cutoffs, options.store
+        )
         return with_outer_layers(routes, options.allowed_origins, access_log.AccessLog(options.access_log))
 
     log.info("The gateway is at http://%s/v1, for Triton at %s.", address, options.url)
