@@ -61,6 +61,11 @@ class ReportMetrics:
 
 
 @dataclass(frozen=True)
+class AskLoad:
+    """Asks `postprocessing` for the `EngineLoad` of its set's engine."""
+
+
+@dataclass(frozen=True)
 class OpenFeed:
     """Asks one of tritok's engines for a feed: one response a step, with the tokens of many requests."""
 
@@ -75,7 +80,7 @@ class UseFeed:
     number: int
 
 
-Question = Generate | Prepare | Identify | CheckHealth | ReportMetrics | OpenFeed | UseFeed
+Question = Generate | Prepare | Identify | CheckHealth | ReportMetrics | AskLoad | OpenFeed | UseFeed
 _QUESTIONS = {kind.__name__: kind for kind in Question.__args__}
 
 
@@ -111,6 +116,14 @@ class Identity:
     server: str
     # The private folder that has its `EnsembleState`. Empty where it could make none.
     folder: str
+
+
+@dataclass(frozen=True)
+class EngineLoad:
+    running: int
+    waiting: int
+    # From 0 to 1.
+    kv_cache_use: float
 
 
 @dataclass(frozen=True)

@@ -134,6 +134,13 @@ class Measured(Protocol):
 
 
 @runtime_checkable
+class Queueing(Protocol):
+    """A backend that runs a fixed number of requests at once, while the others wait."""
+
+    most_running: int
+
+
+@runtime_checkable
 class Dependent(Protocol):
     """A backend whose engine is another server, and so may be down."""
 

@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from tritok.contract.fields import PROMPT_FIELDS, Row
 from tritok.errors import RequestError
+from tritok.gateway import metrics
 from tritok.gateway.catalog import Deployment, ignore_outcome
 from tritok.gateway.errors import ApiError, as_api_error
 from tritok.gateway.middleware import entry_of
@@ -55,8 +56,13 @@ def error_response(error: ApiError, scope: Scope, headers: Mapping[str, str] | N
 class Answer(Response):
     """The status waits until the request is accepted, so that a refusal of a stream is still a 400."""
 
-    def __init__(self, batches: AsyncGenerator[list[Event], None], writer: ReplyWriter, cutoff: Cutoff) -> None:
+    def __init__(
+        self, batches: AsyncGenerator[list[Event], None], writer: ReplyWriter, cutoff: Cutoff, adapter: str = ""
+    ) -> None:
         super().__init__()
+        self._adapter = adapter
+        # When the first tokens came, and how many they were.
+        self._first_tokens: tuple[float, int] | None = None
         self._batches, self._writer, self._cutoff = batches, writer, cutoff
         self._started = False
         self._written_at = time.monotonic()
@@ -64,6 +70,7 @@ class Answer(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send, self._entry = send, entry_of(scope)
+        self._entry.is_stream = self._writer.request.stream
         # The body has been read, so the next message can only say that the client has left.
         tasks: list[asyncio.Future[Any]] = [
             asyncio.ensure_future(self._answer(scope, receive)),
@@ -78,12 +85,13 @@ class Answer(Response):
                 task.cancel()
             tally = self._writer.tally
             self._entry.input_tokens, self._entry.output_tokens = tally.input_tokens, tally.output_tokens
+            self._entry.cached_tokens = tally.cached_tokens or 0
 
     async def _answer(self, scope: Scope, receive: Receive) -> None:
         writer = self._writer
         try:
             async with contextlib.aclosing(self._batches):
-                with self._cutoff.applying():
+                with self._cutoff.applying(), metrics.using_adapter(self._entry.base_model, self._adapter):
                     if writer.request.stream:
                         await self._send_events()
                         return
@@ -114,9 +122,21 @@ class Answer(Response):
 
     def _count(self, event: Event) -> None:
         self._writer.tally.add(event)
-        self._finish_reason = event.delta.finish_reason or self._finish_reason
-        if not event.is_empty:
+        if not event.is_empty and self._first_tokens is None:
             self._entry.note_token()
+            self._first_tokens = time.monotonic(), event.output_tokens
+        if event.delta.finish_reason:
+            self._finish_reason = event.delta.finish_reason
+            self._entry.finish_reasons.append(self._finish_reason)
+            self._note_pace(event.output_tokens)
+
+    def _note_pace(self, tokens: int) -> None:
+        """Notes the time per token of the first sequence to end, since the others may have waited for their turn."""
+        entry = self._entry
+        if entry.is_stream and self._first_tokens and entry.seconds_per_token is None:
+            started, first_tokens = self._first_tokens
+            if tokens > first_tokens:
+                entry.seconds_per_token = (time.monotonic() - started) / (tokens - first_tokens)
 
     async def _write(self, data: bytes, last: bool = False) -> None:
         self._written_at = time.monotonic()

@@ -1,10 +1,12 @@
 """The gateway's routes."""
 
+import asyncio
 import contextlib
 import os
 import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import replace
 from datetime import datetime, timezone
 from functools import partial
 from typing import Any, TypeVar
@@ -14,13 +16,16 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
+from tritok import __version__
 from tritok.contract.fields import Row
 from tritok.contract.prompt import Prompt
 from tritok.errors import RequestError, TritokError, blaming, show
+from tritok.gateway import metrics
 from tritok.gateway.answer import Answer, error_response, generate, is_anthropic, json_response
 from tritok.gateway.catalog import Deployment, Model, Upstream
+from tritok.gateway.engine_states import EngineStates
 from tritok.gateway.errors import ApiError, as_api_error
-from tritok.gateway.middleware import Uploads, entry_of, unless_client_leaves
+from tritok.gateway.middleware import Uploads, entry_of, is_discovery, unless_client_leaves
 from tritok.gateway.protocols import openai_requests
 from tritok.gateway.protocols.anthropic import MessageWriter, read_count_tokens, read_message
 from tritok.gateway.protocols.body import ApiRequest
@@ -38,6 +43,11 @@ from tritok.preprocessing.validate import check_row_count, check_size, size_of, 
 T = TypeVar("T")
 Asked = TypeVar("Asked", bound=ApiRequest)
 Endpoint = Callable[[Request], Awaitable[Response]]
+
+# Asks for the prompt in the reply, which is refused where a plugin has changed the prompt.
+_SHOWS_PROMPT = {"exclude_input_in_output": False}
+# With that, these would ask the engine to score the prompt. They do not change its ids.
+_SCORING_FIELDS = ("logprobs", "top_logprobs")
 
 
 class _Routes:
@@ -62,6 +72,8 @@ class _Routes:
         self._triton = Upstream(self._url, self._name)
         # If Triton is up already, the first request need not wait for the checkpoint to load.
         self._triton.start_reading()
+        self._engines = EngineStates(self._triton)
+        self._scraping = asyncio.Lock()
         self._storage = open_storage(self._store_url)
         try:
             yield
@@ -72,6 +84,35 @@ class _Routes:
     async def health(self, _: Request) -> Response:
         await self._triton.check_ready()
         return json_response({"status": "ok"})
+
+    async def version(self, _: Request) -> Response:
+        return json_response({"version": __version__})
+
+    async def scrape(self, _: Request) -> Response:
+        engines = await self._engines.get()
+        # With many keys, the text takes too long for the loop that streams.
+        async with self._scraping:
+            text = await asyncio.to_thread(metrics.exposition, engines, [""])
+        return Response(text, media_type=metrics.CONTENT_TYPE)
+
+    async def loads(self, request: Request) -> Response:
+        """As SGLang's, where each engine is a rank."""
+        self._authorize(request)
+        loads = [engine.load for engine in await self._engines.get() if engine.load]
+        if not loads:
+            raise ApiError(503, "The engine is not ready, or Triton's metrics are off.", code="not_ready")
+        ranks = [
+            {
+                "dp_rank": rank,
+                "num_running_reqs": load.running,
+                "num_waiting_reqs": load.waiting,
+                "num_total_reqs": load.running + load.waiting,
+                "token_usage": load.kv_cache_use,
+            }
+            for rank, load in enumerate(loads)
+        ]
+        now = datetime.now(timezone.utc).isoformat()
+        return json_response({"timestamp": now, "version": __version__, "dp_rank_count": len(ranks), "loads": ranks})
 
     async def models(self, request: Request) -> Response:
         self._authorize(request)
@@ -130,11 +171,17 @@ class _Routes:
         return json_response({"input_tokens": prompt.reply.num_input_tokens})
 
     async def tokenize(self, request: Request) -> Response:
-        # It returns the prompt, which is refused where a plugin has changed that.
         asked = await self._read(request, openai_requests.read_tokenize)
-        prompt = await self._prepare(request, asked, {"exclude_input_in_output": False})
+        prompt = await self._prepare(request, asked, _SHOWS_PROMPT)
         ids = prompt.ids.tolist()
         return json_response({"count": len(ids), "max_model_len": prompt.window, "tokens": ids, "token_strs": None})
+
+    async def render_chat(self, request: Request) -> Response:
+        [rendered] = await self._render(request, await self._read(request, openai_requests.read_chat))
+        return json_response(rendered)
+
+    async def render_completion(self, request: Request) -> Response:
+        return json_response(await self._render(request, await self._read(request, openai_requests.read_completion)))
 
     async def detokenize(self, request: Request) -> Response:
         name, ids, skip_special_tokens = await self._read(request, openai_requests.read_detokenize)
@@ -150,7 +197,7 @@ class _Routes:
             headers = error.headers
             error = ApiError(error.status_code, f"{error.detail}: {request.method} {show(request.scope['path'])}.")
         api_error = as_api_error(error)
-        if api_error.status < 500:
+        if api_error.status < 500 and not is_discovery(request.scope):
             self._triton.count_refusal(api_error.cause, getattr(request.state, "deployment", None))
         return error_response(api_error, request.scope, headers)
 
@@ -169,7 +216,25 @@ class _Routes:
             rows = [model.deployment.declared(row | own) for row in asked.rows]
         except RequestError as error:
             raise as_api_error(error, asked.client_names) from None
-        return Answer(generate(rows, model.deployment), writer(model.id, asked), self._cutoff)
+        adapter = model.id if model.adapter else ""
+        if (named := rows[0].get("lora_name")) and not adapter:
+            adapter = next((name for name in model.deployment.adapters if name.encode() == named), "")
+        return Answer(generate(rows, model.deployment), writer(model.id, asked), self._cutoff, adapter)
+
+    async def _render(self, request: Request, asked: ApiRequest) -> list[Json]:
+        """The ids that each of the request's prompts would have, for a router that scores prefixes."""
+        model = await self._choose(request, asked.model)
+        try:
+            if len(asked.rows) > 1:
+                await self._check_batch(asked.rows, model.deployment)
+        except RequestError as error:
+            raise as_api_error(error, asked.client_names) from None
+        entry, rendered = entry_of(request.scope), []
+        for row in asked.rows:
+            plain = {name: value for name, value in row.items() if name not in _SCORING_FIELDS}
+            prompt = await self._prepare(request, replace(asked, rows=[plain]), _SHOWS_PROMPT)
+            rendered.append({"request_id": entry.id, "model": model.id, "token_ids": prompt.ids.tolist()})
+        return rendered
 
     async def _check_batch(self, rows: Sequence[Row], deployment: Deployment) -> None:
         """Each prompt travels alone, so the limits on a whole request are checked here."""
@@ -186,13 +251,14 @@ class _Routes:
             prompt = await unless_client_leaves(request, model.deployment.prepare(asked.rows[0] | own))
         except TritokError as error:
             raise as_api_error(error, asked.client_names) from None
-        entry_of(request.scope).input_tokens = prompt.reply.num_input_tokens
+        entry_of(request.scope).input_tokens += prompt.reply.num_input_tokens
         return prompt
 
     async def _choose(self, request: Request, name: str) -> Model:
         model = (await self._triton.catalog()).choose(name)
         request.state.deployment = model.deployment
-        entry_of(request.scope).model = model.id
+        entry = entry_of(request.scope)
+        entry.model, entry.base_model = model.id, model.parent or model.id
         return model
 
     async def _describe(self, model: Model, request: Request) -> Json:
@@ -264,10 +330,15 @@ def make_app(
     app = Starlette(lifespan=routes.lifespan)
     for method, path, endpoint in (
         ("GET", "/health", routes.health),
+        ("GET", "/metrics", routes.scrape),
+        ("GET", "/version", routes.version),
+        ("GET", "/v1/loads", routes.loads),
         ("GET", "/v1/models", routes.models),
         ("GET", "/v1/models/{name:path}", routes.models),
         ("POST", "/v1/chat/completions", routes.chat),
         ("POST", "/v1/completions", routes.completion),
+        ("POST", "/v1/chat/completions/render", routes.render_chat),
+        ("POST", "/v1/completions/render", routes.render_completion),
         ("POST", "/v1/responses", routes.response),
         ("POST", "/v1/responses/input_tokens", routes.response_tokens),
         ("GET", "/v1/responses/{id}", routes.stored_response),

@@ -11,6 +11,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tritok.gateway import metrics
 from tritok.gateway.errors import ApiError
 from tritok.gateway.server import Cutoff
 from tritok.serving import origin
@@ -21,6 +22,10 @@ from tritok.serving.origin import Origin
 # Anthropic's SDKs read the second.
 _ID_HEADERS = ("x-request-id", "request-id")
 _ENTRY = "tritok.entry"
+# Probes and routers poll these, and their lines would drown the rest of the log.
+_POLLED_ROUTES = ("/health", "/metrics", "/version", "/v1/loads")
+# A router calls these to place a request, which it then sends whatever they answered.
+_PLACING_ROUTES = ("/v1/chat/completions/render", "/v1/completions/render", "/tokenize")
 
 
 def with_outer_layers(app: ASGIApp, allowed_origins: Sequence[str], access_log: AccessLog) -> ASGIApp:
@@ -36,6 +41,17 @@ def entry_of(scope: Scope) -> AccessRecord:
     return entry
 
 
+def is_discovery(scope: Scope) -> bool:
+    """Whether a probe or a router may have sent this by itself, so that an error is no client's refusal.
+
+    Routers look for other servers' routes, such as `/server_info`. Those are all outside `/v1/`.
+    """
+    path = scope["path"]
+    if path in _POLLED_ROUTES or path in _PLACING_ROUTES:
+        return True
+    return scope["method"] in ("GET", "HEAD") and not path.startswith("/v1/")
+
+
 class _Following:
     def __init__(self, app: ASGIApp, access_log: AccessLog) -> None:
         self._app, self._access_log = app, access_log
@@ -48,7 +64,7 @@ class _Following:
         own = Origin.from_client(headers.get(_ID_HEADERS[0], ""), headers.get("traceparent", ""))
         origin.current.set(own)
         entry = entry_of(scope)
-        entry.id = own.request_id
+        entry.id, entry.method = own.request_id, scope["method"]
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -59,9 +75,11 @@ class _Following:
         try:
             await self._app(scope, receive, send_with_id)
         finally:
-            # Probes would drown the rest.
-            if scope["path"] != "/health" and scope["method"] != "OPTIONS":
+            if scope["path"] not in _POLLED_ROUTES and scope["method"] != "OPTIONS":
                 self._access_log.add(entry)
+                metrics.count_request(entry)
+                if not is_discovery(scope):
+                    metrics.count_refusal(entry)
 
 
 T = TypeVar("T")

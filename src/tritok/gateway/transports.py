@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tritok.contract.fields import Row
-from tritok.contract.messages import EventDetails, Generate, Identity, Notices, ReportMetrics
+from tritok.contract.messages import AskLoad, EngineLoad, EventDetails, Generate, Identity, Notices, ReportMetrics
 from tritok.contract.prompt import Prompt
 from tritok.contract.tensors import LOGPROBS, REPLY_NAMES
 from tritok.errors import EngineError, NotReadyError, TritokError, one_line
@@ -57,6 +57,14 @@ class Transport(ABC):
         """False once the transport must be chosen again."""
         return not self.is_closed
 
+    async def engine_load(self) -> EngineLoad | None:
+        """None where Triton does not tell it."""
+        try:
+            outputs = await self._ask_postprocessing(AskLoad())
+        except TritokError:
+            return None
+        return EngineLoad(**json.loads(outputs[REPLY_NAMES["text_output"]].item()))
+
     async def close(self) -> None:
         """Requests that are running go on to their end."""
         self.is_closed = True
@@ -70,19 +78,22 @@ class Transport(ABC):
             await self._report_metrics()
 
     async def _report_metrics(self) -> None:
-        """They go to `postprocessing`, which both forms of repository have, and which has little else to do."""
         amounts = self.metrics.take()
         if not amounts:
             return
         question = ReportMetrics([(*series, amount) for series, amount in amounts.items()])
-        request = infer_request(self._names.postprocessing, {"TOKENS_BATCH": np.zeros((1, 1, 1), np.int32)})
         try:
-            await self._client.infer(request, question, CONTROL_SECONDS)
+            await self._ask_postprocessing(question)
         except NotReadyError:
             self.metrics.add(amounts)
         except TritokError:
             # It may have arrived, and must not count twice.
             pass
+
+    async def _ask_postprocessing(self, question: AskLoad | ReportMetrics) -> Mapping[str, Array]:
+        """Both forms of repository have that model, and it has little else to do."""
+        request = infer_request(self._names.postprocessing, {"TOKENS_BATCH": np.zeros((1, 1, 1), np.int32)})
+        return outputs_of(await self._client.infer(request, question, CONTROL_SECONDS))
 
 
 class _CannotJoinError(Exception):

@@ -32,6 +32,15 @@ class AccessRecord:
     arrived: float = field(default_factory=time.monotonic)
     first_token_at: float | None = None
     ended: float = 0.0
+    # The name of the client's API key.
+    key: str = ""
+    # The rest is only for the gateway's metrics.
+    method: str = ""
+    base_model: str = ""
+    is_stream: bool = False
+    cached_tokens: int = 0
+    finish_reasons: list[str] = field(default_factory=list)
+    seconds_per_token: float | None = None
 
     def note_token(self) -> None:
         if self.first_token_at is None:
@@ -47,6 +56,7 @@ class AccessRecord:
             "id": self.id,
             "route": self.route,
             "model": self.model,
+            "key": self.key,
             "status": self.status,
             "cause": self.cause,
             "input_tokens": self.input_tokens,

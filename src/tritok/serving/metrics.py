@@ -36,12 +36,13 @@ SHARED_GAUGES = ("slow_requests",)
 # How often a host passes on what has been counted.
 FLUSH_SECONDS = 0.1
 _BUCKET_LABELS = ("0.00025", "0.001", "0.0025", "0.01", "0.025", "0.1", "0.25", "0.5", "1", "2.5", "10", "+Inf")
-_CAUSES = ("invalid", "limit", "too_long", "template", "unsupported", "busy", "unauthorized", "not_found")
+FINISH_REASONS = ("stop", "length", "tool_calls", "cancelled", "error")
+REFUSAL_CAUSES = ("invalid", "limit", "too_long", "template", "unsupported", "busy", "unauthorized", "not_found")
 _LABELS = {
     ("", ""),
     *(("le", label) for label in _BUCKET_LABELS),
-    *(("cause", cause) for cause in _CAUSES),
-    *(("reason", reason) for reason in ("stop", "length", "tool_calls", "cancelled", "error")),
+    *(("cause", cause) for cause in REFUSAL_CAUSES),
+    *(("reason", reason) for reason in FINISH_REASONS),
     *(("event", event) for event in ("opened", "closed")),
 }
 

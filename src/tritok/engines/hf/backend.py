@@ -123,7 +123,8 @@ class TransformersBackend:
         if can_batch(model):
             self._batch_steps(model)
         model.register_forward_hook(self._keep_logits)
-        self._pool = ThreadPoolExecutor(_MOST_RUNNING, thread_name_prefix="generate")
+        self.most_running = _MOST_RUNNING
+        self._pool = ThreadPoolExecutor(self.most_running, thread_name_prefix="generate")
 
     def _batch_steps(self, model: Any) -> None:
         alone = model.forward

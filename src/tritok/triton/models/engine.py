@@ -12,7 +12,7 @@ import numpy as np
 
 from tritok.contract.messages import CheckHealth, OpenFeed, Question, UseFeed, question_in
 from tritok.engines import start_backend
-from tritok.engines.job import Batching, Chunk, Dependent, Job, Load, Measured, Runner, read_jobs
+from tritok.engines.job import Batching, Chunk, Dependent, Job, Load, Measured, Queueing, Runner, read_jobs
 from tritok.errors import SHUTTING_DOWN, EngineError, RequestError, one_line
 from tritok.serving import tensors
 from tritok.serving.metrics import Series
@@ -95,21 +95,21 @@ class _LoadChanges:
     def __init__(self, backend: Runner, running: Collection[_Exchange]) -> None:
         self._measured = backend if isinstance(backend, Measured) else None
         self._running = running
+        self._most_running = backend.most_running if isinstance(backend, Queueing) else 0
         self._published: Load | None = None
 
     def take(self) -> dict[Series, float]:
-        earlier, load = self._published, Load(open=len(self._running))
+        count = len(self._running)
+        running = min(count, self._most_running or count)
+        earlier, load = self._published, Load(open=count, running=running, waiting=count - running)
         if self._measured:
             load = self._measured.load()
         if load == earlier:
             return {}
         self._published = load
-        if not self._measured:
-            return {Series("engine_requests", label="state", label_value="open"): load.open}
-        changes = {
-            Series("engine_steps_total"): load.steps - (earlier or Load()).steps,
-            Series("engine_kv_cache_use"): load.kv_cache_use,
-        }
+        changes = {Series("engine_kv_cache_use"): load.kv_cache_use}
+        if self._measured:
+            changes[Series("engine_steps_total")] = load.steps - (earlier or Load()).steps
         for state, count in (("open", load.open), ("running", load.running), ("waiting", load.waiting)):
             changes[Series("engine_requests", label="state", label_value=state)] = count
         return changes

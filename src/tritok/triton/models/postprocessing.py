@@ -5,7 +5,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from tritok.contract.messages import Generate, ReportMetrics, question_in
+from tritok.contract.messages import AskLoad, Generate, ReportMetrics, question_in
 from tritok.contract.prompt import ReplyPlan
 from tritok.contract.tensors import POSTPROCESSING_RELAYS, REPLY_NAMES, REPLY_PLAN
 from tritok.errors import RequestError
@@ -17,6 +17,7 @@ from tritok.serving.metrics import Metrics, Series, is_known
 from tritok.serving.tensors import Array
 from tritok.triton.models import common
 from tritok.triton.models.common import Publisher
+from tritok.triton.models.load import read_load
 from tritok.triton.models.responses import make_error_response, make_last_response
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ class TritonPythonModel:
     def initialize(self, args: Mapping[str, str]) -> None:
         with common.loading(args) as model:
             self._load(model)
+            self._names = model.names
             self._metrics, self._gateway_metrics = Metrics(), Metrics()
             self._publishers = [
                 Publisher(model.name, self._metrics.take),
@@ -49,6 +51,8 @@ class TritonPythonModel:
 
     def _answer(self, request: Any) -> dict[str, Array]:
         question = question_in(common.parameters_of(request))
+        if isinstance(question, AskLoad):
+            return {REPLY_NAMES["text_output"]: tensors.strings([json.dumps(vars(read_load(self._names)))])}
         if not isinstance(question, ReportMetrics):
             return self._outputs(request, question if isinstance(question, Generate) else Generate())
         amounts = {Series(*entry[:4]): float(entry[4]) for entry in question.amounts}
