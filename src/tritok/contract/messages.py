@@ -30,6 +30,8 @@ class Generate:
     is_counted: bool = True
     # For each prompt, those of its fields that are `fields.CARRIED`.
     carried: Sequence[Mapping[str, Any]] | None = None
+    # The name of the client's API key, for plugins.
+    key_name: str = ""
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Prepare:
     ticket: str
     # As in `Generate`.
     carried: Sequence[Mapping[str, Any]] | None = None
+    key_name: str = ""
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,10 @@ class Identify:
 
 @dataclass(frozen=True)
 class CheckHealth:
-    """Asks `ensemble` whether it reaches its engine. The answer is empty, or an error."""
+    """Asks `ensemble` whether it reaches its engine, or `postprocessing` whether that is paused.
+
+    The answer is empty, or an error.
+    """
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import os
-import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import replace
@@ -25,6 +23,7 @@ from tritok.gateway.answer import Answer, error_response, generate, is_anthropic
 from tritok.gateway.catalog import Deployment, Model, Upstream
 from tritok.gateway.engine_states import EngineStates
 from tritok.gateway.errors import ApiError, as_api_error
+from tritok.gateway.keys import ApiKeys
 from tritok.gateway.middleware import Uploads, entry_of, is_discovery, unless_client_leaves
 from tritok.gateway.protocols import openai_requests
 from tritok.gateway.protocols.anthropic import MessageWriter, read_count_tokens, read_message
@@ -39,6 +38,7 @@ from tritok.gateway.store import ResponseStore, open_storage
 from tritok.preprocessing.chat.messages import AcceptedMedia
 from tritok.preprocessing.chat.tools import log_left_out
 from tritok.preprocessing.validate import check_row_count, check_size, size_of, with_size_limits
+from tritok.serving import origin
 
 T = TypeVar("T")
 Asked = TypeVar("Asked", bound=ApiRequest)
@@ -54,14 +54,14 @@ class _Routes:
     def __init__(
         self,
         url: str,
-        api_keys: Sequence[str],
+        api_keys: ApiKeys,
         model_name: str,
         max_body_bytes: int,
         cutoffs: Cutoffs,
         store_url: str | None,
     ) -> None:
         self._url, self._store_url = url, store_url
-        self._keys = [os.fsencode(key) for key in api_keys]
+        self._keys = api_keys
         self._name = model_name
         self._uploads = Uploads(max_body_bytes, cutoffs.uploads)
         self._cutoff = cutoffs.replies
@@ -272,17 +272,11 @@ class _Routes:
         return entry
 
     def _authorize(self, request: Request) -> bytes:
-        """Returns the client's key, which is empty if the server asks for none. Either protocol's header will do."""
-        keys = [request.headers.get("x-api-key", "")]
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer":
-            keys.append(key)
-        sent = [key.strip(" ").encode("latin-1") for key in keys]
-        valid = [known for key in sent for known in self._keys if secrets.compare_digest(key, known)]
-        if self._keys and not valid:
-            message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
-            raise ApiError(401, message, code="invalid_api_key")
-        return valid[-1] if valid else b""
+        """Notes the name of the client's key, and returns the owner of its stored responses."""
+        caller = self._keys.authorize(request.headers)
+        origin.set_key_name(caller.name)
+        entry_of(request.scope).key_name = caller.name
+        return caller.owner
 
     def _store_for(self, request: Request) -> ResponseStore:
         return ResponseStore(self._storage, self._authorize(request))
@@ -320,9 +314,9 @@ def _logged_as(route: str, endpoint: Endpoint) -> Endpoint:
 
 
 def make_app(
-    url: str, api_keys: Sequence[str], model_name: str, max_body_bytes: int, cutoffs: Cutoffs, store_url: str | None
+    url: str, api_keys: ApiKeys, model_name: str, max_body_bytes: int, cutoffs: Cutoffs, store_url: str | None
 ) -> Starlette:
-    """`url` is Triton's gRPC address. Without `api_keys`, it admits everyone. An empty `model_name` is worked out.
+    """`url` is Triton's gRPC address. An empty `model_name` is worked out.
 
     Without `store_url`, responses are stored in memory.
     """

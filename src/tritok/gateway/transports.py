@@ -164,6 +164,10 @@ class Direct(Transport):
         super().__init__(client, names, self._service.metrics)
         self._periodic_tasks.append(asyncio.create_task(repeat(FLUSH_SECONDS, self._service.fail_on_fault)))
 
+    @property
+    def engine(self) -> EngineClient:
+        return self._service.engine
+
     async def generate(self, row: Row, emit: Emit) -> None:
         for event in await self._service.serve([row], emit, announce=True):
             emit(event)
@@ -198,7 +202,7 @@ class ThroughEnsemble(Transport):
         self._decoupled = ensemble.decoupled
 
     async def generate(self, row: Row, emit: Emit) -> None:
-        question = Generate(wants_details=True, carried=carried_in([row]))
+        question = Generate(wants_details=True, carried=carried_in([row]), key_name=origin.api_key_name())
         if not self._decoupled:
             whole = {name: value for name, value in row.items() if name != "stream"}
             response = await self._client.infer(self._request(whole), question)

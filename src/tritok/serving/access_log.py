@@ -33,7 +33,7 @@ class AccessRecord:
     first_token_at: float | None = None
     ended: float = 0.0
     # The name of the client's API key.
-    key: str = ""
+    key_name: str = ""
     # The rest is only for the gateway's metrics.
     method: str = ""
     base_model: str = ""
@@ -56,7 +56,7 @@ class AccessRecord:
             "id": self.id,
             "route": self.route,
             "model": self.model,
-            "key": self.key,
+            "key_name": self.key_name,
             "status": self.status,
             "cause": self.cause,
             "input_tokens": self.input_tokens,

@@ -241,7 +241,9 @@ async def call_preprocessing(client: TritonClient, rows: Sequence[Row], settings
     # Triton cannot cancel this call safely, and a second call might reach another instance of the model.
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as still_wanted:
         still_wanted.bind(_TICKET_PREFIX + ticket)
-        response = await client.infer(request, Prepare(ticket, tensors.carried_in(rows)), seconds)
+        response = await client.infer(
+            request, Prepare(ticket, tensors.carried_in(rows), origin.api_key_name()), seconds
+        )
     packed = raw_outputs(response).get(PACKED_PROMPTS.name)
     if packed is None:
         raise EngineError(f"The model {model} is not tritok's. Write the repository again with `tritok init`.")

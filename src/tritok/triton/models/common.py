@@ -141,6 +141,10 @@ def is_counted(question: messages.Question | None) -> bool:
     return not isinstance(question, messages.Generate) or question.is_counted
 
 
+def key_name_in(question: messages.Question | None) -> str:
+    return question.key_name if isinstance(question, (messages.Generate, messages.Prepare)) else ""
+
+
 def inputs_of(request: Any) -> dict[str, Array]:
     return {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
 

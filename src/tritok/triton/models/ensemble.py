@@ -167,6 +167,7 @@ class TritonPythonModel:
                 client.responder.finish({"text_output": tensors.strings([""])})
                 return
             origin.current.set(client.origin)
+            origin.set_key_name(common.key_name_in(client.question))
             service = self._service if common.is_counted(client.question) else self._service.uncounted()
             closing = await service.serve(rows, partial(self._clients.emit, client), passed, client.wants_details)
             if rows[0].get("stream"):

@@ -2,15 +2,16 @@
 
 import json
 import logging
+import os
 from collections.abc import Mapping
 from typing import Any
 
-from tritok.contract.messages import AskLoad, Generate, ReportMetrics, question_in
+from tritok.contract.messages import AskLoad, CheckHealth, Generate, ReportMetrics, question_in
 from tritok.contract.prompt import ReplyPlan
 from tritok.contract.tensors import POSTPROCESSING_RELAYS, REPLY_NAMES, REPLY_PLAN
-from tritok.errors import RequestError
+from tritok.errors import NotReadyError, RequestError
 from tritok.postprocessing.reader import Delta, Reader, whole_reply
-from tritok.serving import capture, tensors
+from tritok.serving import capture, origin, tensors
 from tritok.serving.capture import Capture, RawReply
 from tritok.serving.events import Event
 from tritok.serving.metrics import Metrics, Series, is_known
@@ -19,6 +20,7 @@ from tritok.triton.models import common
 from tritok.triton.models.common import Publisher
 from tritok.triton.models.load import read_load
 from tritok.triton.models.responses import make_error_response, make_last_response
+from tritok.triton.processes import ModelProcesses
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +30,7 @@ class TritonPythonModel:
         with common.loading(args) as model:
             self._load(model)
             self._names = model.names
+            self._engine_processes = ModelProcesses(os.getppid(), model.names.engine)
             self._metrics, self._gateway_metrics = Metrics(), Metrics()
             self._publishers = [
                 Publisher(model.name, self._metrics.take),
@@ -51,6 +54,10 @@ class TritonPythonModel:
 
     def _answer(self, request: Any) -> dict[str, Array]:
         question = question_in(common.parameters_of(request))
+        if isinstance(question, CheckHealth):
+            if self._engine_processes.is_paused():
+                raise NotReadyError("The engine's process is paused.")
+            return {}
         if isinstance(question, AskLoad):
             return {REPLY_NAMES["text_output"]: tensors.strings([json.dumps(vars(read_load(self._names)))])}
         if not isinstance(question, ReportMetrics):
@@ -82,6 +89,7 @@ class TritonPythonModel:
             )
 
     def _outputs(self, request: Any, question: Generate) -> dict[str, Array]:
+        origin.set_key_name(question.key_name)
         inputs = common.inputs_of(request)
         replies: list[Delta] = []
         omit: Any = ["num_input_tokens", "num_reasoning_tokens"]

@@ -12,7 +12,7 @@ from tritok.contract.fields import Row
 from tritok.contract.messages import Notices, Prepare, question_in
 from tritok.contract.prompt import Prompt
 from tritok.errors import RequestError, TritokError
-from tritok.serving import capture, tensors
+from tritok.serving import capture, origin, tensors
 from tritok.serving.metrics import Metrics
 from tritok.serving.offload.pool import POOL
 from tritok.serving.offload.preparer import Preparer
@@ -36,6 +36,7 @@ class _Work:
     # Empty unless the caller is one of tritok's processes on this machine.
     ticket: str
     is_counted: bool
+    key_name: str
 
 
 class TritonPythonModel:
@@ -66,6 +67,7 @@ class TritonPythonModel:
             parameters = common.parameters_of(request)
             common.check_parameters(parameters)
             work = _read(request, wanted, parameters)
+            origin.set_key_name(work.key_name)
             started = time.monotonic()
             if prompts := self._preparer.prepare_if_quick(work.rows):
                 return make_last_response(self._outputs(work, prompts, started))
@@ -76,6 +78,8 @@ class TritonPythonModel:
             return make_error_response(request, error)
 
     def _answer_later(self, responder: Responder, work: _Work, started: float) -> None:
+        origin.set_key_name(work.key_name)
+
         def is_abandoned() -> bool:
             if work.ticket:
                 return not is_held(work.ticket)
@@ -127,4 +131,4 @@ def _read(request: Any, wanted: Collection[str], parameters: Mapping[str, Any]) 
     ticket = ""
     if isinstance(question, Prepare) and is_held(question.ticket):
         ticket = question.ticket
-    return _Work(rows, wanted, table, ticket, is_counted)
+    return _Work(rows, wanted, table, ticket, is_counted, common.key_name_in(question))
