@@ -18,15 +18,22 @@ def failure(*arguments):
     return done.stderr
 
 
-def test_a_healthy_server_has_really_tokenised_and_generated(server):
-    tokens, replies = server.metric("tritok_input_tokens_total"), server.metric("tritok_finished_total")
-    assert tritok("health", "--url", server.url).stdout == "Healthy.\n"
-    wait_for(lambda: server.metric("tritok_input_tokens_total") == tokens + 1)
-    assert server.metric("tritok_finished_total") == replies
+def test_a_healthy_server_has_really_generated_and_none_of_it_counts_as_traffic(server):
+    def generations():
+        return server.metric("nv_inference_request_success", model="tensorrt_llm")
 
-    done = tritok("health", "--url", server.url, "--generate", "--openai-url", f"127.0.0.1:{server.openai_port}")
+    before = generations()
+    assert tritok("health", "--url", server.url).stdout == "Healthy.\n"
+    plain = wait_for(lambda: generations() - before)
+
+    done = tritok("health", "--url", server.url, "--generate")
     assert done.returncode == 0, done.stderr
-    wait_for(lambda: server.metric("tritok_finished_total") == replies + 1)
+    wait_for(lambda: generations() - before > 2 * plain)
+    assert tritok("health", "--url", server.url, "--openai-url", f"127.0.0.1:{server.openai_port}").returncode == 0
+
+    reply = server.generate(text_input="The tide is high", max_tokens=1)
+    assert wait_for(lambda: server.metric("tritok_finished_total")) == 1
+    assert server.metric("tritok_input_tokens_total") == reply["num_input_tokens"]
 
 
 def test_a_wrong_address_is_named(server):

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from tritok.checkpoint.adapters import adapter_names
-from tritok.contract.backends import REMOTE
 from tritok.contract.fields import CARRIED, Row
+from tritok.contract.messages import CheckHealth
 from tritok.contract.prompt import Prompt
 from tritok.contract.tensors import ENSEMBLE, MODELS, REPLY_NAMES
 from tritok.errors import EngineError, NotReadyError, TritokError, show
@@ -22,10 +22,10 @@ from tritok.gateway.errors import ApiError
 from tritok.gateway.transports import Transport, choose_transport
 from tritok.repository.read import ModelSet, role_of, set_of
 from tritok.serving.engine_client.engine import EngineClient
-from tritok.serving.engine_client.triton import ModelInfo, TritonClient, infer_request, outputs_of
+from tritok.serving.engine_client.triton import CONTROL_SECONDS, ModelInfo, TritonClient, infer_request, outputs_of
 from tritok.serving.service import PREPARE_SECONDS
 from tritok.serving.sharing import Admission
-from tritok.serving.tensors import check_undeclared
+from tritok.serving.tensors import arrays_of, check_undeclared
 from tritok.settings import Settings
 from tritok.support.parsing import parse_strings
 
@@ -183,6 +183,7 @@ class Upstream:
         self._others: dict[str, object] = {}
         self._read_at = 0.0
         self._reading: asyncio.Task[Catalog] | None = None
+        self._checking: asyncio.Task[None] | None = None
         self._said: dict[str, str] = {}
 
     async def close(self) -> None:
@@ -190,12 +191,32 @@ class Upstream:
         self._client.close()
 
     async def check_ready(self) -> None:
+        """Raises `NotReadyError` unless every engine answers. It waits behind no request, so a busy one passes."""
+        # Anyone may ask, so all who wait share one check.
+        if self._checking is None or self._checking.done():
+            self._checking = contextvars.Context().run(asyncio.create_task, self._check_deployments())
+            self._checking.add_done_callback(ignore_outcome)
+        await asyncio.shield(self._checking)
+
+    async def _check_deployments(self) -> None:
         for deployment in (await self.catalog()).deployments:
             names = deployment.names
             for model in (names.preprocessing, names.engine, names.ensemble):
                 await self._client.check_ready(model)
-            if deployment.limits.backend == REMOTE.name:
-                await EngineClient(self._client, runs_our_engine=True, names=names).check_health()
+            try:
+                await self._check_engine(deployment)
+            except TritokError as error:
+                raise NotReadyError(str(error)) from None
+
+    async def _check_engine(self, deployment: Deployment) -> None:
+        """Reaches the engine by the route that a request takes."""
+        names = deployment.names
+        if deployment.ensemble.decoupled:
+            request = infer_request(names.ensemble, arrays_of([{"text_input": b"a"}]))
+            await self._client.infer_decoupled(request, CheckHealth(), CONTROL_SECONDS)
+        else:
+            is_ours = "tritok_format" in (await self._client.describe(names.engine)).parameters
+            await EngineClient(self._client, is_ours, names=names).check_health()
 
     async def catalog(self) -> Catalog:
         """It has at least one model."""

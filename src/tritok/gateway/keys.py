@@ -45,6 +45,9 @@ class ApiKeys:
     def __iter__(self) -> Iterator[str]:
         return iter(self._plain)
 
+    def names(self) -> set[str]:
+        return {caller.name for caller in (*self._named.values(), *self._unnamed.values())} or {""}
+
     def authorize(self, headers: Mapping[str, str]) -> Caller:
         """Says who sent a request, or raises a 401. Either protocol's header will do."""
         if not self._unnamed and not self._path:

@@ -8,13 +8,14 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from typing import Any
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tritok.errors import SHUTTING_DOWN, TritokError
 from tritok.gateway.errors import ApiError
@@ -26,7 +27,9 @@ log = logging.getLogger(__name__)
 _KEEP_ALIVE_SECONDS = 75
 _BACKLOG = 2048
 _UNREAD_SECONDS = 30
-# After a signal: for a body that is still arriving, and for a client to take the error that ends its reply.
+# After a signal, a connection stays open this long for its client's next request, or for more of a body.
+_QUIET_SECONDS = 2
+# For a client to take the error that ends its reply.
 _LAST_SECONDS = 1
 
 
@@ -105,8 +108,9 @@ def _serve(plan: Plan, parent: int | None) -> None:
         # Uvicorn raises a signal again once it has stopped, and Ctrl-C reaches the workers too.
         signal.signal(signal.SIGINT, lambda *_: sys.exit(0))
     cutoffs = Cutoffs()
+    app = _Draining(plan.make_app(cutoffs))
     config = uvicorn.Config(
-        plan.make_app(cutoffs),
+        app,
         log_level="warning",
         access_log=False,
         proxy_headers=False,
@@ -114,9 +118,8 @@ def _serve(plan: Plan, parent: int | None) -> None:
         ws="none",
         backlog=_BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=plan.drain_seconds + _LAST_SECONDS,
     )
-    _Server(config, cutoffs, plan.drain_seconds, parent).run([_listen(plan)])
+    _Server(config, app, cutoffs, plan.drain_seconds, parent).run([_listen(plan)])
 
 
 def _listen(plan: Plan) -> socket.socket:
@@ -136,9 +139,45 @@ def _listen(plan: Plan) -> socket.socket:
     return listener
 
 
+class _Draining:
+    """Counts the open requests. Once the drain has begun, each response tells its client to close the connection."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self.has_begun = False
+        self.open_requests = 0
+        # When a request last ended, or some of a body arrived.
+        self.active_at = 0.0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+
+        async def receive_and_note() -> Message:
+            message = await receive()
+            self.active_at = time.monotonic()
+            return message
+
+        def send_with_close(message: Message) -> Awaitable[None]:
+            if self.has_begun and message["type"] == "http.response.start":
+                message = {**message, "headers": [*message["headers"], (b"connection", b"close")]}
+            return send(message)
+
+        self.open_requests += 1
+        try:
+            await self._app(scope, receive_and_note, send_with_close)
+        finally:
+            self.open_requests -= 1
+            self.active_at = time.monotonic()
+
+
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, cutoffs: Cutoffs, drain_seconds: int, parent: int | None) -> None:
+    def __init__(
+        self, config: uvicorn.Config, app: _Draining, cutoffs: Cutoffs, drain_seconds: int, parent: int | None
+    ) -> None:
         super().__init__(config)
+        self._app = app
         self._cutoffs = cutoffs
         self._drain_seconds = drain_seconds
         self._parent = parent
@@ -149,9 +188,27 @@ class _Server(uvicorn.Server):
         return await super().on_tick(counter) or is_orphan
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Uvicorn would close each connection without notice, and its client may be sending the next request."""
         if count := len(self._cutoffs.replies.tasks):
             log.info("The gateway waits up to %d s for its running requests (%d).", self._drain_seconds, count)
-        loop = asyncio.get_running_loop()
-        loop.call_later(min(_LAST_SECONDS, self._drain_seconds), self._cutoffs.uploads.come)
-        loop.call_later(self._drain_seconds, self._cutoffs.replies.come)
+        self._app.has_begun, self._app.active_at = True, time.monotonic()
+        for server in self.servers:
+            server.close()
+        for listener in sockets or ():
+            listener.close()
+        deadline = time.monotonic() + self._drain_seconds
+        while time.monotonic() < deadline and not self.force_exit:
+            await asyncio.sleep(0.1)
+            if self._is_drained():
+                break
+        self._cutoffs.uploads.come()
+        self._cutoffs.replies.come()
+        # A reply that has ended may still be on its way to a slow client.
+        self.config.timeout_graceful_shutdown = max(int(deadline - time.monotonic()), 0) + _LAST_SECONDS
         await super().shutdown(sockets)
+
+    def _is_drained(self) -> bool:
+        """An idle connection, or a body that has stopped arriving, is waited for only briefly."""
+        if self._app.open_requests > len(self._cutoffs.uploads.tasks):
+            return False
+        return not self.server_state.connections or time.monotonic() - self._app.active_at > _QUIET_SECONDS

@@ -8,6 +8,7 @@ import json
 import re
 import socket
 import threading
+import time
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +19,7 @@ from tritok.contract import messages
 from tritok.contract.backends import REMOTE
 from tritok.contract.llm_args import fixed_beam_width
 from tritok.contract.tensors import PREPROCESSING
-from tritok.errors import TritokError, one_line
+from tritok.errors import RequestError, TritokError, one_line
 from tritok.repository.read import USUAL, ModelSet, set_of
 from tritok.support.parsing import decode_text
 from tritok.triton import quirks
@@ -114,6 +115,7 @@ class UnhealthyError(TritokError):
         ours = messages.from_wire(error)
         # Whether one of tritok's models wrote it.
         self.is_ours = ours is not None
+        self.is_busy = isinstance(ours, RequestError) and ours.cause == "busy"
         self.advice = explain(error)
         self.reason = one_line(str(ours or quirks.bare_error(error)).removesuffix(self.advice), 500).rstrip(".")
         super().__init__(f"{who} is not healthy (status {status}): {self.reason}. {self.advice}".strip())
@@ -183,7 +185,8 @@ class Probe:
         values = [("QUERY", "BYTES", _TEXT), ("REQUEST_OUTPUT_LEN", "INT32", 1)]
         values += [("BEAM_WIDTH", "INT32", width) for width in self._beams(model).values()]
         inputs = [{"name": name, "datatype": kind, "shape": [1, 1], "data": [value]} for name, kind, value in values]
-        body = {"inputs": inputs, "outputs": [{"name": "INPUT_ID"}]}
+        uncounted = messages.as_parameters(messages.Generate(is_counted=False))
+        body = {"inputs": inputs, "outputs": [{"name": "INPUT_ID"}], "parameters": uncounted}
         match self.ask(model, f"/v2/models/{model}/infer", body):
             case {"outputs": [{"name": "INPUT_ID", "data": [int(), *_]}]}:
                 pass
@@ -201,8 +204,8 @@ class Probe:
             body = {"input_ids": [0], "input_lengths": 1, "request_output_len": 1}
             self.ask(engine, f"/v2/models/{engine}/generate", body | messages.as_parameters(messages.CheckHealth()))
 
-    def check_generation(self, names: ModelSet, adapter: str = "", is_counted: bool = False) -> None:
-        """Runs one short generation through the whole path."""
+    def check_generation(self, names: ModelSet, adapter: str = "") -> None:
+        """Runs one short generation through the whole path, uncounted. A server that is full passes."""
         body: dict[str, Any] = {"text_input": _TEXT, "max_tokens": 2, **self._beams(names.preprocessing)}
         if not self.is_our_ensemble(names):
             self._generate(names.ensemble, body)
@@ -212,8 +215,10 @@ class Probe:
         if adapter:
             body["lora_name"] = adapter
         try:
-            self._generate(names.ensemble, body, messages.Generate(is_counted=is_counted))
+            self._generate(names.ensemble, body, messages.Generate(is_counted=False))
         except UnhealthyError as error:
+            if error.is_busy:
+                return
             if not error.is_ours or "plugin" not in self.parameters(names.preprocessing):
                 raise
             # A plugin may refuse, or trip over, a request that is unlike its users'. The engine can still be tried.
@@ -222,6 +227,21 @@ class Probe:
     def check_engine(self, names: ModelSet) -> None:
         body = {"input_ids": [0], "input_lengths": 1, "request_output_len": 1, **self._beams(names.engine)}
         self.ask(names.engine, f"/v2/models/{names.engine}/generate", body)
+
+    def is_streaming(self, engine: str) -> bool:
+        """Whether the engine is sending tokens to anyone. It watches for up to two seconds."""
+        before, deadline = self._streamed_responses(engine), time.monotonic() + min(self.seconds, 2)
+        while time.monotonic() < deadline:
+            time.sleep(0.25)
+            if self._streamed_responses(engine) > before:
+                return True
+        return False
+
+    def _streamed_responses(self, model: str) -> int:
+        """Triton counts responses by their place in a stream. The first is left out, as a health check gets one."""
+        versions = call(model, self.url, f"/v2/models/{model}/stats", self.seconds).json_object().get("model_stats", ())
+        places = (place for version in versions for place in version.get("response_stats", {}).items())
+        return sum(counts["success"]["count"] for number, counts in places if number != "0")
 
     def metrics(self, models: Collection[str] = ()) -> MetricValues | None:
         """Reads a metrics port, for these models or else for all. None if it does not answer."""

@@ -128,8 +128,10 @@ def _address(text: str) -> str:
 
 
 def check_installed() -> None:
-    if not (find_spec("starlette") and find_spec("uvicorn")):
-        raise TritokError("The gateway needs starlette and uvicorn. Install tritok's `openai` extra.")
+    if not all(map(find_spec, ("starlette", "uvicorn", "prometheus_client"))):
+        raise TritokError(
+            "The gateway needs starlette, uvicorn and prometheus-client. Install tritok's `openai` extra."
+        )
 
 
 def check_store(url: str | None) -> None:

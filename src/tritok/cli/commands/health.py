@@ -5,7 +5,7 @@ import contextlib
 from urllib.parse import SplitResult, urlsplit
 
 from tritok.cli.options import positive
-from tritok.triton.probe import Probe
+from tritok.triton.probe import Probe, TooSlowError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--url", type=address, default="127.0.0.1:8000", help="Triton's HTTP address (default: %(default)s)"
     )
     parser.add_argument("--openai-url", metavar="URL", type=address, help="also check the gateway at this address")
-    parser.add_argument("--generate", action="store_true", help="also have the engine write one token")
+    parser.add_argument("--generate", action="store_true", help="also have the engine write a token, unless it is busy")
     parser.add_argument(
         "--timeout",
         metavar="SECONDS",
@@ -31,7 +31,12 @@ def run(options: argparse.Namespace) -> None:
         triton.check_remote_engine(names.engine)
         triton.check_ensemble(names)
         if options.generate:
-            triton.check_generation(names, is_counted=True)
+            try:
+                triton.check_generation(names)
+            except TooSlowError:
+                # The request may only be waiting behind others.
+                if not triton.is_streaming(names.engine):
+                    raise
     if options.openai_url:
         Probe(options.openai_url, options.timeout).ask("The gateway", "/health")
     print("Healthy.")
