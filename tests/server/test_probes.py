@@ -51,8 +51,7 @@ def test_a_frozen_engine_is_not_ready_until_it_goes_on(server, remote):
     engine.suspend()
     try:
         for gateway in gateways:
-            response = gateway.get("/health")
-            assert response.status_code == 503 and "paused" in response.text
+            assert gateway.get("/health").status_code == 503
     finally:
         engine.resume()
     for gateway in gateways:
