@@ -11,12 +11,17 @@ from tritok.errors import CheckpointError, RequestError, TritokError
 
 if TYPE_CHECKING:
     from tritok.processor import Processor
+    from tritok.serving.origin import api_key_name
     from tritok.training.collator import Collator
 
 __version__ = "0.2.0"
-__all__ = ["CheckpointError", "Collator", "Processor", "RequestError", "TritokError", "__version__"]
+__all__ = ["CheckpointError", "Collator", "Processor", "RequestError", "TritokError", "__version__", "api_key_name"]
 
-_IMPORTED_ON_USE = {"Collator": "tritok.training.collator", "Processor": "tritok.processor"}
+_IMPORTED_ON_USE = {
+    "Collator": "tritok.training.collator",
+    "Processor": "tritok.processor",
+    "api_key_name": "tritok.serving.origin",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -38,8 +38,7 @@ def test_it_calls_only_the_engine_and_still_counts_on_tritons_port(server):
     counted = ("input_tokens_total", "output_tokens_total", "finished_total", "time_to_first_token_seconds_count")
     assert wait_for(lambda: [server.metric(f"tritok_{name}") for name in counted] == [8, 8, 1, 1])
     after = [server.metric("nv_inference_count", model=name) for name in names]
-    # On its first connection, the gateway asks `ensemble` who it is.
-    assert [now - then for now, then in zip(after, before, strict=True)] == [1, 0, 1]
+    assert [now - then for now, then in zip(after, before, strict=True)] == [0, 0, 1]
 
 
 def test_max_requests_covers_ensemble_and_every_gateway_together(server):

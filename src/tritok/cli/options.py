@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import Field, fields
+from pathlib import Path
 from typing import Any
 
 from tritok.errors import TritokError
@@ -76,9 +77,18 @@ def settings_of(options: argparse.Namespace) -> Settings:
     return settings_from_flags(given_settings(options))
 
 
-def add_key_option(parser: Any) -> None:
+def add_key_options(parser: Any) -> None:
     about = f"a key that the gateway's clients must send; repeatable (or set {KEY_VARIABLE})"
     parser.add_argument(_KEY_FLAG, metavar="KEY", type=_key, action="append", help=about)
+    about = "a YAML file with `name: key` on each line, which is read again when it changes"
+    parser.add_argument("--api-keys", metavar="FILE", type=file_path, help=about)
+
+
+def file_path(text: str) -> Path:
+    """An unset shell variable must not pass for a flag that was left out."""
+    if not text:
+        raise argparse.ArgumentTypeError("the file's name is empty")
+    return Path(text).expanduser().absolute()
 
 
 def _key(text: str) -> str:

@@ -19,7 +19,7 @@ from tritok.contract.prompt import Prompt
 from tritok.contract.tensors import ENSEMBLE, MODELS, REPLY_NAMES
 from tritok.errors import EngineError, NotReadyError, TritokError, show
 from tritok.gateway.errors import ApiError
-from tritok.gateway.transports import Transport, choose_transport
+from tritok.gateway.transports import Direct, Transport, choose_transport
 from tritok.repository.read import ModelSet, role_of, set_of
 from tritok.serving.engine_client.engine import EngineClient
 from tritok.serving.engine_client.triton import CONTROL_SECONDS, ModelInfo, TritonClient, infer_request, outputs_of
@@ -211,10 +211,15 @@ class Upstream:
     async def _check_engine(self, deployment: Deployment) -> None:
         """Reaches the engine by the route that a request takes."""
         names = deployment.names
-        if deployment.ensemble.decoupled:
+        if isinstance(deployment.transport, Direct):
+            await deployment.transport.engine.check_health()
+        elif deployment.ensemble.decoupled:
             request = infer_request(names.ensemble, arrays_of([{"text_input": b"a"}]))
             await self._client.infer_decoupled(request, CheckHealth(), CONTROL_SECONDS)
         else:
+            # Only a process beside the engine can tell that it is paused, and must then be sent nothing.
+            request = infer_request(names.postprocessing, {"TOKENS_BATCH": np.zeros((1, 1, 1), np.int32)})
+            await self._client.infer(request, CheckHealth(), CONTROL_SECONDS)
             is_ours = "tritok_format" in (await self._client.describe(names.engine)).parameters
             await EngineClient(self._client, is_ours, names=names).check_health()
 

@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,16 +34,12 @@ class ApiKeys:
     """Without keys and without a file, it admits everyone. Raises `TritokError` for a file that cannot be used."""
 
     def __init__(self, keys: Sequence[str] = (), path: Path | None = None) -> None:
-        self._plain = keys
         self._unnamed = {_digest(key): Caller(owner=key) for key in map(os.fsencode, keys)}
         self._path = path
         self._named = _read_file(path) if path else {}
         self._read_at = time.monotonic()
         self._fault = ""
         self._content: bytes | None = None
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._plain)
 
     def names(self) -> set[str]:
         return {caller.name for caller in (*self._named.values(), *self._unnamed.values())} or {""}

@@ -10,7 +10,7 @@ import sys
 from importlib.util import find_spec
 from typing import Any
 
-from tritok.cli.options import STORE_FLAG, STORE_VARIABLE, add_key_option, hide_keys, positive, read_keys
+from tritok.cli.options import STORE_FLAG, STORE_VARIABLE, add_key_options, hide_keys, positive, read_keys
 from tritok.errors import TritokError
 from tritok.serving import access_log
 from tritok.settings import MIB
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     parser.add_argument("--port", type=positive(int, 65535), default=9000, help="default: %(default)s")
-    add_key_option(parser)
+    add_key_options(parser)
     add_shared_options(parser)
     parser.add_argument(
         "--max-body-bytes",
@@ -87,7 +87,9 @@ def add_shared_options(parser: Any) -> None:
 
 def shared_options(options: argparse.Namespace) -> list[str]:
     """The store's URL is not among them. Like the keys, it goes through the environment."""
+    files = {"--api-keys": options.api_keys}
     return [
+        *(f"{flag}={path}" for flag, path in files.items() if path),
         f"--served-model-name={options.served_model_name}",
         f"--allowed-origins={','.join(options.allowed_origins)}",
         f"--access-log={options.access_log}",
@@ -134,6 +136,14 @@ def check_installed() -> None:
         )
 
 
+def check_files(options: argparse.Namespace) -> None:
+    """Refuses a file that the gateway would, before a model is loaded for it."""
+    if options.api_keys:
+        from tritok.gateway.keys import ApiKeys
+
+        ApiKeys(path=options.api_keys)
+
+
 def check_store(url: str | None) -> None:
     if not url:
         return
@@ -154,7 +164,7 @@ def run(options: argparse.Namespace) -> None:
 
     from starlette.types import ASGIApp
 
-    from tritok.gateway import server
+    from tritok.gateway import metrics, server
     from tritok.gateway.app import make_app
     from tritok.gateway.keys import ApiKeys
     from tritok.gateway.middleware import with_outer_layers
@@ -164,7 +174,7 @@ def run(options: argparse.Namespace) -> None:
     address = Address(options.host, options.port)
     check_ports({"--port": address})
 
-    api_keys: Any = ApiKeys(keys)
+    api_keys = ApiKeys(keys, options.api_keys)
 
     def make_whole_app(cutoffs: server.Cutoffs) -> ASGIApp:
         routes = make_app(
@@ -173,4 +183,6 @@ def run(options: argparse.Namespace) -> None:
         return with_outer_layers(routes, options.allowed_origins, access_log.AccessLog(options.access_log))
 
     log.info("The gateway is at http://%s/v1, for Triton at %s.", address, options.url)
-    server.run(server.Plan(make_whole_app, options.host, options.port, options.drain_seconds, options.gateway_workers))
+    plan = server.Plan(make_whole_app, options.host, options.port, options.drain_seconds, options.gateway_workers)
+    with metrics.shared_by_workers(options.gateway_workers):
+        server.run(plan)

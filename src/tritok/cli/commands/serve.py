@@ -18,11 +18,11 @@ from tritok.checkpoint.adapters import adapter_names
 from tritok.checkpoint.files import Folder
 from tritok.checkpoint.template.chat_template import load_template
 from tritok.cli.commands.check import IMAGE_HELP, apply_image
-from tritok.cli.commands.gateway import add_shared_options, check_installed, check_store, shared_options
+from tritok.cli.commands.gateway import add_shared_options, check_files, check_installed, check_store, shared_options
 from tritok.cli.options import (
     MODEL_HELP,
     STORE_VARIABLE,
-    add_key_option,
+    add_key_options,
     add_settings,
     given_settings,
     hide_keys,
@@ -61,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     common = groups["common"]
     common.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     common.add_argument("--openai-port", metavar="PORT", type=port, help="also serve OpenAI's and Anthropic's APIs")
-    add_key_option(common)
+    add_key_options(common)
     common.add_argument("--model-repository", metavar="DIR", type=Path, help="serve a repository that exists")
     common.add_argument(
         "--capture", metavar="FILE", type=Path, help="append each prompt and raw reply to this file, as JSON lines"
@@ -96,19 +96,22 @@ def run(options: argparse.Namespace) -> None:
         options.parser.error(f"--model-repository has its own settings; give {extra[0]} to `tritok init`")
     if options.api_key and not options.openai_port:
         options.parser.error("--api-key protects only the gateway; give --openai-port too")
+    if options.api_keys and not options.openai_port:
+        options.parser.error("--api-keys protects only the gateway; give --openai-port too")
     if options.store and not options.openai_port and STORE_VARIABLE not in os.environ:
         options.parser.error("--store is only for the gateway; give --openai-port too")
     if options.capture:
         capture.turn_on(options.capture)
     if options.openai_port:
         check_installed()
+        check_files(options)
     keys = read_keys(options)
     hide_keys(keys, options.store)
     if options.openai_port:
         check_store(options.store)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
-    endpoints = _endpoints(options, has_key=bool(keys))
+    endpoints = _endpoints(options, has_key=bool(keys or options.api_keys))
     addresses = {f"--{name}-port": address for name, address in vars(endpoints).items()}
     gateway = None
     if options.openai_port:
