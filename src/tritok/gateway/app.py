@@ -183,6 +183,10 @@ class _Routes:
     async def render_completion(self, request: Request) -> Response:
         return json_response(await self._render(request, await self._read(request, openai_requests.read_completion)))
 
+    async def render_response(self, request: Request) -> Response:
+        [rendered] = await self._render(request, await self._read_response(request, self._store_for(request)))
+        return json_response(rendered)
+
     async def detokenize(self, request: Request) -> Response:
         name, ids, skip_special_tokens = await self._read(request, openai_requests.read_detokenize)
         model = await self._choose(request, name)
@@ -335,6 +339,7 @@ def make_app(
         ("POST", "/v1/completions/render", routes.render_completion),
         ("POST", "/v1/responses", routes.response),
         ("POST", "/v1/responses/input_tokens", routes.response_tokens),
+        ("POST", "/v1/responses/render", routes.render_response),
         ("GET", "/v1/responses/{id}", routes.stored_response),
         ("DELETE", "/v1/responses/{id}", routes.delete_response),
         # At this status, Codex goes on over HTTP.

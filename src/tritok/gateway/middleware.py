@@ -24,8 +24,8 @@ _ID_HEADERS = ("x-request-id", "request-id")
 _ENTRY = "tritok.entry"
 # Probes and routers poll these, and their lines would drown the rest of the log.
 _POLLED_ROUTES = ("/health", "/metrics", "/version", "/v1/loads")
-# A router calls these to place a request, which it then sends whatever they answered.
-_PLACING_ROUTES = ("/v1/chat/completions/render", "/v1/completions/render", "/tokenize")
+# A router calls such routes to place a request, which it then sends whatever they answered.
+_PLACING_ENDINGS = ("/render", "/tokenize")
 
 
 def with_outer_layers(app: ASGIApp, allowed_origins: Sequence[str], access_log: AccessLog) -> ASGIApp:
@@ -47,7 +47,7 @@ def is_discovery(scope: Scope) -> bool:
     Routers look for other servers' routes, such as `/server_info`. Those are all outside `/v1/`.
     """
     path = scope["path"]
-    if path in _POLLED_ROUTES or path in _PLACING_ROUTES:
+    if path in _POLLED_ROUTES or path.endswith(_PLACING_ENDINGS):
         return True
     return scope["method"] in ("GET", "HEAD") and not path.startswith("/v1/")
 
