@@ -17,6 +17,7 @@ services:
         TRITON_IMAGE: ${TRITOK_TRITON_IMAGE:-nvcr.io/nvidia/tritonserver:26.08-py3}
     environment:
       TRITOK_MODEL:
+      TRITOK_REVISION:
       TRITOK_ENGINE:
       TRITOK_ENGINE_URL:
       TRITOK_BACKEND:
@@ -31,6 +32,9 @@ services:
       TRITOK_SKIP_VERSION_CHECK:
       TRITOK_RUNTIME_VERSION:
       TRITOK_API_KEY:
+      TRITOK_API_KEYS:
+      TRITOK_TLS_CERT:
+      TRITOK_TLS_KEY:
       TRITOK_ACCESS_LOG:
       TRITOK_ALLOWED_ORIGINS:
       TRITOK_SERVED_MODEL_NAME:

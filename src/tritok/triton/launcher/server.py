@@ -264,10 +264,23 @@ class Server:
 
     def _check_processes(self) -> None:
         assert self._monitor
+        self._reap_orphans()
         if any(process.poll() is not None for process in self._processes):
             raise TritokError(self._describe_exit("The server ended: "))
         if death := self._monitor.death():
             self._give_up(death)
+
+    def _reap_orphans(self) -> None:
+        """A container's first process inherits every orphan, which stays a zombie until it is waited for."""
+        if os.getpid() != 1:
+            return
+        own = {process.pid for process in self._processes}
+        with contextlib.suppress(ChildProcessError):
+            while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                if ended.si_pid in own:
+                    # Its `Popen` needs the status.
+                    return
+                os.waitpid(ended.si_pid, 0)
 
     def _give_up(self, message: str) -> None:
         """Has the running requests fail with this message, and raises. After a signal, processes are meant to end."""

@@ -112,6 +112,7 @@ def scratch_space() -> Iterator[Scratch]:
         with contextlib.suppress(OSError):
             _remove_if_abandoned(lock)
 
+    _check_tmp()
     with contextlib.ExitStack() as stack:
         try:
             folder = Path(tempfile.mkdtemp(prefix="tritok-"))
@@ -124,10 +125,21 @@ def scratch_space() -> Iterator[Scratch]:
             os.write(descriptor, bytes(folder))
         except OSError as error:
             raise TritokError(
-                f"The server cannot write its temporary files ({error}). It needs room in /dev/shm, and a writable "
+                f"The server cannot write its temporary files ({error}). It needs room in /dev/shm, and in "
                 "/tmp or TMPDIR."
             ) from None
         yield scratch
+
+
+def _check_tmp() -> None:
+    """Triton's Python backend makes a folder in /tmp whatever TMPDIR says, and aborts without a cause if it cannot."""
+    try:
+        tempfile.TemporaryDirectory(dir="/tmp").cleanup()
+    except OSError as error:
+        raise TritokError(
+            f"Triton needs a writable /tmp, even with TMPDIR set ({error.strerror}). Under a read-only root, mount "
+            "one there: an emptyDir on Kubernetes, or --tmpfs /tmp:exec with Docker."
+        ) from None
 
 
 def _remove_if_abandoned(lock: Path) -> None:
