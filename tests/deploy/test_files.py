@@ -1,23 +1,18 @@
-"""The Dockerfile, the Compose files, the entry point and the manifests, checked without an engine or a cluster."""
+"""The Dockerfile, the Compose files and the entry point, checked without a container engine."""
 
 import json
 import os
 import re
 import subprocess
 
-import kubernetes_validate
 import pytest
-import requests
 import yaml
 
 from tests.support.containers import compose, program
 from tests.support.data import ROOT
-from tests.support.server import Served
-from tests.support.tensorrt_llm import Rig, double_environment
 from tritok.contract.releases import RELEASE_IMAGE, RELEASE_TARGET
 
 ENTRYPOINT = ROOT / "deploy/entrypoint"
-KUBERNETES = ROOT / "deploy/kubernetes"
 DRAIN_SECONDS = 30
 
 
@@ -27,7 +22,8 @@ def test_hadolint():
 
 
 def test_shellcheck():
-    scripts = [ENTRYPOINT, ROOT / ".ci/run", *(ROOT / "scripts" / name for name in ("serve", "test", "venv.sh"))]
+    names = ("serve", "test", "venv.sh", "cluster_test", "cluster/node.sh")
+    scripts = [ENTRYPOINT, ROOT / ".ci/run", *(ROOT / "scripts" / name for name in names)]
     done = subprocess.run([program("shellcheck"), "-x", *scripts], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 
@@ -118,6 +114,12 @@ LISTEN = "--host=0.0.0.0 --http-port=8000 --openai-port=9000"
         (["check", "--json"], {"MODEL": "m", "ENGINE": "/e"}, "check --model=m --engine=/e --json"),
         (["health"], {}, "health --url=127.0.0.1:8000 --openai-url=127.0.0.1:9000"),
         (["health"], {"HOST": "::", "HTTP_PORT": "1", "OPENAI_PORT": "off"}, "health --url=[::1]:1"),
+        (["health"], {"TLS_CERT": "/c"}, "health --url=127.0.0.1:8000 --openai-url=https://127.0.0.1:9000"),
+        (
+            [],
+            {"REVISION": "r", "API_KEYS": "/k", "TLS_CERT": "/c", "TLS_KEY": "/t"},
+            f"serve --revision=r --api-keys=/k --tls-cert=/c --tls-key=/t {LISTEN}",
+        ),
         (["tritok", "inspect", "m"], {"MODEL": "other"}, "inspect m"),
     ],
 )
@@ -127,70 +129,3 @@ def test_the_entry_point_turns_variables_into_options(tmp_path, arguments, varia
     environment = {"PATH": f"{tmp_path}:{os.defpath}"} | {f"TRITOK_{name}": text for name, text in variables.items()}
     output = subprocess.check_output([ENTRYPOINT, *arguments], env=environment, cwd=tmp_path, text=True)
     assert output.splitlines() == expected.split()
-
-
-@pytest.fixture(scope="module", params=["base", "engine"])
-def manifests(request):
-    text = subprocess.check_output([program("kustomize"), "build", KUBERNETES / request.param], text=True)
-    return {manifest["kind"]: manifest for manifest in yaml.safe_load_all(text)}
-
-
-@pytest.mark.parametrize("version", ["1.28", "1.37"])
-def test_the_manifests_fit_the_kubernetes_schemas(manifests, version):
-    assert manifests.keys() >= {"Deployment", "Service", "HorizontalPodAutoscaler"}
-    for manifest in manifests.values():
-        kubernetes_validate.validate(manifest, version, strict=True)
-    with pytest.raises(kubernetes_validate.ValidationError):
-        kubernetes_validate.validate(manifests["Service"] | {"spec": {"port": 1}}, version, strict=True)
-
-
-def test_the_manifests_fit_each_other(manifests):
-    template = manifests["Deployment"]["spec"]["template"]
-    pod, service = template["spec"], manifests["Service"]["spec"]
-    (guard,), (server,) = pod["initContainers"], pod["containers"]
-    assert guard["args"] == ["check"]
-    # The guard must see what the server will.
-    assert (guard["image"], guard["envFrom"]) == (server["image"], server["envFrom"])
-    assert guard["resources"]["limits"] == server["resources"]["limits"]
-    assert guard["volumeMounts"] == [mount for mount in server["volumeMounts"] if mount["mountPath"] != "/dev/shm"]
-    assert server["envFrom"][0]["configMapRef"]["name"] == manifests["ConfigMap"]["metadata"]["name"]
-    assert {mount["name"] for mount in server["volumeMounts"]} == {volume["name"] for volume in pod["volumes"]}
-    assert service["selector"] == template["metadata"]["labels"]
-    assert {port["targetPort"] for port in service["ports"]} <= {port["name"] for port in server["ports"]}
-    pause = int(server["lifecycle"]["preStop"]["exec"]["command"][1])
-    assert pod["terminationGracePeriodSeconds"] > pause + DRAIN_SECONDS
-    assert manifests["Deployment"]["spec"]["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
-    assert "--generate" in server["livenessProbe"]["exec"]["command"]
-
-
-@pytest.fixture
-def pod(manifests, tmp_path, mistral):
-    """A real server with the manifests' own settings, on a stand-in for their backend."""
-    variables = manifests["ConfigMap"]["data"]
-    if "TRITOK_ENGINE" in variables:
-        assert not variables["TRITOK_LLM_ARGS"]
-        rig = Rig(tmp_path, mistral)
-        with rig.stack:
-            yield rig.ours("1.2.1", *(f"--engine-param={entry}" for entry in variables["TRITOK_ENGINE_PARAMS"].split()))
-    else:
-        variables = variables | {"TRITOK_MODEL": str(mistral), "TRITOK_HOST": "127.0.0.1", "TRITOK_OPENAI_PORT": "off"}
-        with Served(command=[ENTRYPOINT], env=double_environment(tmp_path) | variables) as server:
-            yield server
-
-
-def test_the_probes_pass_on_a_real_server_which_has_the_autoscalers_metrics(manifests, pod):
-    (server,) = manifests["Deployment"]["spec"]["template"]["spec"]["containers"]
-    environment = os.environ | {"TRITOK_HTTP_PORT": str(pod.http_port), "TRITOK_OPENAI_PORT": "off"}
-    for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
-        name, *arguments = server[probe]["exec"]["command"]
-        assert name == "tritok-entrypoint"
-        subprocess.run([ENTRYPOINT, *arguments], env=environment, check=True)
-
-    rules = yaml.safe_load((KUBERNETES / "prometheus-adapter.values.yaml").read_text())["rules"]["custom"]
-    rules = {rule["name"]["as"]: rule for rule in rules}
-    published = requests.get(f"http://127.0.0.1:{pod.metrics_port}/metrics", timeout=10).text
-    for metric in manifests["HorizontalPodAutoscaler"]["spec"]["metrics"]:
-        rule = rules[metric["pods"]["metric"]["name"]]
-        family = rule["seriesQuery"].partition("{")[0]
-        for label in re.findall(r'\w+="\w+"', rule["metricsQuery"]) or [""]:
-            assert re.search(rf"^{family}\{{.*{label}", published, re.MULTILINE), (family, label)
