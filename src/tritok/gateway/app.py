@@ -92,7 +92,7 @@ class _Routes:
         engines = await self._engines.get()
         # With many keys, the text takes too long for the loop that streams.
         async with self._scraping:
-            text = await asyncio.to_thread(metrics.exposition, engines, [""])
+            text = await asyncio.to_thread(metrics.exposition, engines, self._keys.names())
         return Response(text, media_type=metrics.CONTENT_TYPE)
 
     async def loads(self, request: Request) -> Response:

@@ -83,9 +83,10 @@ def count_request(entry: AccessRecord) -> None:
         return
     model = entry.base_model
     _REQUESTS.labels(model, entry.route, entry.status).inc()
-    _INPUT_TOKENS.labels(model, entry.key_name).inc(entry.input_tokens)
-    _OUTPUT_TOKENS.labels(model, entry.key_name).inc(entry.output_tokens)
-    _CACHED_TOKENS.labels(model, entry.key_name).inc(entry.cached_tokens)
+    if model:
+        _INPUT_TOKENS.labels(model, entry.key_name).inc(entry.input_tokens)
+        _OUTPUT_TOKENS.labels(model, entry.key_name).inc(entry.output_tokens)
+        _CACHED_TOKENS.labels(model, entry.key_name).inc(entry.cached_tokens)
     for reason in entry.finish_reasons:
         _FINISHED.labels(model, reason).inc()
     if entry.first_token_at is not None:
