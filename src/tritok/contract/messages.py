@@ -130,6 +130,8 @@ class EngineLoad:
     waiting: int
     # From 0 to 1.
     kv_cache_use: float
+    # It rises for as long as the engine gets anywhere.
+    progress: float = 0.0
 
 
 @dataclass(frozen=True)
