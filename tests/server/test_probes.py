@@ -5,12 +5,14 @@ import http.client
 import json
 import socket
 import time
+from urllib.parse import urlsplit
 
 import pytest
 
 from tests.support.gateway import Gateway, gateway_without
 from tests.support.server import Served, wait_for
 from tritok.cli import main
+from tritok.triton.probe import Probe
 
 
 @pytest.fixture(scope="module")
@@ -37,12 +39,15 @@ def connect(port):
 
 
 def test_a_full_server_is_ready_and_alive(server, remote):
+    probe = Probe(urlsplit(server.url))
     with connect(server.openai_port) as first, connect(server.openai_port) as second:
         assert [send(connection, 1000, stream=True).status for connection in (first, second)] == [200, 200]
         assert "busy" in server.post(text_input="a", max_tokens=1).text
         assert Gateway(server.openai_port).get("/health").status_code == remote.get("/health").status_code == 200
         assert main(["health", "--url", server.url, "--generate"]) == 0
+        assert probe.is_streaming("tensorrt_llm")
     wait_for(lambda: server.post(text_input="a", max_tokens=1).status_code == 200)
+    wait_for(lambda: not probe.is_streaming("tensorrt_llm"))
 
 
 def test_a_frozen_engine_is_not_ready_until_it_goes_on(server, remote):

@@ -7,6 +7,7 @@ import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote
 
 from tritok.errors import CheckpointError, one_line
 from tritok.support.parsing import as_path, decode_text
@@ -16,7 +17,7 @@ Json = dict[str, Any]
 _LFS_POINTER = b"version https://git-lfs"
 _AGAIN = "Download or copy it again."
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HUB_ID = re.compile(r"(?P<id>\w[\w.-]*(/\w[\w.-]*)?)(@[^/@]+)?")
 TEXT_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py"]
 # Those of them that can change a prompt. A trainer may be writing others, such as its log.
 _PROMPT_FILE = re.compile(r"(token|vocab|merges|tekken|params|chat_template).*|.*(config|tokens|map)\.json")
@@ -144,6 +145,16 @@ def check_weights(path: Path) -> None:
                 raise damaged(file, f"it has {size} of {8 + length + end} bytes")
 
 
+def at_revision(model: str, revision: str) -> str:
+    """Returns `ID@REVISION`, as Hugging Face's own paths have it. Whatever locates that finds the same files."""
+    match = _HUB_ID.fullmatch(model)
+    if not match or as_path(model).exists():
+        raise CheckpointError(f"--revision is for a Hugging Face id, and {model} is a path. Leave it out.")
+    if not revision:
+        raise CheckpointError("--revision is empty. Give a branch, a tag or a commit, or leave it out.")
+    return f"{match['id']}@{quote(revision, safe='')}"
+
+
 def locate(model: str, *, weights: bool = False, progress: bool = False) -> Path:
     """The checkpoint's folder, downloaded if need be. Weights are fetched only when asked for."""
     path = as_path(model)
@@ -176,11 +187,14 @@ def _download(model: str, patterns: list[str], progress: bool) -> Path:
 
     if not progress:
         disable_progress_bars()
+    name, _, revision = model.partition("@")
     try:
-        folder = huggingface_hub.snapshot_download(model, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS)
+        folder = huggingface_hub.snapshot_download(
+            name, revision=unquote(revision) or None, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS
+        )
     except Exception as error:
         raise CheckpointError(
             f"{model!r} is no folder here, and Hugging Face did not serve it ({one_line(str(error), 200)}). "
-            "Check the name; for a gated or private model, set HF_TOKEN."
+            f"Check the name{' and the revision' * bool(revision)}; for a gated or private model, set HF_TOKEN."
         ) from None
     return Path(str(folder))

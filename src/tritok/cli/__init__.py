@@ -3,14 +3,19 @@
 import argparse
 import importlib
 import io
+import itertools
 import logging
 import os
 import sys
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any
 
 from tritok import __version__
 from tritok.errors import TritokError, closest
+
+# It names the flags that a command has taken off its own command line, and that must still win over `--config`.
+HIDDEN_FLAGS_VARIABLE = "TRITOK_HIDDEN_FLAGS"
 
 _COMMANDS = {
     "serve": "check a model and run Triton on it",
@@ -43,6 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     subcommands = parser.add_subparsers(metavar="COMMAND", required=True, parser_class=_CommandParser)
     if arguments is None:
         arguments = sys.argv[1:]
+    model = None
     for name, about in _COMMANDS.items():
         description = f"{about[0].upper()}{about[1:]}."
         command = subcommands.add_parser(name, help=about, description=description, allow_abbrev=False)
@@ -50,8 +56,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if name in arguments[:1]:
             module = importlib.import_module(f"tritok.cli.commands.{name}")
             module.add_arguments(command)
+            command.add_argument(
+                "--config", metavar="FILE", help="YAML with any of these flags as its keys; the command line wins"
+            )
             command.set_defaults(run=module.run, parser=command)
+            from_file, model = _read_config(command, arguments[1:])
+            arguments = [name, *from_file, *arguments[1:]]
     options, unknown = parser.parse_known_args(arguments)
+    if model is not None and options.model is None:
+        options.model = model
     if unknown:
         advice = suggestion(unknown, options.parser._option_string_actions)
         message = f"unrecognized arguments: {' '.join(unknown)}. {advice or f'See {options.parser.prog} --help.'}"
@@ -77,6 +90,26 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     finally:
         log.removeHandler(handler)
+
+
+def _read_config(command: argparse.ArgumentParser, arguments: Sequence[str]) -> tuple[list[str], str | None]:
+    """Returns the arguments that `--config` adds to the command line, and its model."""
+    finder = argparse.ArgumentParser(command.prog, add_help=False, allow_abbrev=False)
+    finder.add_argument("--config", metavar="FILE", action="append")
+    paths = finder.parse_known_args(arguments)[0].config
+    hidden = os.environ.pop(HIDDEN_FLAGS_VARIABLE, "").split()
+    if not paths:
+        return [], None
+    if len(paths) > 1:
+        command.error("--config takes one file; give it once")
+    from tritok.cli.config_file import arguments_from
+
+    flags = itertools.takewhile(lambda argument: argument != "--", arguments)
+    given = {flag.partition("=")[0] if flag.startswith("--") else flag[:2] for flag in flags}
+    try:
+        return arguments_from(Path(paths[0]).expanduser(), command, given.union(hidden))
+    except ValueError as error:
+        command.exit(2, f"{command.prog}: error: --config {paths[0]} cannot be used: {error}.\n")
 
 
 def _in_llm_args(setting: str) -> str:

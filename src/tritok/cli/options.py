@@ -9,8 +9,9 @@ from dataclasses import Field, fields
 from pathlib import Path
 from typing import Any
 
+from tritok.cli import HIDDEN_FLAGS_VARIABLE
 from tritok.errors import TritokError
-from tritok.repository.flags import settings_from_flags
+from tritok.repository.flags import FLAG_NAMES, settings_from_flags
 from tritok.settings import Settings
 
 MODEL_HELP = "a checkpoint folder or a Hugging Face id"
@@ -29,6 +30,7 @@ _BLANK = "is blank, which would let everyone in. Give a key, or leave it out to 
 def add_settings(parser: argparse.ArgumentParser) -> dict[str, Any]:
     """Adds a flag for every setting but the model, and returns the groups of `--help`. A flag not given is None."""
     groups = {title: parser.add_argument_group(title) for title in _GROUPS}
+    groups["common"].add_argument("--revision", metavar="REV", help="a branch, tag or commit of a Hugging Face id")
     for spec in fields(Settings)[1:]:
         _add_setting(groups[spec.metadata["group"]], spec)
     return groups
@@ -69,7 +71,7 @@ def positive(kind: Any, most: float = 2**31 - 1) -> Callable[[str], Any]:
 
 
 def given_settings(options: argparse.Namespace) -> dict[str, Any]:
-    values = {spec.name: getattr(options, spec.name, None) for spec in fields(Settings)}
+    values = {name: getattr(options, name, None) for name in FLAG_NAMES}
     return {name: value for name, value in values.items() if value is not None}
 
 
@@ -117,12 +119,16 @@ def hide_keys(keys: list[str], store_url: str | None = None) -> None:
         os.environ[STORE_VARIABLE] = store_url
     if not keys and not store_url:
         return
-    command = []
+    command, hidden = [], []
     arguments = iter(sys.orig_argv)
     for argument in arguments:
-        if argument in (_KEY_FLAG, STORE_FLAG):
-            next(arguments)
-        elif not argument.startswith((f"{_KEY_FLAG}=", f"{STORE_FLAG}=")):
+        flag, equals, _ = argument.partition("=")
+        if flag not in (_KEY_FLAG, STORE_FLAG):
             command.append(argument)
-    if command != sys.orig_argv:
+            continue
+        hidden.append(flag)
+        if not equals:
+            next(arguments)
+    if hidden:
+        os.environ[HIDDEN_FLAGS_VARIABLE] = " ".join(hidden)
         os.execv(sys.executable, command)

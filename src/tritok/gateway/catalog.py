@@ -30,7 +30,7 @@ from tritok.settings import Settings
 from tritok.support.parsing import parse_strings
 
 _HUB_CACHE = re.compile(r"(?:^|/)models--([^/]+)/snapshots/[^/]+/?$")
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(@[^/@]+)?")
 
 log = logging.getLogger(__name__)
 
@@ -89,8 +89,8 @@ def public_name(source: str) -> str:
     """A Hugging Face id or a folder's name. A path would tell clients about the server's disk."""
     if cached := _HUB_CACHE.search(source):
         return cached[1].replace("--", "/")
-    if _HUB_ID.fullmatch(source):
-        return source
+    if hub := _HUB_ID.fullmatch(source):
+        return hub[1]
     return PurePosixPath(source).name or ENSEMBLE
 
 

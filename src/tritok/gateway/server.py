@@ -19,6 +19,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tritok.errors import SHUTTING_DOWN, TritokError
 from tritok.gateway.errors import ApiError
+from tritok.gateway.tls import Certificate
 from tritok.triton.launcher.child import raise_open_file_limit
 
 log = logging.getLogger(__name__)
@@ -80,6 +81,7 @@ class Plan:
     port: int
     drain_seconds: int
     workers: int
+    certificate: Certificate | None = None
 
 
 def run(plan: Plan) -> None:
@@ -119,7 +121,10 @@ def _serve(plan: Plan, parent: int | None) -> None:
         backlog=_BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
     )
-    _Server(config, app, cutoffs, plan.drain_seconds, parent).run([_listen(plan)])
+    if plan.certificate:
+        config.load()
+        config.ssl = plan.certificate.context
+    _Server(config, app, cutoffs, plan, parent).run([_listen(plan)])
 
 
 def _listen(plan: Plan) -> socket.socket:
@@ -174,16 +179,19 @@ class _Draining:
 
 class _Server(uvicorn.Server):
     def __init__(
-        self, config: uvicorn.Config, app: _Draining, cutoffs: Cutoffs, drain_seconds: int, parent: int | None
+        self, config: uvicorn.Config, app: _Draining, cutoffs: Cutoffs, plan: Plan, parent: int | None
     ) -> None:
         super().__init__(config)
         self._app = app
         self._cutoffs = cutoffs
-        self._drain_seconds = drain_seconds
+        self._drain_seconds, self._certificate = plan.drain_seconds, plan.certificate
         self._parent = parent
 
     async def on_tick(self, counter: int) -> bool:
         """Whether to stop."""
+        # It ticks ten times a second.
+        if self._certificate and counter % 10 == 0:
+            self._certificate.refresh()
         is_orphan = self._parent is not None and os.getppid() != self._parent
         return await super().on_tick(counter) or is_orphan
 
@@ -203,9 +211,20 @@ class _Server(uvicorn.Server):
                 break
         self._cutoffs.uploads.come()
         self._cutoffs.replies.come()
+        await asyncio.sleep(0.1)
         # A reply that has ended may still be on its way to a slow client.
         self.config.timeout_graceful_shutdown = max(int(deadline - time.monotonic()), 0) + _LAST_SECONDS
+        if self._certificate and not self._app.open_requests:
+            self._stop_reading()
         await super().shutdown(sockets)
+
+    def _stop_reading(self) -> None:
+        """To close a connection, TLS waits 30 s for a word that an idle client never sends."""
+        for connection in self.server_state.connections:
+            if not connection.transport.is_closing():
+                number = connection.transport.get_extra_info("socket").fileno()
+                with contextlib.suppress(OSError), socket.socket(fileno=os.dup(number)) as duplicate:
+                    duplicate.shutdown(socket.SHUT_RD)
 
     def _is_drained(self) -> bool:
         """An idle connection, or a body that has stopped arriving, is waited for only briefly."""

@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from tritok.checkpoint.adapters import pin_adapter
-from tritok.checkpoint.files import read_text
+from tritok.checkpoint.files import at_revision, read_text
 from tritok.contract.unread_fields import refuse_if_misspelt
 from tritok.contract.values import as_json_text
 from tritok.errors import RequestError, TritokError, show
 from tritok.formats.files import read_format
 from tritok.plugins import pin_plugin
-from tritok.settings import Settings
+from tritok.settings import DEFAULT_MODEL, Settings
 from tritok.support.parsing import unique_keys
 
-FLAG_NAMES = frozenset(spec.name for spec in fields(Settings))
+FLAG_NAMES = frozenset(spec.name for spec in fields(Settings)) | {"revision"}
 # What names and values have, and a file's name has not.
 _YAML_SIGNS = re.compile(r"^\s*\{|:\s|=")
 
@@ -34,6 +34,8 @@ def settings_from_flags(flags: Mapping[str, Any]) -> Settings:
         elif value is not None:
             values[name] = value
 
+    if "revision" in values:
+        values["model"] = at_revision(values.get("model", DEFAULT_MODEL), values.pop("revision"))
     template = values.get("chat_template", "")
     if template and "{{" not in template and "{%" not in template:
         values["chat_template"] = read_text(Path(template).expanduser())

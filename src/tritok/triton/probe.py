@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import http.client
+import ipaddress
 import json
 import re
 import socket
+import ssl
 import threading
 import time
 from collections.abc import Collection
@@ -67,12 +69,9 @@ def call(who: str, url: SplitResult, path: str, seconds: float, body: object = N
     """A POST if there is a body. `seconds` holds for the whole answer, however slowly it trickles in."""
     where = f"{who} at {url.netloc}"
     too_slow = TooSlowError(f"{where} did not answer in {seconds:g} s. It hangs or is overloaded.")
-    kind: type[http.client.HTTPConnection] = http.client.HTTPConnection
-    if url.scheme == "https":
-        kind = http.client.HTTPSConnection
     expired = threading.Event()
     try:
-        with contextlib.closing(kind(url.hostname or "", url.port or kind.default_port, timeout=seconds)) as connection:
+        with contextlib.closing(_connection_to(url, seconds)) as connection:
             connection.connect()
             timer = threading.Timer(seconds, _cut, [connection.sock, expired])
             timer.start()
@@ -84,13 +83,39 @@ def call(who: str, url: SplitResult, path: str, seconds: float, body: object = N
         if expired.is_set() or isinstance(error, TimeoutError):
             raise too_slow from None
         if isinstance(error, ConnectionResetError) or not isinstance(error, OSError):
-            raise NoAnswerError(f"{where} gave no HTTP answer. Give its HTTP address, not the gRPC one.") from None
+            raise NoAnswerError(
+                f"{where} gave no HTTP answer. Give its HTTP address, not the gRPC one, with https:// if it has TLS."
+            ) from None
         raise NoAnswerError(
             f"{where} cannot be reached ({error.strerror or error}). It is still loading, has stopped, or is elsewhere."
         ) from None
     if expired.is_set():
         raise too_slow
     return response
+
+
+def _connection_to(url: SplitResult, seconds: float) -> http.client.HTTPConnection:
+    """A certificate names the server as its clients know it, so that of this machine's own is not checked."""
+    host = url.hostname or ""
+    if url.scheme != "https":
+        return http.client.HTTPConnection(host, url.port or 80, timeout=seconds)
+    port = url.port or 443
+    if _is_this_machine(host, port):
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    else:
+        context = ssl.create_default_context()
+    return http.client.HTTPSConnection(host, port, timeout=seconds, context=context)
+
+
+def _is_this_machine(host: str, port: int) -> bool:
+    """Connecting a datagram socket sends nothing, and shows which address of this machine would be used."""
+    for family, kind, _, _, address in socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM):
+        if not ipaddress.ip_address(address[0]).is_loopback:
+            with socket.socket(family, kind) as trial:
+                if trial.connect_ex(address) or trial.getsockname()[0] != address[0]:
+                    return False
+    return True
 
 
 def _exchange(connection: http.client.HTTPConnection, path: str, body: object) -> Response:

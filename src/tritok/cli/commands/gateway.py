@@ -10,8 +10,9 @@ import sys
 from importlib.util import find_spec
 from typing import Any
 
-from tritok.cli.options import STORE_FLAG, STORE_VARIABLE, add_key_options, hide_keys, positive, read_keys
+from tritok.cli.options import STORE_FLAG, STORE_VARIABLE, add_key_options, file_path, hide_keys, positive, read_keys
 from tritok.errors import TritokError
+from tritok.gateway.tls import Certificate
 from tritok.serving import access_log
 from tritok.settings import MIB
 from tritok.triton.launcher.endpoints import Address, check_ports
@@ -42,6 +43,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_shared_options(parser: Any) -> None:
     """Adds the options that `serve` has too, to a parser or to one of its groups."""
+    parser.add_argument(
+        "--tls-cert", metavar="FILE", type=file_path, help="serve HTTPS, with this PEM certificate chain"
+    )
+    parser.add_argument("--tls-key", metavar="FILE", type=file_path, help="the private key of --tls-cert")
     parser.add_argument(
         "--served-model-name",
         metavar="NAME",
@@ -87,7 +92,7 @@ def add_shared_options(parser: Any) -> None:
 
 def shared_options(options: argparse.Namespace) -> list[str]:
     """The store's URL is not among them. Like the keys, it goes through the environment."""
-    files = {"--api-keys": options.api_keys}
+    files = {"--api-keys": options.api_keys, "--tls-cert": options.tls_cert, "--tls-key": options.tls_key}
     return [
         *(f"{flag}={path}" for flag, path in files.items() if path),
         f"--served-model-name={options.served_model_name}",
@@ -142,6 +147,15 @@ def check_files(options: argparse.Namespace) -> None:
         from tritok.gateway.keys import ApiKeys
 
         ApiKeys(path=options.api_keys)
+    _certificate(options)
+
+
+def _certificate(options: argparse.Namespace) -> Certificate | None:
+    if not options.tls_cert and not options.tls_key:
+        return None
+    if not options.tls_cert or not options.tls_key:
+        options.parser.error("--tls-cert and --tls-key go together; give both")
+    return Certificate(options.tls_cert, options.tls_key)
 
 
 def check_store(url: str | None) -> None:
@@ -182,7 +196,12 @@ def run(options: argparse.Namespace) -> None:
         )
         return with_outer_layers(routes, options.allowed_origins, access_log.AccessLog(options.access_log))
 
-    log.info("The gateway is at http://%s/v1, for Triton at %s.", address, options.url)
-    plan = server.Plan(make_whole_app, options.host, options.port, options.drain_seconds, options.gateway_workers)
+    certificate = _certificate(options)
+    log.info(
+        "The gateway is at %s://%s/v1, for Triton at %s.", "https" if certificate else "http", address, options.url
+    )
+    plan = server.Plan(
+        make_whole_app, options.host, options.port, options.drain_seconds, options.gateway_workers, certificate
+    )
     with metrics.shared_by_workers(options.gateway_workers):
         server.run(plan)

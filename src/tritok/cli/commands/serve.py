@@ -12,6 +12,7 @@ import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from urllib.parse import SplitResult
 
 from tritok.check.files.guard import SKIP_VARIABLE, Guard, skipped_by_environment
 from tritok.checkpoint.adapters import adapter_names
@@ -50,6 +51,12 @@ log = logging.getLogger(__name__)
 
 # Settings that are about the guard, so they also apply to a repository that exists.
 _GUARD_SETTINGS = {"skip_version_check", "runtime_version"}
+
+
+class _HttpsAddress(Address):
+    @property
+    def url(self) -> SplitResult:
+        return super().url._replace(scheme="https")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -98,6 +105,8 @@ def run(options: argparse.Namespace) -> None:
         options.parser.error("--api-key protects only the gateway; give --openai-port too")
     if options.api_keys and not options.openai_port:
         options.parser.error("--api-keys protects only the gateway; give --openai-port too")
+    if (options.tls_cert or options.tls_key) and not options.openai_port:
+        options.parser.error("--tls-cert and --tls-key are only for the gateway; give --openai-port too")
     if options.store and not options.openai_port and STORE_VARIABLE not in os.environ:
         options.parser.error("--store is only for the gateway; give --openai-port too")
     if options.capture:
@@ -115,7 +124,8 @@ def run(options: argparse.Namespace) -> None:
     addresses = {f"--{name}-port": address for name, address in vars(endpoints).items()}
     gateway = None
     if options.openai_port:
-        gateway = addresses["--openai-port"] = Address(options.host, options.openai_port)
+        kind = _HttpsAddress if options.tls_cert else Address
+        gateway = addresses["--openai-port"] = kind(options.host, options.openai_port)
     check_ports(addresses)
     with scratch_space() as scratch:
         server = Server(scratch, endpoints, options.verbose, options.drain_seconds)
@@ -271,7 +281,7 @@ def _welcome(endpoints: Endpoints, models: dict[str, ModelFolder], gateway: Addr
     if first and first.is_ours and _has_chat(first.stored()):
         question = [{"role": "user", "content": "What is the capital of France?"}]
         body = {"messages": json.dumps(question), "max_tokens": 50}
-    openai = f", OpenAI http://{gateway}/v1" if gateway else ""
+    openai = f", OpenAI {gateway.url.geturl()}/v1" if gateway else ""
     return (
         f"Ready: HTTP {endpoints.http}, gRPC {endpoints.grpc}, metrics {endpoints.metrics}{openai}. Try:\n"
         f"  curl {endpoints.http}/v2/models/{names.ensemble}/generate -d {shlex.quote(json.dumps(body))}"
