@@ -5,14 +5,13 @@ import http.client
 import json
 import socket
 import time
-from urllib.parse import urlsplit
 
 import pytest
 
 from tests.support.gateway import Gateway, gateway_without
 from tests.support.server import Served, wait_for
 from tritok.cli import main
-from tritok.triton.probe import Probe
+from tritok.triton.probe import Probe, TooSlowError
 
 
 @pytest.fixture(scope="module")
@@ -39,15 +38,30 @@ def connect(port):
 
 
 def test_a_full_server_is_ready_and_alive(server, remote):
-    probe = Probe(urlsplit(server.url))
     with connect(server.openai_port) as first, connect(server.openai_port) as second:
         assert [send(connection, 1000, stream=True).status for connection in (first, second)] == [200, 200]
         assert "busy" in server.post(text_input="a", max_tokens=1).text
         assert Gateway(server.openai_port).get("/health").status_code == remote.get("/health").status_code == 200
         assert main(["health", "--url", server.url, "--generate"]) == 0
-        assert probe.is_streaming("tensorrt_llm")
     wait_for(lambda: server.post(text_input="a", max_tokens=1).status_code == 200)
-    wait_for(lambda: not probe.is_streaming("tensorrt_llm"))
+
+
+def test_a_probe_that_times_out_passes_only_if_the_engine_served_others_meanwhile(server, monkeypatch):
+    """`echo` has no queue, so the wait is staged."""
+
+    def wait_behind(others):
+        def check_generation(probe, names):
+            before = probe.progress(names)
+            if others:
+                server.generate(text_input="tide", max_tokens=2)
+                wait_for(lambda: probe.progress(names) > before)
+            raise TooSlowError("No answer.")
+
+        monkeypatch.setattr(Probe, "check_generation", check_generation)
+        return main(["health", "--url", server.url, "--generate"])
+
+    assert wait_behind(others=True) == 0
+    wait_for(lambda: wait_behind(others=False) == 1)
 
 
 def test_a_frozen_engine_is_not_ready_until_it_goes_on(server, remote):

@@ -72,6 +72,12 @@ def test_a_bad_config_is_refused_with_its_line(options_from, capsys, line, cause
     assert "line 2" in error and cause in error
 
 
+def test_an_empty_config_does_not_start_a_server_without_its_keys(options_from, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        options_from("# nothing\n")
+    assert "it is empty" in capsys.readouterr().err
+
+
 def name_of(api_keys, key):
     try:
         return api_keys.authorize({"authorization": f"Bearer {key}"}).name

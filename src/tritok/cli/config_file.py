@@ -42,6 +42,8 @@ def arguments_from(path: Path, parser: argparse.ArgumentParser, given: Collectio
             raise ValueError(f"on line {entry.line}, {key} {error}") from None
         if not any(name in given for name in action.option_strings):
             arguments += written
+    if not lines:
+        raise ValueError("it is empty. Write `flag: value` on each line, or leave --config out")
     return arguments, model
 
 

@@ -42,14 +42,14 @@ class ApiKeys:
         self._content: bytes | None = None
 
     def names(self) -> set[str]:
+        self._refresh()
         return {caller.name for caller in (*self._named.values(), *self._unnamed.values())} or {""}
 
     def authorize(self, headers: Mapping[str, str]) -> Caller:
         """Says who sent a request, or raises a 401. Either protocol's header will do."""
         if not self._unnamed and not self._path:
             return Caller()
-        if self._path and time.monotonic() - self._read_at > _RELOAD_SECONDS:
-            self._reload(self._path)
+        self._refresh()
         sent = [headers.get("x-api-key", "")]
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer":
@@ -61,8 +61,11 @@ class ApiKeys:
         message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
         raise ApiError(401, message, code="invalid_api_key")
 
-    def _reload(self, path: Path) -> None:
+    def _refresh(self) -> None:
         """It compares contents, since a swapped link or a copied file need not have a new time."""
+        path = self._path
+        if not path or time.monotonic() - self._read_at < _RELOAD_SECONDS:
+            return
         self._read_at = time.monotonic()
         try:
             content = path.read_bytes()

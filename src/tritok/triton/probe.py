@@ -10,7 +10,6 @@ import re
 import socket
 import ssl
 import threading
-import time
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -253,20 +252,15 @@ class Probe:
         body = {"input_ids": [0], "input_lengths": 1, "request_output_len": 1, **self._beams(names.engine)}
         self.ask(names.engine, f"/v2/models/{names.engine}/generate", body)
 
-    def is_streaming(self, engine: str) -> bool:
-        """Whether the engine is sending tokens to anyone. It watches for up to two seconds."""
-        before, deadline = self._streamed_responses(engine), time.monotonic() + min(self.seconds, 2)
-        while time.monotonic() < deadline:
-            time.sleep(0.25)
-            if self._streamed_responses(engine) > before:
-                return True
-        return False
-
-    def _streamed_responses(self, model: str) -> int:
-        """Triton counts responses by their place in a stream. The first is left out, as a health check gets one."""
-        versions = call(model, self.url, f"/v2/models/{model}/stats", self.seconds).json_object().get("model_stats", ())
-        places = (place for version in versions for place in version.get("response_stats", {}).items())
-        return sum(counts["success"]["count"] for number, counts in places if number != "0")
+    def progress(self, names: ModelSet) -> float:
+        """A number that rises with the engine's steps and its finished replies. 0 where the server does not tell."""
+        tokens = {"name": "TOKENS_BATCH", "datatype": "INT32", "shape": [1, 1, 1], "data": [0]}
+        body = {"inputs": [tokens], "parameters": messages.as_parameters(messages.AskLoad())}
+        with contextlib.suppress(UnhealthyError):
+            match self.ask(names.postprocessing, f"/v2/models/{names.postprocessing}/infer", body):
+                case {"outputs": [{"data": [str(text)]}]} if isinstance(load := parse_json(text), dict):
+                    return float(load.get("progress", 0))
+        return 0
 
     def metrics(self, models: Collection[str] = ()) -> MetricValues | None:
         """Reads a metrics port, for these models or else for all. None if it does not answer."""

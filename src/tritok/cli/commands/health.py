@@ -31,11 +31,12 @@ def run(options: argparse.Namespace) -> None:
         triton.check_remote_engine(names.engine)
         triton.check_ensemble(names)
         if options.generate:
+            before = triton.progress(names)
             try:
                 triton.check_generation(names)
             except TooSlowError:
                 # The request may only be waiting behind others.
-                if not triton.is_streaming(names.engine):
+                if triton.progress(names) <= before:
                     raise
     if options.openai_url:
         Probe(options.openai_url, options.timeout).ask("The gateway", "/health")
