@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.data import ROOT
 from tritok.cli import main
+from tritok.settings import FORMAT_VERSION
 
 
 @pytest.fixture
@@ -37,7 +38,7 @@ def edit(path, old, new):
         ("tensorrt_llm", "policy {", "policy { decoupled: true", "decoupled-join", ["_reply_plan"]),
         ("preprocessing", 'name: "preprocessing"', 'name: "pre"', "name-mismatch", ["pre,"]),
         ("preprocessing", 'backend: "python"', 'backend "python"', "config-unreadable", ["no colon after backend"]),
-        ("postprocessing", 'string_value: "2"', 'string_value: "9"', "parameter-invalid", ["format 9"]),
+        ("postprocessing", f'string_value: "{FORMAT_VERSION}"', 'string_value: "9"', "parameter-invalid", ["format 9"]),
         ("postprocessing", 'string_value: "false"', 'string_value: "maybe"', "parameter-invalid", ["streaming"]),
         ("postprocessing", '"tokenizer_dir"', '"tokenizer"', "parameter-invalid", ["tokenizer_dir"]),
     ],
