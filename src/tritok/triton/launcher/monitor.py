@@ -110,10 +110,10 @@ class EngineWatch:
             return False
         self._looked_at = now
         metrics = self._read_metrics()
-        if metrics is None or not open_requests(metrics) or _progress(metrics) != self._progress:
+        if metrics is None or not open_requests(metrics) or progress(metrics) != self._progress:
             self._moved_at = now
         if metrics:
-            self._progress = _progress(metrics)
+            self._progress = progress(metrics)
         if now - self._moved_at < seconds:
             return False
         # A client that was killed, such as another gateway, leaves its requests counted as open.
@@ -140,7 +140,7 @@ def open_requests(metrics: MetricValues) -> float:
     return max(opened - closed, sum(own_count))
 
 
-def _progress(metrics: MetricValues) -> list[float]:
+def progress(metrics: MetricValues) -> list[float]:
     """Tokens are not enough, since a reply that does not stream shows none until its end."""
     return [
         *metrics.matching("nv_trt_llm_general_metrics", 'general_type="iteration_counter"'),

@@ -10,7 +10,7 @@ from tritok.errors import NotReadyError
 from tritok.repository.read import ModelSet
 from tritok.support.parsing import parse_boolean
 from tritok.triton.launcher.endpoints import Endpoints, read_flags
-from tritok.triton.launcher.monitor import _progress, open_requests
+from tritok.triton.launcher.monitor import open_requests, progress
 from tritok.triton.probe import MetricValues, Probe
 
 
@@ -22,7 +22,7 @@ def read_load(names: ModelSet) -> EngineLoad:
         metrics = Probe(Endpoints().overridden_by(command).metrics.url).metrics(names.by_role.values())
     if metrics is None:
         raise NotReadyError("Triton's metrics port does not answer.")
-    return replace(load_in(metrics), progress=sum(_progress(metrics)))
+    return replace(load_in(metrics), progress=sum(progress(metrics)))
 
 
 def load_in(metrics: MetricValues) -> EngineLoad:
