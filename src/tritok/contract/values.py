@@ -91,9 +91,10 @@ def text(name: str, value: Any, _: Settings) -> str:
     if not isinstance(value, (str, bytes)):
         refuse(name, value, "a string")
     try:
-        if isinstance(value, str):
-            value = value.encode()
-        return str(value, "utf-8")
+        if isinstance(value, bytes):
+            return value.decode()
+        value.encode()
+        return value
     except (UnicodeDecodeError, UnicodeEncodeError) as error:
         raise RequestError(
             f"{name} is not valid UTF-8 at position {error.start}: a broken character or a lone surrogate.",
@@ -167,7 +168,14 @@ def as_json_text(name: str, value: Any) -> str | bytes:
 
 def load_json(source: bytes) -> Any:
     """As `json.loads`, but NaN and numbers that overflow are a `ValueError` too."""
-    return json.loads(source, parse_constant=_finite_number, parse_float=_finite_number)
+    # `tritok check` imports this module, and needs only the standard library.
+    import msgspec
+
+    try:
+        return msgspec.json.decode(source)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        # This is slower, but it takes a byte order mark, and names the line and column of a mistake.
+        return json.loads(source, parse_constant=_finite_number, parse_float=_finite_number)
 
 
 def _finite_number(digits: str) -> float:
@@ -197,7 +205,7 @@ def parse_json(name: str, source: str, settings: Settings) -> Any:
 def _depth(value: Any) -> int:
     depth = 0
     level = [value]
-    while containers := [item for item in level if isinstance(item, (list, dict))]:
+    while containers := [item for item in level if type(item) is dict or type(item) is list]:
         depth += 1
         level = []
         for container in containers:

@@ -84,8 +84,8 @@ class _Following:
 
 T = TypeVar("T")
 
-# A larger body may take over a few milliseconds to read.
-_SMALL_BODY_BYTES = 1 << 18
+# A body within both limits takes a few milliseconds to read.
+_SMALL_BODY_BYTES, _FEW_VALUES = 1 << 20, 100_000
 # Each value of the JSON takes some tens of bytes, and a list or an object four times that.
 _MOST_VALUES = 6_000_000
 _READ_SECONDS = 20.0
@@ -115,7 +115,10 @@ class Uploads:
     async def parse(self, request: Request, read: Callable[[bytes], T], parts: list[bytes], extra_bytes: int = 0) -> T:
         """`read` is a module's own function, so that a worker can find it. It reads `extra_bytes` beside the body."""
         if sum(map(len, parts)) + extra_bytes <= _SMALL_BODY_BYTES:
-            return read(b"".join(parts))
+            source = b"".join(parts)
+            # What is stored has not been counted, and a value may be as short as two bytes.
+            if _values_in(source) + extra_bytes // 2 <= _FEW_VALUES:
+                return read(source)
         return await unless_client_leaves(request, self._read_in_worker(read, parts))
 
     async def _read_in_worker(self, read: Callable[[bytes], T], parts: Sequence[bytes]) -> T:
@@ -152,6 +155,11 @@ async def unless_client_leaves(request: Request, work: Awaitable[T]) -> T:
 def _read_large(_: object, read: Callable[[bytes], T], parts: Sequence[bytes]) -> T:
     """Runs in a worker. What makes a body large by right is media, which has no commas or brackets."""
     source = b"".join(parts)
-    if source.count(b",") + 4 * (source.count(b"[") + source.count(b"{")) > _MOST_VALUES:
+    if _values_in(source) > _MOST_VALUES:
         raise ApiError(413, "The body has millions of values. Send less.", code="request_too_large")
     return read(source)
+
+
+def _values_in(source: bytes) -> int:
+    """No fewer than the JSON has, where a list or an object counts as four."""
+    return source.count(b",") + 4 * (source.count(b"[") + source.count(b"{"))

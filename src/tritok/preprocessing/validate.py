@@ -302,7 +302,7 @@ def check_size(rows: Sequence[Row], settings: Settings, accepted: AcceptedMedia)
     size = size_of(rows)
     # A huge text is refused at once. Messages may be large for their media.
     if size <= settings.max_prompt_bytes or "messages" in rows[0]:
-        before_work(size / 8 + 300 * len(rows))
+        before_work(size / 10 + 300 * len(rows))
     if size > settings.max_prompt_bytes:
         with blaming("messages"):
             _check_without_media(rows, settings, accepted)

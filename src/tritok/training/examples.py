@@ -15,8 +15,8 @@ from tritok.contract.media_tensor import Array
 from tritok.contract.values import refuse
 from tritok.errors import RequestError
 from tritok.preprocessing.chat.layouts import LayoutChat
-from tritok.preprocessing.chat.messages import REASONING_KEYS, Conversation, text_of
-from tritok.preprocessing.chat.render import TemplateChat, append_text
+from tritok.preprocessing.chat.messages import REASONING_KEYS, Conversation, append_text, text_of
+from tritok.preprocessing.chat.render import TemplateChat
 from tritok.preprocessing.length import Truncation
 from tritok.preprocessing.media.expand import Expanded
 from tritok.preprocessing.media.plain import PlainChat

@@ -11,8 +11,9 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from tritok.checkpoint.files import Folder, read_text, token_text
@@ -160,10 +161,33 @@ class _OwnList(list[Any]):
     """A list that a template wrote itself, and so may change. Kimi K2's keeps a queue of ids in one."""
 
 
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_COUNTERS = frozenset(("first", "last", "index", "index0"))
+# The others start with an underscore, or can reach further attributes.
+_TEXT_METHODS = frozenset(name for name in dir(str) if not name.startswith(("_", "format")))
+_PLAIN_TYPES = frozenset((str, int, bool, list, dict, type(None)))
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
     """Jinja's sandbox, which also checks the budget after each call and before a multiplication."""
 
     intercepted_binops = frozenset(("*", "**"))
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Jinja's own checks take most of a long chat's time. They always pass in the cases that come first here."""
+        kind = type(obj)
+        if kind is dict:
+            if attribute not in _DICT_ATTRIBUTES:
+                if attribute in obj:
+                    return obj[attribute]
+                return self.undefined(obj=obj, name=attribute)
+        elif (kind is LoopContext and attribute in _LOOP_COUNTERS) or (kind is str and attribute in _TEXT_METHODS):
+            return getattr(obj, attribute)
+        elif kind is Namespace and not attribute.startswith("_"):
+            value = getattr(obj, attribute, NotImplemented)
+            if type(value) in _PLAIN_TYPES:
+                return value
+        return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         return (type(obj) is _OwnList and attr in ("append", "pop")) or super().is_safe_attribute(obj, attr, value)

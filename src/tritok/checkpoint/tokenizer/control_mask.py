@@ -51,6 +51,8 @@ class ControlMask:
         self._disguised = disguised
         self._masks: dict[str, str] = {}
         self._suspect = False
+        # What `hide_all` has made of each string. Keys and names repeat in every message.
+        self._hidden: dict[str, str] = {}
         # Finds where a text could be completed to a control string. Each text that could is noted in `fragments`.
         self.find_seam: Callable[[str], int | None] | None = None
         self.fragments: dict[str, None] = {}
@@ -66,7 +68,9 @@ class ControlMask:
         """The control strings in `keep` stay tokens."""
         if self._disguised and self._disguised(text):
             return self._mask(text)
-        hidden = self._control.sub(lambda match: match[0] if match[0] in keep else self._mask(match[0]), text)
+        hidden = text
+        if self._control.search(text):
+            hidden = self._control.sub(lambda match: match[0] if match[0] in keep else self._mask(match[0]), text)
         if self.find_cuts and (cuts := self.find_cuts(hidden)):
             hidden = self._stand_in("").join(hidden[start:end] for start, end in pairwise([0, *cuts, len(hidden)]))
         if self.find_seam is None or (seam := self.find_seam(hidden)) is None:
@@ -79,7 +83,9 @@ class ControlMask:
     def hide_all(self, value: Any) -> Any:
         """`hide` on every string of a JSON value, keys included."""
         if isinstance(value, str):
-            return self.hide(value)
+            if value not in self._hidden:
+                self._hidden[value] = self.hide(value)
+            return self._hidden[value]
         if isinstance(value, list):
             return [self.hide_all(item) for item in value]
         if isinstance(value, dict):

@@ -62,7 +62,9 @@ def _is_settled(char: str) -> bool:
 def _all_settled(text: str) -> bool:
     if text.isascii():
         return True
-    points = np.frombuffer(text.encode("utf-32-le"), dtype=np.uint32)
+    data = np.frombuffer(text.encode(), dtype=np.uint8)
+    beyond_ascii = data[data > 127].tobytes().decode()
+    points = np.frombuffer(beyond_ascii.encode("utf-32-le"), dtype=np.uint32)
     status = _STATUS.take(points)
     if status.max() == _DOUBTFUL:
         return False

@@ -3,9 +3,12 @@
 Only what a tensor could not carry is checked here: types, and the range of an integer. Preprocessing checks the rest.
 """
 
+import contextlib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+import msgspec
 
 from tritok.contract.fields import Field
 from tritok.contract.unread_fields import check_unread_fields, is_one_of
@@ -94,9 +97,18 @@ def read_json(kinds: Any, needed: str) -> Read:
     def read(key: str, value: Any) -> bytes:
         if not isinstance(value, kinds):
             refuse(key, value, needed)
-        return read_text(key, as_json_text(key, value))
+        return as_json_bytes(key, value)
 
     return read
+
+
+def as_json_bytes(key: str, value: Any) -> bytes:
+    """A string as it is, and any other value of a body as JSON."""
+    if not isinstance(value, str):
+        # `read_text` says where a lone surrogate is.
+        with contextlib.suppress(UnicodeEncodeError, RecursionError):
+            return msgspec.json.encode(value)
+    return read_text(key, as_json_text(key, value))
 
 
 def reader_for(row: Field) -> Read:
@@ -161,7 +173,7 @@ class Body:
     def set_json(self, name: str, value: Any, key: str) -> None:
         """An empty value is none."""
         if value:
-            self.set_field(name, read_text(key, as_json_text(key, value)), key)
+            self.set_field(name, as_json_bytes(key, value), key)
 
     def refuse_unsupported(self, unsupported: Mapping[str, tuple[tuple[Any, ...], str]]) -> None:
         """Each key that is left has the values that ask for nothing, and what to do in its place."""

@@ -15,6 +15,7 @@ from tritok.gateway.errors import ApiError, as_api_error
 from tritok.gateway.protocols.body import (
     ApiRequest,
     Body,
+    as_json_bytes,
     read_boolean,
     read_object,
     read_objects,
@@ -163,7 +164,7 @@ def read_response(source: bytes, stored: Mapping[str, bytes] | None = None) -> R
     request.repeated = _repeated(given)
     request.packs_reasoning = "reasoning.encrypted_content" in included or not may_store
     if may_store:
-        request.history = read_text("input", as_json_text("input", [item for _, item in items]))
+        request.history = as_json_bytes("input", [item for _, item in items])
     return request
 
 

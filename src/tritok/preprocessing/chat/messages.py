@@ -66,7 +66,7 @@ def read_conversation(request: Request, settings: Settings, accepted: AcceptedMe
     for name, items in (("messages", request.messages), ("tools", request.tools or [])):
         if len(items) > settings.max_messages:
             raise over_limit(f"The number of {name}", len(items), settings.max_messages, "--max-messages", name)
-    before_work(30 * (len(request.messages) + len(request.tools or ())))
+    before_work(20 * (len(request.messages) + len(request.tools or ())))
     messages = [_message(f"messages[{n}]", item, accepted) for n, item in enumerate(request.messages)]
     tools = read_tools(request.tools or [], request.tool_choice)
 
@@ -243,6 +243,16 @@ def parts_of(content: str | list[Message]) -> list[Message]:
 def text_of(content: str | list[Message]) -> str:
     """Returns a content's text, with nothing between its parts, as a template that takes parts writes it."""
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def append_text(content: Any, text: str) -> Any:
+    """`content` with `text` after its last words."""
+    if isinstance(content, str):
+        return content + text
+    last = max((n for n, part in enumerate(content) if "text" in part), default=None)
+    if last is None:
+        return [*content, {"type": "text", "text": text}]
+    return [{**part, "text": part["text"] + text} if n == last else part for n, part in enumerate(content)]
 
 
 def join_contents(contents: Sequence[str | list[Message]], separator: str) -> str | list[Message]:

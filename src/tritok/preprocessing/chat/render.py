@@ -5,7 +5,6 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
-from typing import Any
 
 import numpy as np
 
@@ -18,17 +17,14 @@ from tritok.checkpoint.tokenizer.fast import Ids
 from tritok.contract.values import refuse
 from tritok.errors import RequestError, show
 from tritok.formats.spec import CallForm
+from tritok.preprocessing.chat.drops import DropCheck
 from tritok.preprocessing.chat.layouts import with_metadata_calls
-from tritok.preprocessing.chat.messages import INSTRUCTING_ROLES, POSITION, REASONING_KEYS, Conversation, text_of
+from tritok.preprocessing.chat.messages import INSTRUCTING_ROLES, POSITION, REASONING_KEYS, Conversation, append_text
 from tritok.preprocessing.chat.steps import apply_steps
-from tritok.preprocessing.chat.tools import is_deferred
 from tritok.settings import Settings
 
 _ROLES = frozenset(("system", "developer", "user", "assistant", "tool"))
 _CUT = "40718293650192837465"
-_MARK = "81726354091827"
-_MARKS = re.compile(_MARK + r"(\d{6})")
-_MOST_SHAPES = 512
 _MOST_FRAGMENTS = 16
 
 
@@ -63,7 +59,7 @@ class TemplateChat:
         self._roles = _ROLES.union(quoted, ["observation"] * self._forms[False].metadata_calls)
         controls = [text for text in tokenizer.added if tokenizer.control.fullmatch(text)]
         self._seams = Seams(controls, template.text() + template.text(True))
-        self._whole_shapes: set[int] = set()
+        self._drops = DropCheck(template.text() + template.text(True), self._run)
 
     def adapt(self, conversation: Conversation) -> Conversation:
         """Returns the conversation as the template needs it, which is how the other methods take it."""
@@ -140,7 +136,7 @@ class TemplateChat:
             messages[-1] = {**messages[-1], "content": append_text(messages[-1]["content"], _CUT + " ")}
         text = self._run(adapted, forms)
         if check:
-            self._check_nothing_dropped(adapted, forms, [message[POSITION] for message in conversation.messages])
+            self._drops.check(adapted, forms, text, [message[POSITION] for message in conversation.messages])
         if conversation.continue_final:
             text, found, after = text.rpartition(_CUT)
             if not found:
@@ -205,52 +201,6 @@ class TemplateChat:
             masked[mask.hide(key)] = value
         return masked
 
-    def _check_nothing_dropped(self, conversation: Conversation, forms: TemplateForms, positions: list[int]) -> None:
-        """Renders the conversation's shape with marks for its text. A shape that passed is remembered."""
-        shape = _shape_of(conversation)
-        if shape in self._whole_shapes:
-            return
-        # Each mark's number, what it stands for, and the field that holds that.
-        expected: dict[str, tuple[str, str]] = {}
-
-        def mark(what: str, field: str = "messages") -> str:
-            number = f"{len(expected):06}"
-            expected[number] = (what, field)
-            return _MARK + number
-
-        def named(item: Message, name: str) -> Message:
-            return {**item, "function": {**item["function"], "name": name}}
-
-        def marked_call(call: Message, name: str) -> Message:
-            if forms.name_in_id:
-                return {**call, "id": name}
-            return named(call, name)
-
-        tools = [tool if is_deferred(tool) else named(tool, mark("the tools", "tools")) for tool in conversation.tools]
-        messages = []
-        for n, message in zip(positions, conversation.messages, strict=True):
-            where = f"messages[{n}] (role {message['role']})"
-            if "tool_calls" in message:
-                # Many templates show the calls in place of the words beside them, as their models were trained.
-                calls = [marked_call(call, mark(f"the tool calls of {where}")) for call in message["tool_calls"]]
-                message = {**message, "tool_calls": calls}
-            elif text_of(message["content"]):
-                message = {**message, "content": append_text(message["content"], mark(where))}
-            messages.append(message)
-        text = self._run(replace(conversation, messages=messages, tools=tools), forms)
-        dropped = expected.keys() - set(_MARKS.findall(text))
-        if dropped:
-            what, field = expected[min(dropped)]
-            raise RequestError(
-                f"The chat template would drop {what}, which this model has no place for. "
-                "Leave that out, or serve with a --chat-template that renders it.",
-                "template",
-                fields=[field],
-            )
-        if len(self._whole_shapes) >= _MOST_SHAPES:
-            self._whole_shapes.clear()
-        self._whole_shapes.add(shape)
-
 
 def _with_call_form(forms: TemplateForms, call_forms: Sequence[CallForm]) -> TemplateForms:
     """Some templates ask for calls in a form that they cannot write themselves."""
@@ -276,21 +226,6 @@ def _masked_content(content: str | list[Message], mask: ControlMask, keep: Colle
     return masked
 
 
-def _shape_of(conversation: Conversation) -> int:
-    """A hash of all that decides whether a template drops something, which the text itself does not."""
-    messages = tuple(
-        (message["role"], _parts_shape(message["content"]), *message.keys(), len(message.get("tool_calls", ())))
-        for message in conversation.messages
-    )
-    return hash((messages, len(conversation.tools), conversation.add_generation_prompt, repr(conversation.variables)))
-
-
-def _parts_shape(content: str | list[Message]) -> object:
-    if isinstance(content, str):
-        return bool(content)
-    return tuple((part["type"], bool(part.get("text"))) for part in content)
-
-
 def _media_part(template: ChatTemplate, modality: Modality) -> Message:
     """Templates know media by the part's type or by one of its keys, in transformers' spelling or in OpenAI's."""
     kind = modality.kind
@@ -302,13 +237,3 @@ def _media_part(template: ChatTemplate, modality: Modality) -> Message:
             if modality.anchor in template.render([{"role": "user", "content": [part]}]):
                 return part
     return parts[0]
-
-
-def append_text(content: Any, text: str) -> Any:
-    """`content` with `text` after its last words."""
-    if isinstance(content, str):
-        return content + text
-    last = max((n for n, part in enumerate(content) if "text" in part), default=None)
-    if last is None:
-        return [*content, {"type": "text", "text": text}]
-    return [{**part, "text": part["text"] + text} if n == last else part for n, part in enumerate(content)]

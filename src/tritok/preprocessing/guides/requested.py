@@ -17,6 +17,7 @@ from tritok.formats.schemas import MAX_PATTERN_BYTES, compile_schema, subschemas
 from tritok.preprocessing.guides.shapes import Schema
 from tritok.preprocessing.request import Request
 from tritok.settings import Settings
+from tritok.support.passed import Passed
 from tritok.support.work_budget import before_slow_work
 
 GUIDE_TYPES = ("json", "json_schema", "regex", "ebnf_grammar")
@@ -25,6 +26,7 @@ _CLASS = re.compile(r"\\[pP](\{[\w=^ -]+\}|[A-Z])")
 _NAMED_GROUP = re.compile(r"\(\?<\w+>")
 _META_SCHEMA = re.compile(r"https?://json-schema\.org/")
 _DRAFT = re.compile(r"https?://json-schema\.org/(draft-0[467]|draft/2019-09|draft/2020-12)/schema#?")
+_VALID_SCHEMAS = Passed()
 _BASE_URI = "json-schema:///"
 # Targets overlap where one is inside another, or has several spellings. Together they may be this many times the whole.
 _MAX_OVERLAP = 64
@@ -78,9 +80,13 @@ def requested_guide(request: Request, settings: Settings) -> Guide:
 
 def check_schema(name: str, schema: Any) -> None:
     """Refuses a schema that is not valid, has a broken pattern, or refers to anything but its own parts."""
-    before_slow_work()
     if not isinstance(schema, dict):
         refuse(name, schema, "a JSON schema object")
+    # Also for a schema that is remembered, since a guide is then made of it.
+    before_slow_work()
+    text = json.dumps(schema)
+    if text in _VALID_SCHEMAS:
+        return
     schema = with_known_draft(schema)
     try:
         jsonschema_rs.meta.validate(schema)
@@ -93,6 +99,7 @@ def check_schema(name: str, schema: Any) -> None:
         raise RequestError(f"{name} is not a valid JSON schema: at {path}, {error.message[:200]}.") from None
     except (jsonschema_rs.ReferencingError, TypeError, ValueError, RecursionError):
         refuse(name, schema, "a valid JSON schema")
+    _VALID_SCHEMAS.add(text)
 
 
 def with_known_draft(schema: dict[str, Any]) -> dict[str, Any]:

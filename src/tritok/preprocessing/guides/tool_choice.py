@@ -1,5 +1,6 @@
 """What `tool_choice` and `strict` ask of a reply's calls."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -11,8 +12,10 @@ from tritok.preprocessing.chat.tools import BARRED, hosted_kind, name_of
 from tritok.preprocessing.guides.requested import check_schema, check_strict_cost, with_known_draft
 from tritok.preprocessing.guides.shapes import Schema
 from tritok.preprocessing.request import Request
+from tritok.support.passed import Passed
 
 # Keywords by which an object may have properties that its `properties` does not list.
+_STRICT_SCHEMAS = Passed()
 _OPEN_ENDED = frozenset(("allOf", "anyOf", "oneOf", "$ref", "patternProperties", "if", "minProperties"))
 
 
@@ -44,10 +47,18 @@ def strict_schemas(tools: list[Message]) -> dict[str, Schema]:
     for tool in tools:
         function = tool["function"]
         if function.get("strict"):
-            with blaming("tools"):
-                schema = schemas[function["name"]] = with_known_draft(_written_schema(function))
-                check_strict_cost(_schema_name(function), schema)
+            schema = schemas[function["name"]] = with_known_draft(_given_schema(function))
+            if json.dumps(schema) not in _STRICT_SCHEMAS:
+                with blaming("tools"):
+                    _check_tool_schema(function, schema)
+                    check_strict_cost(_schema_name(function), schema)
+                remember_strict(schema)
     return schemas
+
+
+def remember_strict(schema: Schema) -> None:
+    """Notes that a schema from `strict_schemas` has passed its checks."""
+    _STRICT_SCHEMAS.add(json.dumps(schema))
 
 
 def schemas_of(tools: Iterable[Message]) -> dict[str, Schema]:
@@ -60,16 +71,19 @@ def _schema_name(function: Message) -> str:
     return f"The schema of {show(function['name'])} in tools"
 
 
-def _written_schema(function: Message) -> Schema:
-    schema = {"type": "object", **(function.get("parameters") or {"properties": {}, "additionalProperties": False})}
+def _given_schema(function: Message) -> Schema:
+    return {"type": "object", **(function.get("parameters") or {"properties": {}, "additionalProperties": False})}
+
+
+def _check_tool_schema(function: Message, schema: Schema) -> None:
     check_schema(_schema_name(function), schema)
     if schema["type"] != "object":
         refuse(_schema_name(function), schema, "of the type object")
-    return schema
 
 
 def _arguments_schema(function: Message) -> Schema:
-    schema = _written_schema(function)
+    schema = _given_schema(function)
+    _check_tool_schema(function, schema)
     # A function takes no argument that it does not name.
     listed = schema.get("properties")
     if listed is not None and _OPEN_ENDED.isdisjoint(schema) and set(schema.get("required") or ()) <= set(listed):

@@ -1,6 +1,5 @@
 """Prepares a server's requests: on the calling thread while that is quick, and otherwise in the worker pool."""
 
-import hashlib
 import logging
 import re
 import resource
@@ -18,12 +17,14 @@ from tritok.contract.fields import Row
 from tritok.contract.messages import Notices
 from tritok.contract.prompt import Prompt
 from tritok.errors import EngineError, RequestError, TritokError, one_line
+from tritok.preprocessing.guides.tool_choice import remember_strict
 from tritok.preprocessing.media.expand import Media
 from tritok.preprocessing.media.parts import mentions_media
 from tritok.preprocessing.pipeline import Preprocessor
 from tritok.preprocessing.request import Request
 from tritok.serving.offload.pool import POOL, IsAbandoned, WorkerDiedError
 from tritok.settings import MIB, Settings
+from tritok.support.passed import Passed
 from tritok.support.work_budget import SlowWorkError, before_slow_work, quick_work_only
 
 log = logging.getLogger(__name__)
@@ -83,6 +84,9 @@ class Preparer:
             prompts = self._in_worker([], rows, window, is_abandoned)
         for prompt in prompts:
             self._guides.check(prompt, is_abandoned)
+            # A worker has checked them, so the next turn needs none for that.
+            for schema in prompt.reply.strict_schemas.values():
+                remember_strict(schema)
         return prompts
 
     def _in_worker(
@@ -149,7 +153,6 @@ def _media_refusal(checkpoint: Checkpoint, settings: Settings) -> str:
     return Media(checkpoint, settings).refusal()
 
 
-_MOST_REMEMBERED = 4096
 # Of address space, beyond what the worker has. Threads reserve much that they never use.
 _MOST_BYTES = 4096 * MIB
 _MOST_THREADS = 4
@@ -169,8 +172,7 @@ class GuideChecker:
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         self._seconds = settings.max_guide_seconds
         self._load_vocabulary = partial(_load_vocabulary, checkpoint.pinned(settings))
-        # The digests of the guides that have passed.
-        self._passed: set[bytes] = set()
+        self._passed = Passed()
 
     def check(self, prompt: Prompt, is_abandoned: IsAbandoned = lambda: False) -> None:
         """Raises `RequestError` unless the engine will take this prompt's guide."""
@@ -182,8 +184,7 @@ class GuideChecker:
         kind, text = options.get("guided_decoding_guide_type"), options.get("guided_decoding_guide")
         if kind in (None, "json"):
             return
-        digest = hashlib.sha256(f"{kind} {text}".encode()).digest()
-        if digest in self._passed:
+        if f"{kind} {text}" in self._passed:
             return
         before_slow_work()
         try:
@@ -194,9 +195,7 @@ class GuideChecker:
             problem = "xgrammar crashes on it. Make it smaller or less deeply nested."
         if problem:
             raise RequestError(f"{field} cannot be used on TensorRT-LLM: {problem}", "unsupported", fields=[field])
-        if len(self._passed) >= _MOST_REMEMBERED:
-            self._passed.clear()
-        self._passed.add(digest)
+        self._passed.add(f"{kind} {text}")
 
 
 def _load_vocabulary(settings: Settings) -> Any:
