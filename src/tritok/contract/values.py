@@ -16,7 +16,6 @@ INT32_MAX = 2**31 - 1
 UINT64_MAX = 2**64 - 1
 _FLOAT32_MAX = 3.4e38
 _FLOAT32 = struct.Struct("<f")
-_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _FIELD_NAME = re.compile(r"[a-z_]+")
 
 
@@ -138,7 +137,7 @@ def json_of(kind: type, needed: str) -> Check:
     """JSON in a string, as Triton carries it, or the value itself, which is copied. An empty string is no value."""
 
     def check(name: str, value: Any, settings: Settings) -> Any:
-        source = json_text(name, value, settings)
+        source = as_json_text(name, value)
         if not source or source.isspace():
             return None
         parsed = parse_json(name, source, settings)
@@ -168,14 +167,22 @@ def as_json_text(name: str, value: Any) -> str | bytes:
 
 def load_json(source: bytes) -> Any:
     """As `json.loads`, but NaN and numbers that overflow are a `ValueError` too."""
+    try:
+        return _load_clean_json(source)
+    except ValueError:
+        # This is slower. But it takes a byte order mark, and names the line and column of a mistake.
+        return json.loads(source, parse_constant=_finite_number, parse_float=_finite_number)
+
+
+def _load_clean_json(source: str | bytes) -> Any:
+    """Raises `ValueError` for all that is not plain JSON in valid Unicode."""
     # `tritok check` imports this module, and needs only the standard library.
     import msgspec
 
     try:
         return msgspec.json.decode(source)
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        # This is slower, but it takes a byte order mark, and names the line and column of a mistake.
-        return json.loads(source, parse_constant=_finite_number, parse_float=_finite_number)
+    except msgspec.DecodeError as error:
+        raise ValueError(error) from None
 
 
 def _finite_number(digits: str) -> float:
@@ -185,20 +192,29 @@ def _finite_number(digits: str) -> float:
     return value
 
 
-def parse_json(name: str, source: str, settings: Settings) -> Any:
+def parse_json(name: str, source: str | bytes, settings: Settings) -> Any:
     limit = settings.max_json_depth
     try:
-        value = load_json(source.encode())
+        try:
+            value = _load_clean_json(source)
+        except ValueError:
+            value = _load_doubtful_json(name, source, settings)
     except RecursionError:
         raise over_limit(f"The nesting of {name}", "very deep", limit, "--max-json-depth", name) from None
-    except ValueError as error:
-        raise RequestError(f"{name} is not valid JSON: {error}.", fields=field_in(name)) from None
     depth = _depth(value)
     if depth > limit:
         raise over_limit(f"The nesting of {name}", depth, limit, "--max-json-depth", name)
-    if _ESCAPED_SURROGATE.search(source):
-        # JSON can spell half of a surrogate pair, which no tokenizer takes.
-        json_text(name, [value], settings)
+    return value
+
+
+def _load_doubtful_json(name: str, source: str | bytes, settings: Settings) -> Any:
+    data = text(name, source, settings).encode()
+    try:
+        value = load_json(data)
+    except ValueError as error:
+        raise RequestError(f"{name} is not valid JSON: {error}.", fields=field_in(name)) from None
+    # JSON can spell half of a surrogate pair, which no tokenizer takes.
+    json_text(name, [value], settings)
     return value
 
 

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import TypeVar, cast
 
+import numpy as np
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
@@ -162,4 +163,6 @@ def _read_large(_: object, read: Callable[[bytes], T], parts: Sequence[bytes]) -
 
 def _values_in(source: bytes) -> int:
     """No fewer than the JSON has, where a list or an object counts as four."""
-    return source.count(b",") + 4 * (source.count(b"[") + source.count(b"{"))
+    data = np.frombuffer(source, dtype=np.uint8)
+    commas, lists, objects = (int(np.count_nonzero(data == sign)) for sign in b",[{")
+    return commas + 4 * (lists + objects)

@@ -34,7 +34,8 @@ from tritok.settings import Settings
 from tritok.support.memory import settle_after_loading
 
 _OF_A_SEQUENCE = frozenset((*REPLY_NAMES, LOGPROBS.name))
-_REPORT_SECONDS = 0.2
+# Each report wakes three processes, and no scraper comes this often.
+_REPORT_SECONDS = 0.5
 
 
 class Transport(ABC):

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import gc
 import os
+from functools import cache
 
 import psutil
 
@@ -11,8 +12,9 @@ import psutil
 _OBJECTS_BETWEEN_COLLECTIONS = 10_000
 
 # glibc gives a freed block back only if it is above a threshold, and raises that threshold to the largest block that
-# has been freed. So after a few large requests, a server's heap would only grow. These variables fix the threshold.
-STEADY_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(1 << 18), "MALLOC_TRIM_THRESHOLD_": str(1 << 21)}
+# has been freed. So after a few large requests, a server's heap would only grow. These variables fix the threshold,
+# above the blocks of an agent's long turn, which would otherwise get fresh pages every time.
+STEADY_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(1 << 21), "MALLOC_TRIM_THRESHOLD_": str(1 << 23)}
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 
 
@@ -27,7 +29,10 @@ def keep_large_blocks() -> None:
 
 
 def resident_bytes() -> int:
-    return psutil.Process().memory_info().rss
+    return _process(os.getpid()).memory_info().rss
+
+
+_process = cache(psutil.Process)
 
 
 def trim_heap() -> None:

@@ -83,9 +83,10 @@ class ControlMask:
     def hide_all(self, value: Any) -> Any:
         """`hide` on every string of a JSON value, keys included."""
         if isinstance(value, str):
-            if value not in self._hidden:
-                self._hidden[value] = self.hide(value)
-            return self._hidden[value]
+            hidden = self._hidden.get(value)
+            if hidden is None:
+                hidden = self._hidden[value] = self.hide(value)
+            return hidden
         if isinstance(value, list):
             return [self.hide_all(item) for item in value]
         if isinstance(value, dict):
@@ -102,6 +103,11 @@ class ControlMask:
     def places(self, text: str) -> list[int]:
         """Returns where each stand-in starts."""
         return [match.start() for match in _MASK.finditer(text)]
+
+    def split(self, text: str) -> tuple[list[str], list[str]]:
+        """Returns the texts around the stand-ins, and what each of those hides."""
+        hidden, pieces = list(self._masks), _MASK.split(text)
+        return pieces[::2], [hidden[int(number)] for number in pieces[1::2]]
 
     def reveal(self, text: str) -> str:
         hidden = list(self._masks)
@@ -143,6 +149,8 @@ class Seams:
 
     def find_cuts(self, text: str) -> list[int]:
         """Returns each place where a string that the template removes follows the beginning of a control string."""
+        if not self._removed.search(text):
+            return []
         cuts, start = [], 0
         for removed in self._removed.finditer(text):
             end = start + len(text[start : removed.start()].rstrip())
@@ -160,9 +168,11 @@ class Seams:
         if core in self._parts_of_endings or self._ending.match(core):
             return text.index(core[0])
         end = len(text.rstrip())
-        for first in self._first_char.finditer(text, max(0, end - self._longest), end):
+        start = end - self._longest
+        while first := self._first_char.search(text, start, end):
             if text[first.start() : end] in self._beginnings:
                 return end
+            start = first.end()
         return None
 
     def _beginnings_in(self, template: str) -> set[str]:

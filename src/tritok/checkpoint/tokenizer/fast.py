@@ -46,7 +46,8 @@ _PROBES = (
 _UNKNOWN, _SETTLED, _DOUBTFUL = 0, 1, 2
 _STATUS = np.zeros(0x110000, dtype=np.uint8)
 
-Encode = Callable[[str], npt.NDArray[np.uint32]]
+# It takes UTF-8.
+Encode = Callable[[bytes], npt.NDArray[np.uint32]]
 
 GIGATOKEN, FASTOKENS = "gigatoken", "fastokens"
 
@@ -59,10 +60,10 @@ def _is_settled(char: str) -> bool:
     return category != "Cn" and category[0] != "M" and not unicodedata.decomposition(char)
 
 
-def _all_settled(text: str) -> bool:
-    if text.isascii():
+def _all_settled(utf8: bytes) -> bool:
+    if utf8.isascii():
         return True
-    data = np.frombuffer(text.encode(), dtype=np.uint8)
+    data = np.frombuffer(utf8, dtype=np.uint8)
     beyond_ascii = data[data > 127].tobytes().decode()
     points = np.frombuffer(beyond_ascii.encode("utf-32-le"), dtype=np.uint32)
     status = _STATUS.take(points)
@@ -107,7 +108,7 @@ class FastEncoder:
             try:
                 encoder = cls(name, build, reference)
                 for probe, ids in expected.items():
-                    if encoder._encode(probe).tolist() != ids:
+                    if encoder._encode(probe.encode()).tolist() != ids:
                         raise ValueError(f"it gives other ids for {probe!r}")
                 return encoder
             except (KeyboardInterrupt, SystemExit):
@@ -118,7 +119,8 @@ class FastEncoder:
         return None
 
     def __call__(self, text: str) -> Ids:
-        if not _all_settled(text):
+        utf8 = text.encode()
+        if not _all_settled(utf8):
             return self._reference(text)
         before_work(30)
         with self._lock:
@@ -128,7 +130,7 @@ class FastEncoder:
                 trim_heap()
             # The cache's size cannot be read, but it grows only during these calls, and nothing else does.
             before = resident_bytes()
-            ids = self._encode(text)
+            ids = self._encode(utf8)
             self._cache_bytes += resident_bytes() - before
         return ids.view(np.int32)
 
@@ -146,7 +148,7 @@ def from_json_by_fastokens(spec: bytes) -> Encode:
     import fastokens
 
     tokenizer = fastokens.Tokenizer.from_json_str(spec.decode())
-    return lambda text: np.array(tokenizer.encode(text).ids, dtype=np.uint32)
+    return lambda utf8: np.array(tokenizer.encode(utf8.decode()).ids, dtype=np.uint32)
 
 
 def from_sentencepiece(model: bytes) -> Encode:

@@ -1,6 +1,7 @@
 """`tokenizer.json`, and `vocab.json` with `merges.txt`, through the `tokenizers` library."""
 
 import json
+import re
 import secrets
 from bisect import bisect
 from dataclasses import asdict, replace
@@ -31,6 +32,10 @@ from tritok.errors import CheckpointError
 from tritok.support.work_budget import before_reference_encoding, before_slow_work
 
 _SENTENCEPIECE_STEPS = {"Replace", "ByteFallback", "Fuse", "Strip", "Metaspace"}
+# Where a letter or a digit meets punctuation. Every pattern that gigatoken knows ends a word there, in any context.
+_WORD_END = re.compile(r"(?<=[A-Za-z0-9])(?=[|>\]｜])")
+# With more control strings in a stretch, one call of the reference is quicker.
+_MOST_CUTS = 64
 
 
 class HfTokenizer(Tokenizer):
@@ -63,6 +68,7 @@ class HfTokenizer(Tokenizer):
         if own:
             self.prefix, self.suffix = tuple(wrapped.ids[: own[0]]), tuple(wrapped.ids[own[-1] + 1 :])
         self._tokenizer = _without_post_processor(whole)
+        self._cuts = self._find_cuts()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the tables that take long to make, and loads the reference only if it needs it."""
@@ -110,7 +116,7 @@ class HfTokenizer(Tokenizer):
         return self._encode_masked(text, mask)
 
     def _encode_in_stretches(self, text: str, mask: ControlMask, fast: FastEncoder) -> Ids:
-        """Gives the reference only the stretches between control tokens that hold a hidden control string.
+        """Takes a slower way only for the stretches between control tokens that hold a hidden control string.
 
         Neighbouring pieces both have the control token between them, since it may strip white space on either side.
         """
@@ -124,9 +130,49 @@ class HfTokenizer(Tokenizer):
             first, last = stretches[0], stretches[-1]
             start = controls[first - 1].start() if first else 0
             end = controls[last].end() if last < len(controls) else len(text)
-            ids = self._encode_masked(text[start:end], mask) if is_masked else fast(text[start:end])
+            stretch = text[start:end]
+            if not is_masked:
+                ids = fast(stretch)
+            elif fast.name == GIGATOKEN and (parts := self._cut_through_hidden(stretch, mask)):
+                ids = np.concatenate([fast(part) for part in parts])
+            else:
+                ids = self._encode_masked(stretch, mask)
             pieces.append(ids[1:] if first else ids)
         return np.concatenate(pieces)
+
+    def _cut_through_hidden(self, text: str, mask: ControlMask) -> list[str]:
+        """Reveals the text, and cuts each hidden control string in two, so that no encoder sees one.
+
+        The parts have the same ids as the whole. It returns none where that is not certain.
+        """
+        plain, hidden = mask.split(text)
+        if len(hidden) > _MOST_CUTS or not all(control in self._cuts for control in hidden):
+            return []
+        parts = plain.copy()
+        for n, control in enumerate(hidden):
+            left, right = self._cuts[control]
+            parts[n], parts[n + 1] = parts[n] + left, right + parts[n + 1]
+        if any(self.control.findall(part) != self.control.findall(own) for part, own in zip(parts, plain, strict=True)):
+            return []
+        return parts
+
+    def _find_cuts(self) -> dict[str, tuple[str, str]]:
+        """The halves of each control string that the pre-tokenizer would split there anyway."""
+        normalizer, pre_tokenizer = self._tokenizer.normalizer, self._tokenizer.pre_tokenizer
+        if pre_tokenizer is None or self._decoder.get("type") != "ByteLevel":
+            return {}
+
+        def words(text: str) -> list[str]:
+            normalised = normalizer.normalize_str(text) if normalizer else text
+            return [word for word, _ in pre_tokenizer.pre_tokenize_str(normalised)]
+
+        cuts = {}
+        for control in self._control_texts.values():
+            if end := _WORD_END.search(control):
+                left, right = control[: end.start()], control[end.start() :]
+                if words(f" a {control} b ") == words(f" a {left}") + words(f"{right} b "):
+                    cuts[control] = left, right
+        return cuts
 
     def token_id(self, text: str) -> int | None:
         if text in self.added:

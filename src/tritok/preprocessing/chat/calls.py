@@ -63,13 +63,14 @@ def _split_into_rounds(messages: list[Message]) -> list[_Round]:
     for message in messages:
         if "tool_calls" in message:
             rounds.append(_Round(calls=[_Call(call) for call in message["tool_calls"]]))
-            same_id = defaultdict[str, deque[_Call]](deque)
+            same_id: dict[str, list[_Call]] = {}
             for one in rounds[-1].calls:
                 if one.call.get("id"):
-                    same_id[one.call["id"]].append(one)
-            by_id.update({call_id: (rounds[-1], calls) for call_id, calls in same_id.items()})
+                    same_id.setdefault(one.call["id"], []).append(one)
+            for call_id, listed in same_id.items():
+                by_id[call_id] = rounds[-1], deque(listed)
         elif message["role"] == "tool":
-            owner, calls = by_id.get(message.get("tool_call_id", ""), (None, deque()))
+            owner, calls = by_id.get(message.get("tool_call_id", "")) or (None, deque())
             if owner is None or (owner is not rounds[-1] and calls[0].results):
                 rounds[-1].unpaired.append(message)
             else:
@@ -83,6 +84,8 @@ def _split_into_rounds(messages: list[Message]) -> list[_Round]:
 
 
 def _pair_without_ids(round_: _Round) -> None:
+    if not round_.unpaired:
+        return
     by_name = defaultdict[str, deque[_Call]](deque)
     for one in round_.calls:
         if not one.results:
@@ -113,15 +116,17 @@ def _complete_ids(round_: _Round, forms: TemplateForms, used_ids: set[str]) -> N
 def _in_order(round_: _Round, forms: TemplateForms) -> list[Message]:
     """Returns a round's messages, with its results in order in the places that results had."""
     opener, *rest = round_.messages
-    answered = max((n + 1 for n, one in enumerate(round_.calls) if one.results), default=0)
+    to_last_answered = round_.calls.copy()
+    while to_last_answered and not to_last_answered[-1].results:
+        to_last_answered.pop()
     results: deque[Message] = deque()
-    for one in round_.calls[:answered]:
+    for one in to_last_answered:
         name = one.call["function"]["name"]
         if not one.results and not forms.keeps_result_order:
             # Without a stand-in, the next call's result would be read as this one's.
             one.results.append({"role": "tool", "name": name, "content": _NO_RESULT, POSITION: opener[POSITION]})
         for result in one.results:
-            if one.call.get("id"):
+            if one.call.get("id") and result.get("tool_call_id") != one.call["id"]:
                 result = result | {"tool_call_id": one.call["id"]}
             if forms.needs_result_name and not result.get("name"):
                 result = result | {"name": name}

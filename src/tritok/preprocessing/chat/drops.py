@@ -56,7 +56,8 @@ class DropCheck:
         for quotes_results in (False, True):
             texts = list(_texts_of(conversation.messages, forms, quotes_results))
             if _has_in_order(prompt, texts):
-                return not any(text.lower() in self._own_words for text in set(texts) if len(text) <= _SHORT_TEXT)
+                short = {text for text in texts if len(text) <= _SHORT_TEXT}
+                return not any(text.lower() in self._own_words for text in short)
         return False
 
     def _check_with_marks(self, conversation: Conversation, forms: TemplateForms, positions: list[int]) -> None:

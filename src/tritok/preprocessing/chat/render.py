@@ -198,7 +198,7 @@ class TemplateChat:
                 value = mask.hide_all(value)
             elif not trusted:
                 value = mask.hide(value, keep)
-            masked[mask.hide(key)] = value
+            masked[mask.hide_all(key)] = value
         return masked
 
 

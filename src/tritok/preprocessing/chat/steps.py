@@ -85,8 +85,8 @@ def write_documents(messages: list[Message], forms: TemplateForms, settings: Set
 
     written = []
     for message in messages:
-        parts = parts_of(message["content"])
-        if any(part["type"] == "document" for part in parts):
+        parts = message["content"]
+        if isinstance(parts, list) and any(part["type"] == "document" for part in parts):
             message = message | {"content": join_contents(_split_merged([as_text(part) for part in parts]), "\n\n")}
         written.append(message)
     return written
@@ -96,8 +96,9 @@ def separate_merged_messages(messages: list[Message], forms: TemplateForms, sett
     """Puts an empty line between the messages of which a protocol has made one turn."""
     separated = []
     for message in messages:
-        if any(OPENS_MESSAGE in part for part in parts_of(message["content"])):
-            message = message | {"content": join_contents(_split_merged(message["content"]), "\n\n")}
+        parts = message["content"]
+        if isinstance(parts, list) and any(OPENS_MESSAGE in part for part in parts):
+            message = message | {"content": join_contents(_split_merged(parts), "\n\n")}
         separated.append(message)
     return separated
 
@@ -130,8 +131,8 @@ def load_deferred_tools(conversation: Conversation, forms: TemplateForms, settin
 
     messages = []
     for message in conversation.messages:
-        parts = parts_of(message["content"])
-        if names := {part["name"] for part in parts if part["type"] == "tool_reference"}:
+        parts = message["content"]
+        if isinstance(parts, list) and (names := {part["name"] for part in parts if part["type"] == "tool_reference"}):
             only_loads = len(names) == len(parts) and all(name in unloaded for name in names)
             if forms.knows_references and message["role"] == "tool" and only_loads:
                 for name in names:

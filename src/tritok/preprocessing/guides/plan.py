@@ -19,6 +19,7 @@ from tritok.preprocessing.guides.shapes import NoGrammarError, Schema, Shape
 from tritok.preprocessing.guides.tool_choice import allowed_tools, forces_a_call, schemas_of, strict_schemas
 from tritok.preprocessing.request import Request
 from tritok.settings import Settings
+from tritok.support.work_budget import before_slow_work
 
 # What models write before a call.
 _GAPS = ("", " ", "\n", "\n\n")
@@ -105,7 +106,10 @@ class GuidePlanner:
 
     def _choose(self, request: Request, tools: list[Message], asked: Guide, end: PromptEnd) -> GuidePlan:
         many = request.parallel_tool_calls
-        if forces_a_call(request.tool_choice):
+        is_forced = forces_a_call(request.tool_choice)
+        if is_forced or (asked and tools):
+            before_slow_work()
+        if is_forced:
             # The reply has no answer, so a guide for one has nothing to hold.
             schemas = schemas_of(allowed_tools(request.tool_choice, tools))
             return self._forced(schemas, many and request.tool_choice == "required", end)
@@ -197,6 +201,9 @@ class GuidePlanner:
             return _UNGUIDED
         if any(self._barred.search(marker) for marker in form.markers()):
             return _UNGUIDED
+        if form.syntax != "json":
+            # Such a grammar is written from the schemas, where one for JSON only quotes them.
+            before_slow_work()
         trigger = form.trigger
         schemas = {tool["function"]["name"]: strict.get(tool["function"]["name"]) for tool in tools}
         # Free text may follow a call, and so may the next call, unless they share a section.

@@ -82,11 +82,10 @@ def check_schema(name: str, schema: Any) -> None:
     """Refuses a schema that is not valid, has a broken pattern, or refers to anything but its own parts."""
     if not isinstance(schema, dict):
         refuse(name, schema, "a JSON schema object")
-    # Also for a schema that is remembered, since a guide is then made of it.
-    before_slow_work()
     text = json.dumps(schema)
     if text in _VALID_SCHEMAS:
         return
+    before_slow_work()
     schema = with_known_draft(schema)
     try:
         jsonschema_rs.meta.validate(schema)

@@ -83,7 +83,8 @@ def _check_tool_schema(function: Message, schema: Schema) -> None:
 
 def _arguments_schema(function: Message) -> Schema:
     schema = _given_schema(function)
-    _check_tool_schema(function, schema)
+    if json.dumps(schema) not in _STRICT_SCHEMAS:
+        _check_tool_schema(function, schema)
     # A function takes no argument that it does not name.
     listed = schema.get("properties")
     if listed is not None and _OPEN_ENDED.isdisjoint(schema) and set(schema.get("required") or ()) <= set(listed):

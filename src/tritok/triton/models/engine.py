@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from tritok.support.memory import keep_large_blocks
 from tritok.support.parsing import parse_boolean
 from tritok.triton.models import common
 from tritok.triton.models.common import Publisher
+from tritok.triton.models.feeds import FeedPlace, FeedSenders
 from tritok.triton.models.responses import Responder
 
 # Asking Triton whether a request was cancelled is a round trip between processes. A front end that uses a feed sends
@@ -153,7 +154,8 @@ class _Exchange:
             if last:
                 self._unfinished -= 1
             try:
-                if self._place and not last and self._place.add(chunk.beams[0]) and not chunk.extras:
+                is_fed = self._place and not last and self._place.add(chunk.beams[0], len(self._held))
+                if is_fed and not chunk.extras:
                     self._held += chunk.beams[0]
                 elif self._decoupled:
                     self._send_chunk(row, chunk)
@@ -239,100 +241,3 @@ class _RowSink:
 
     def cancelled(self) -> bool:
         return self._exchange.cancelled()
-
-
-# Triton neither unloads a model nor shuts down while a request is open, so no feed stays unused for longer.
-_UNUSED_SECONDS = 1.0
-
-
-class FeedSender:
-    """Safe to use from any thread."""
-
-    def __init__(self, responder: Responder) -> None:
-        self._responder = responder
-        self._lock = threading.Lock()
-        # A request's number and a token, in turn.
-        self._unsent: list[int] = []
-        self._users = 0
-        self._used_at = time.monotonic()
-
-    @property
-    def ended(self) -> bool:
-        return self._responder.ended
-
-    def count_user(self, change: int) -> None:
-        with self._lock:
-            self._users += change
-            self._used_at = time.monotonic()
-
-    def add(self, number: int, ids: Sequence[int]) -> None:
-        with self._lock:
-            for token in ids:
-                self._unsent += (number, token)
-
-    def flush(self, even_if_empty: bool = False) -> None:
-        with self._lock:
-            pairs, self._unsent = self._unsent, []
-            if pairs or even_if_empty:
-                self._responder.send({"output_ids": np.array([[pairs]], dtype=np.int32)})
-
-    def end(self, only_if_unwanted: bool = False) -> None:
-        with self._lock:
-            is_unused = not self._users and time.monotonic() - self._used_at > _UNUSED_SECONDS
-            if not only_if_unwanted or is_unused or self._responder.client_left():
-                self._responder.finish({})
-
-
-@dataclass(frozen=True)
-class FeedPlace:
-    """One request's place in a feed."""
-
-    feed: FeedSender
-    number: int
-
-    def add(self, ids: Sequence[int]) -> bool:
-        """False once the feed has ended."""
-        if self.feed.ended:
-            return False
-        self.feed.add(self.number, ids)
-        return True
-
-
-class FeedSenders:
-    def __init__(self) -> None:
-        self._by_name: dict[str, FeedSender] = {}
-        self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._end_unwanted, name="feeds", daemon=True)
-        self._thread.start()
-
-    def open(self, name: str, responder: Responder) -> None:
-        if earlier := self._by_name.get(name):
-            earlier.end()
-        feed = self._by_name[name] = FeedSender(responder)
-        # The first response tells the front end that the feed is open.
-        feed.flush(even_if_empty=True)
-
-    def find(self, asked: UseFeed) -> FeedPlace | None:
-        """The feed may have ended meanwhile."""
-        feed = self._by_name.get(asked.name)
-        if feed is None:
-            return None
-        return FeedPlace(feed, int(asked.number) % 2**31)
-
-    def flush(self) -> None:
-        """The backend calls this after each step."""
-        for feed in list(self._by_name.values()):
-            feed.flush()
-
-    def close(self) -> None:
-        self._closing.set()
-        self._thread.join()
-        for feed in self._by_name.values():
-            feed.end()
-
-    def _end_unwanted(self) -> None:
-        while not self._closing.wait(_UNUSED_SECONDS / 2):
-            for name, feed in list(self._by_name.items()):
-                feed.end(only_if_unwanted=True)
-                if feed.ended:
-                    self._by_name.pop(name, None)
