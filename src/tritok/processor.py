@@ -29,9 +29,9 @@ class Processor:
     'The Nile.'
     """
 
-    def __init__(self, settings: Settings, repository: Path | None = None) -> None:
+    def __init__(self, settings: Settings, repository: Path | None = None, may_stay_idle: bool = False) -> None:
         self.plugins = load_plugins(settings.plugin)
-        self.preprocessor = Preprocessor(settings, self.plugins, repository)
+        self.preprocessor = Preprocessor(settings, self.plugins, repository, may_stay_idle=may_stay_idle)
         self.postprocessor = Postprocessor(self.preprocessor.tokenizer.detokenizer, self.plugins)
         self.guide_checker = GuideChecker(self.preprocessor.checkpoint, settings)
 

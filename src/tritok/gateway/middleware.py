@@ -118,7 +118,7 @@ class Uploads:
         if sum(map(len, parts)) + extra_bytes <= _SMALL_BODY_BYTES:
             source = b"".join(parts)
             # What is stored has not been counted, and a value may be as short as two bytes.
-            if _values_in(source) + extra_bytes // 2 <= _FEW_VALUES:
+            if len(source) + extra_bytes <= _FEW_VALUES or _values_in(source) + extra_bytes // 2 <= _FEW_VALUES:
                 return read(source)
         return await unless_client_leaves(request, self._read_in_worker(read, parts))
 

@@ -183,7 +183,7 @@ class Encoder:
         if request.text_input is None:
             ids = self._given_ids(request)
         else:
-            is_quick = self._tokenizer.fast_encoder and len(request.text_input) < _COUNTED_CHARS
+            is_quick = self._tokenizer.is_fast and len(request.text_input) < _COUNTED_CHARS
             is_counted = request.truncate or is_quick
             if not is_counted and (estimate := self._capacity.overflow(request.text_input, self._tokenizer)):
                 raise self._capacity.too_long("text_input", f"about {estimate}")

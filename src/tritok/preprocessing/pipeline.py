@@ -45,15 +45,20 @@ class Preprocessor:
         plugins: Sequence[Plugin] = (),
         repository: Path | None = None,
         folder: Path | None = None,
+        may_stay_idle: bool = False,
     ) -> None:
         """`repository` is the one that it is served from, where the engine's config says what the engine takes.
 
-        `folder` has the checkpoint, where that has been found before.
+        `folder` has the checkpoint, where that has been found before. With `may_stay_idle`, the first request pays for
+        building the encoder.
         """
         self.repository = repository
         self.checkpoint = Checkpoint.load(replace(settings, model=str(folder or settings.model)))
         self.tokenizer = self.checkpoint.tokenizer
-        self.tokenizer.accelerate()
+        if may_stay_idle:
+            self.tokenizer.accelerate_on_use()
+        else:
+            self.tokenizer.accelerate()
         self.capacity = Capacity.resolve(self.checkpoint, settings, engine_capacity(settings, repository))
         self.engine = EngineRules(settings, repository)
         self.settings = with_size_limits(settings, self.capacity.max_input)

@@ -9,6 +9,7 @@ import contextlib
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import NamedTuple
 
 from tritok.contract.prompt import Prompt
@@ -129,8 +130,13 @@ def is_known(series: Series) -> bool:
 
 
 def _observation(name: str, seconds: float) -> dict[Series, float]:
-    amounts = {Series(name, "_bucket", "le", label): float(seconds <= float(label)) for label in _BUCKET_LABELS}
+    amounts = {bucket: float(seconds <= bound) for bucket, bound in _buckets_of(name)}
     return amounts | {Series(name, "_sum"): seconds, Series(name, "_count"): 1}
+
+
+@cache
+def _buckets_of(name: str) -> list[tuple[Series, float]]:
+    return [(Series(name, "_bucket", "le", label), float(label)) for label in _BUCKET_LABELS]
 
 
 def _finished(reason: str) -> Series:

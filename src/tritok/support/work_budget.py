@@ -24,13 +24,22 @@ class _Budget(threading.local):
 _BUDGET = _Budget()
 
 
+def quick_work_only() -> contextlib.AbstractContextManager[None]:
+    return _with_budget(_BUDGET_MICROSECONDS)
+
+
+def any_work() -> contextlib.AbstractContextManager[None]:
+    """For what must happen once in this very process."""
+    return _with_budget(None)
+
+
 @contextlib.contextmanager
-def quick_work_only() -> Iterator[None]:
-    _BUDGET.left = _BUDGET_MICROSECONDS
+def _with_budget(microseconds: float | None) -> Iterator[None]:
+    earlier, _BUDGET.left = _BUDGET.left, microseconds
     try:
         yield
     finally:
-        _BUDGET.left = None
+        _BUDGET.left = earlier
 
 
 def before_work(microseconds: float) -> None:

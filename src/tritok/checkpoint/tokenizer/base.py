@@ -102,11 +102,19 @@ class Tokenizer(ABC):
     def accelerate(self) -> None:  # noqa: B027
         """Moves to the fast encoder, where one gives the same ids."""
 
+    def accelerate_on_use(self) -> None:
+        """The same, for a process that may never be asked to encode. Building the encoder may then wait."""
+        self.accelerate()
+
     def load_reference(self) -> None:  # noqa: B027
         """Loads the reference library now, where that would otherwise wait for the first text that needs it."""
 
     def drop_reference(self) -> None:  # noqa: B027
         """Frees the reference library's memory, where that is large. Loading it again is slow work."""
+
+    @property
+    def is_fast(self) -> bool:
+        return self.fast_encoder is not None
 
     @property
     def encoder(self) -> str:

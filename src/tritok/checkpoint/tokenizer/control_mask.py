@@ -165,7 +165,7 @@ class Seams:
         core = text.strip()
         if not core:
             return None
-        if core in self._parts_of_endings or self._ending.match(core):
+        if (len(core) < self._longest and core in self._parts_of_endings) or self._ending.match(core):
             return text.index(core[0])
         end = len(text.rstrip())
         start = end - self._longest

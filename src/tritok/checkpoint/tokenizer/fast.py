@@ -30,6 +30,8 @@ Ids = npt.NDArray[np.int32]
 # gigatoken caches every word that it has seen, and has no limit of its own.
 CACHE_BYTES = 48 * MIB
 _PROBES = (
+    # What the warm-up and health checks send. They then need no encoder.
+    "a",
     "Hello, world! It's 07:45 and they'LL've paid $1234567.89 (or 3.14159).",
     " leading space",
     "\n\nleading lines and trailing spaces   ",

@@ -1,6 +1,5 @@
 """`tokenizer.json`, and `vocab.json` with `merges.txt`, through the `tokenizers` library."""
 
-import json
 import re
 import secrets
 from bisect import bisect
@@ -10,6 +9,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import tokenizers
 
@@ -29,24 +29,26 @@ from tritok.checkpoint.tokenizer.fast import (
 )
 from tritok.checkpoint.tokenizer.token_bytes import OpaqueDecoder
 from tritok.errors import CheckpointError
-from tritok.support.work_budget import before_reference_encoding, before_slow_work
+from tritok.support.memory import trim_heap
+from tritok.support.work_budget import any_work, before_reference_encoding, before_slow_work
 
 _SENTENCEPIECE_STEPS = {"Replace", "ByteFallback", "Fuse", "Strip", "Metaspace"}
 # Where a letter or a digit meets punctuation. Every pattern that gigatoken knows ends a word there, in any context.
 _WORD_END = re.compile(r"(?<=[A-Za-z0-9])(?=[|>\]｜])")
-# With more control strings in a stretch, one call of the reference is quicker.
+# With more hidden control strings than this, the reference is quicker.
 _MOST_CUTS = 64
 
 
 class HfTokenizer(Tokenizer):
     library = "tokenizers"
+    _is_waiting = False
 
     def __init__(self, spec: Json, path: Path) -> None:
         # Trainers save their batch settings here. They would cut or pad a prompt without a word.
         spec["truncation"] = spec["padding"] = None
         if spec["model"].get("dropout"):
             spec["model"]["dropout"] = None
-        self._spec = json.dumps(spec, ensure_ascii=False).encode()
+        self._spec = msgspec.json.encode(spec)
         self._normalises = bool(spec.get("normalizer"))
         try:
             whole = tokenizers.Tokenizer.from_buffer(self._spec)
@@ -82,6 +84,18 @@ class HfTokenizer(Tokenizer):
         self.fast_encoder = FastEncoder.checked(builds, self._reference, self._probe_ids)
         if not self._can_do_without_reference():
             self.load_reference()
+        self._is_waiting = False
+
+    def accelerate_on_use(self) -> None:
+        if "_tokenizer" in vars(self):
+            # Only the fast encoder lets the larger reference go.
+            self.accelerate()
+        else:
+            self._is_waiting = True
+
+    @property
+    def is_fast(self) -> bool:
+        return self._is_waiting or super().is_fast
 
     def load_reference(self) -> None:
         assert self._tokenizer
@@ -109,14 +123,22 @@ class HfTokenizer(Tokenizer):
         return np.array(_encode(self._tokenizer, text).ids, dtype=np.int32)
 
     def encode(self, text: str, mask: ControlMask | None = None) -> Ids:
+        if self._is_waiting:
+            if text in self._probe_ids:
+                return np.array(self._probe_ids[text], dtype=np.int32)
+            with any_work():
+                self.accelerate()
+            trim_heap()
         if not mask:
             return (self.fast_encoder or self._reference)(text)
         if self.fast_encoder and not self._matching_depends_on_context:
+            if self.fast_encoder.name == GIGATOKEN and (parts := self._cut_through_hidden(text, mask)):
+                return np.concatenate([self.fast_encoder(part) for part in parts])
             return self._encode_in_stretches(text, mask, self.fast_encoder)
         return self._encode_masked(text, mask)
 
     def _encode_in_stretches(self, text: str, mask: ControlMask, fast: FastEncoder) -> Ids:
-        """Takes a slower way only for the stretches between control tokens that hold a hidden control string.
+        """Gives the reference only the stretches between control tokens that hold a hidden control string.
 
         Neighbouring pieces both have the control token between them, since it may strip white space on either side.
         """
@@ -130,13 +152,7 @@ class HfTokenizer(Tokenizer):
             first, last = stretches[0], stretches[-1]
             start = controls[first - 1].start() if first else 0
             end = controls[last].end() if last < len(controls) else len(text)
-            stretch = text[start:end]
-            if not is_masked:
-                ids = fast(stretch)
-            elif fast.name == GIGATOKEN and (parts := self._cut_through_hidden(stretch, mask)):
-                ids = np.concatenate([fast(part) for part in parts])
-            else:
-                ids = self._encode_masked(stretch, mask)
+            ids = self._encode_masked(text[start:end], mask) if is_masked else fast(text[start:end])
             pieces.append(ids[1:] if first else ids)
         return np.concatenate(pieces)
 
@@ -148,13 +164,20 @@ class HfTokenizer(Tokenizer):
         plain, hidden = mask.split(text)
         if len(hidden) > _MOST_CUTS or not all(control in self._cuts for control in hidden):
             return []
-        parts = plain.copy()
-        for n, control in enumerate(hidden):
-            left, right = self._cuts[control]
-            parts[n], parts[n + 1] = parts[n] + left, right + parts[n + 1]
-        if any(self.control.findall(part) != self.control.findall(own) for part, own in zip(parts, plain, strict=True)):
-            return []
+        halves = [("", ""), *(self._cuts[control] for control in hidden), ("", "")]
+        reach, parts = self._longest_control, []
+        for n, between in enumerate(plain):
+            before, after = halves[n][1], halves[n + 1][0]
+            # A half could make another control string with the text beside it.
+            edges = between if len(between) <= 2 * reach else f"{between[:reach]} {between[-reach:]}"
+            if self.control.findall(before + edges + after) != self.control.findall(edges):
+                return []
+            parts.append(before + between + after)
         return parts
+
+    @cached_property
+    def _longest_control(self) -> int:
+        return max(map(len, self._control_texts.values()))
 
     def _find_cuts(self) -> dict[str, tuple[str, str]]:
         """The halves of each control string that the pre-tokenizer would split there anyway."""

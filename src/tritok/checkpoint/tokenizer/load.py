@@ -1,10 +1,12 @@
 """Chooses the reader for a checkpoint's vocabulary. One that tritok does not know goes through transformers."""
 
 import contextlib
+import fcntl
 import json
 import logging
 import os
 import pickle
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -39,20 +41,41 @@ def load_tokenizer(folder: Folder, trust_remote_code: bool = False) -> Tokenizer
     """Reads a checkpoint's vocabulary. The processes of one server parse it once, and share the result."""
     # Only the server's own account can write to this folder, so a pickle in it is safe to load.
     scratch = Notices.from_environment().folder
-    if not scratch:
+    if not os.path.isdir(scratch) or not (folder.has("tokenizer.json") or folder.has("vocab.json")):
         return _read_tokenizer(folder, trust_remote_code)
     saved = Path(scratch, f"tokenizer-{digest_of(folder.path)}-{trust_remote_code}")
-    with contextlib.suppress(OSError):
-        known: Tokenizer = pickle.loads(saved.read_bytes())
-        return known
-    tokenizer = _read_tokenizer(folder, trust_remote_code)
-    if isinstance(tokenizer, HfTokenizer) and isinstance(tokenizer.detokenizer, TokenBytes):
-        draft = saved.with_suffix(f".{os.getpid()}")
-        # On a full disk, each process parses the files.
-        with contextlib.suppress(OSError):
-            draft.write_bytes(pickle.dumps(tokenizer))
-            draft.rename(saved)
-    return tokenizer
+    with _locked(scratch):
+        if not saved.exists():
+            tokenizer = _read_tokenizer(folder, trust_remote_code)
+            if not _save(tokenizer, saved):
+                return tokenizer
+    # The process that has parsed the files takes a copy too, which is far smaller.
+    copy: Tokenizer = pickle.loads(saved.read_bytes())
+    return copy
+
+
+@contextlib.contextmanager
+def _locked(folder: str) -> Iterator[None]:
+    """Triton starts its models all at once."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _save(tokenizer: Tokenizer, path: Path) -> bool:
+    """Where this returns False, each process parses the files."""
+    if not isinstance(tokenizer, HfTokenizer) or not isinstance(tokenizer.detokenizer, TokenBytes):
+        return False
+    draft = path.with_suffix(".draft")
+    try:
+        draft.write_bytes(pickle.dumps(tokenizer))
+        draft.rename(path)
+    except OSError:
+        return False
+    return True
 
 
 def _read_tokenizer(folder: Folder, trust_remote_code: bool) -> Tokenizer:

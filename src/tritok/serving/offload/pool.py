@@ -11,7 +11,6 @@ in each new worker, which takes seconds.
 import asyncio
 import contextlib
 import ctypes
-import gc
 import multiprocessing
 import os
 import signal
@@ -30,7 +29,7 @@ from typing import Any, TypeVar
 import psutil
 
 from tritok.errors import EngineError, RequestError, TritokError
-from tritok.support.memory import resident_bytes, trim_heap
+from tritok.support.memory import resident_bytes, settle_after_loading, trim_heap
 
 T = TypeVar("T")
 # Runs once, in the fork server. What it returns is the first argument of each job that names it.
@@ -248,9 +247,7 @@ def run_fork_server() -> None:
         if not error:
             loaded.append(resource)
         # Otherwise the collector would write to every page that the workers share.
-        gc.collect()
-        gc.freeze()
-        trim_heap()
+        settle_after_loading()
         pool.send(error)
 
 

@@ -83,7 +83,8 @@ class LoadingModel:
                     raise TritokError(str(finding))
 
     def load_processor(self) -> Processor:
-        processor = Processor(self.settings, self.repository)
+        """Behind a gateway, this model may never get a request."""
+        processor = Processor(self.settings, self.repository, may_stay_idle=True)
         check_at_load(self.settings, self.repository, self.name, processor.preprocessor.checkpoint)
         return processor
 

@@ -13,7 +13,7 @@ from tritok.triton.models.responses import Responder
 # Triton neither unloads a model nor shuts down while a request is open, so no feed stays unused for longer.
 _UNUSED_SECONDS = 1.0
 # A response costs far more than its tokens. So a reply's tokens that come faster than a screen is drawn share one.
-_GATHER_SECONDS = 0.012
+_GATHER_SECONDS = 0.016
 # If no step follows to take them along, they go after this long at most.
 _POLL_SECONDS = 0.05
 # A reply's first tokens never wait. Some may be markers, which have no text.
