@@ -123,7 +123,7 @@ def test_a_fast_encoder_that_differs_or_panics_is_passed_over(caplog):
         raise BaseException("panicked")
 
     def build(change):
-        return lambda: lambda text: reference(change(text)).astype(np.uint32)
+        return lambda: lambda utf8: reference(change(utf8.decode())).astype(np.uint32)
 
     unfit = {"differs": build(lambda text: text.replace("\r", "")), "panics": panic}
     with caplog.at_level(logging.INFO, "tritok"):

@@ -47,4 +47,5 @@ def api_key_name() -> str:
 
 def set_key_name(name: str) -> None:
     """Says whose request this task or thread now works for."""
-    current.set(replace(current.get(), key_name=name))
+    if name != current.get().key_name:
+        current.set(replace(current.get(), key_name=name))

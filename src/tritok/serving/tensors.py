@@ -291,7 +291,7 @@ def prepared_outputs(prompts: Sequence[Prompt], wanted: Collection[str], setting
     # NVIDIA's ensemble, or a client. For a client that names no output, Triton asks for all, and it gets NVIDIA's.
     if _PACKED in wanted:
         needed -= prompts[0].options.keys()
-    else:
+    elif any(prompt.withheld_stop_words for prompt in prompts):
         # There, postprocessing gets no plan, so only the engine can apply a stop.
         prompts = [replace(prompt, stop_words=[*prompt.stop_words, *prompt.withheld_stop_words]) for prompt in prompts]
     return _engine_inputs(prompts, needed | _STOCK, wanted)

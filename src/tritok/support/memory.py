@@ -3,7 +3,9 @@
 import contextlib
 import ctypes
 import gc
+import mmap
 import os
+import sys
 from functools import cache
 
 import psutil
@@ -29,10 +31,16 @@ def keep_large_blocks() -> None:
 
 
 def resident_bytes() -> int:
-    return _process(os.getpid()).memory_info().rss
+    """It is read around every encoding. On Linux, psutil would open its file anew each time."""
+    if sys.platform != "linux":
+        return int(psutil.Process().memory_info().rss)
+    return int(os.pread(_open_statm(os.getpid()), 256, 0).split()[1]) * mmap.PAGESIZE
 
 
-_process = cache(psutil.Process)
+@cache
+def _open_statm(pid: int) -> int:
+    """A fork has another id, and so opens its own."""
+    return os.open("/proc/self/statm", os.O_RDONLY)
 
 
 def trim_heap() -> None:
