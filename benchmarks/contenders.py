@@ -25,13 +25,21 @@ _LOOPBACK = "127.0.0.1"
 @dataclass(frozen=True)
 class Contender:
     port: int
-    # By the name that a profile gives each.
-    processes: dict[str, list[psutil.Process]]
+    # The processes that were started. Their descendants count too, each under the name of its role.
+    roots: dict[psutil.Process, str]
     path: str = CHAT
     more_fields: dict = field(default_factory=dict)
+    left_out: tuple[str, ...] = ()
 
     def without(self, name):
-        return replace(self, processes={key: value for key, value in self.processes.items() if key != name})
+        return replace(self, left_out=(*self.left_out, name))
+
+    def processes(self):
+        """Each with its role. Workers come and go, so this looks anew."""
+        found = dict(self.roots)
+        for root in self.roots:
+            found |= {child: _name_of(child) for child in root.children(recursive=True)}
+        return {process: name for process, name in found.items() if name not in self.left_out}
 
     def body(self, messages, tokens):
         body = {"messages": messages, "max_tokens": tokens, "stream": True, **self.more_fields}
@@ -41,13 +49,20 @@ class Contender:
 
     def cpu_seconds(self):
         clocks = Counter()
-        for name, processes in self.processes.items():
-            clocks[name] = sum(time.clock_gettime(~process.pid << 3 | 2) for process in processes)
+        for process, name in self.processes().items():
+            clocks[name] += time.clock_gettime(~process.pid << 3 | 2)
         return clocks
+
+    @contextlib.contextmanager
+    def counting_cpu(self):
+        """Yields a counter, which afterwards has the seconds spent inside, by role."""
+        before, spent = self.cpu_seconds(), Counter()
+        yield spent
+        spent.update(self.cpu_seconds() - before)
 
     def megabytes(self):
         """With shared pages divided among their users."""
-        return sum(process.memory_full_info().pss for group in self.processes.values() for process in group) / 1e6
+        return sum(process.memory_full_info().pss for process in self.processes()) / 1e6
 
 
 def _name_of(process):
@@ -58,31 +73,30 @@ def _name_of(process):
         return "gateway"
     if command[0].endswith("tritonserver"):
         return "Triton"
-    return "launcher"
+    return "workers"
 
 
 @contextlib.contextmanager
-def tritok_on(checkpoint, repository, stand_in):
+def tritok_on(checkpoint, repository, stand_in, step_seconds=STEP_SECONDS):
     """Through the gateway, and through `/generate_stream`. Without the stand-in, the engine is `echo`."""
-    tritok("init", checkpoint, "-o", repository, "--backend", "echo", "--echo-step-ms", 1000 * STEP_SECONDS, check=True)
+    tritok("init", checkpoint, "-o", repository, "--backend", "echo", "--echo-step-ms", 1000 * step_seconds, check=True)
     if stand_in:
         for name in ("pace.py", "triton_engine.py"):
             shutil.copy(_PACED / name, repository / ENGINE / "1")
         with (repository / ENGINE / "config.pbtxt").open("a") as config:
             config.write('default_model_filename: "triton_engine.py"\n')
     with Served("--model-repository", repository, openai=True) as server:
-        processes = {}
-        for process in (psutil.Process(server.process.pid), *server.processes()):
-            processes.setdefault(_name_of(process), []).append(process)
+        roots = {psutil.Process(server.process.pid): "launcher"}
         # `echo` replays the prompt, which has turn ends in it.
-        gateway = Contender(server.openai_port, processes, more_fields={} if stand_in else {"ignore_eos": True})
+        gateway = Contender(server.openai_port, roots, more_fields={} if stand_in else {"ignore_eos": True})
         direct = replace(gateway.without("gateway"), port=server.http_port, path="/v2/models/ensemble/generate_stream")
         yield gateway, direct
 
 
 @contextlib.contextmanager
-def dynamo_on(checkpoint, python, scratch):
-    """With fastokens, its fastest tokenizer, and neither etcd nor NATS."""
+def dynamo_on(checkpoint, python, scratch, echo_step_seconds=""):
+    """With fastokens, its fastest tokenizer, and neither etcd nor NATS. Given a pace, its engine works as `echo`."""
+    worker = [python, _PACED / "dynamo_worker.py", checkpoint, str(echo_step_seconds)]
     http_port, *ports = free_ports(4)
     environment = os.environ | {"HOME": str(scratch), "DYN_FILE_KV": str(scratch / "discovery"), "DYN_LOG": "warn"}
     environment |= {"DYN_TOKENIZER": "fastokens", "DYN_TOKENIZER_FALLBACK": "false", "DYN_SYSTEM_PORT": "-1"}
@@ -92,21 +106,21 @@ def dynamo_on(checkpoint, python, scratch):
     front_end += ["--discovery-backend=file", "--request-plane=tcp", "--event-plane=zmq"]
     commands = {
         "front end": (front_end, {"DYN_TCP_RPC_PORT": str(ports[0]), "DYN_TCP_RESPONSE_STREAM_PORT": str(ports[1])}),
-        ENGINE: ([python, _PACED / "dynamo_worker.py", checkpoint], {"DYN_TCP_RPC_PORT": str(ports[2])}),
+        ENGINE: (worker, {"DYN_TCP_RPC_PORT": str(ports[2])}),
     }
     log = scratch / "dynamo.log"
     with contextlib.ExitStack() as stack, log.open("wb") as output:
-        processes = {}
+        roots = {}
         for name, (command, own) in commands.items():
             process = psutil.Popen(command, env=environment | own, stdout=output, stderr=subprocess.STDOUT)
             stack.callback(process.wait)
             stack.callback(process.kill)
-            processes[name] = [process]
+            roots[process] = name
         try:
             wait_for(lambda: _lists_a_model(http_port), 120)
         except AssertionError:
             raise SystemExit(f"Dynamo did not start:\n{log.read_text()[-2000:]}") from None
-        yield Contender(http_port, processes)
+        yield Contender(http_port, roots)
 
 
 def _lists_a_model(port):

@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from benchmarks import streams
+from benchmarks import agents, streams
 from benchmarks.contenders import ENGINE, dynamo_on, tritok_on
 from benchmarks.paced.pace import STEP_SECONDS
 from tritok import Processor
@@ -23,17 +23,19 @@ _PACKAGES = ("ai-dynamo==1.6.1", "ai-dynamo-runtime==1.6.1")
 _IMPORTED = ("aiohttp", "msgspec", "packaging", "prometheus-client", "pydantic<=2.13.5", "pyyaml", "pyzmq", "uvloop")
 _IMPORTED += ("zstandard",)
 _STREAM_COUNTS = (32, 48, 64, 96, 128, 192, 256, 384, 512, 768)
+_WINDOW = 1 << 18
+_HEADER = "| Work | Ratio | tritok | Dynamo | tritok's CPU by process, ms |\n|---|--:|--:|--:|---|"
 _SET_INTERFACE_FLAGS, _UP = 0x8914, 1
 
 
-def report(model, rounds):
-    """Prints a table. Returns, for each row about CPU, our milliseconds and Dynamo's."""
+def report(model, rounds, part):
+    """Prints the table of one of `PARTS`. Returns, for each row about CPU, our milliseconds and Dynamo's."""
     _install()
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         _copy_tokenizer(model, scratch / "checkpoint")
         # In a network namespace of its own, no default of Dynamo's can reach another machine.
-        command = ["unshare", "--net", "--map-root-user", sys.executable, "-m", __name__, name, str(rounds)]
+        command = ["unshare", "--net", "--map-root-user", sys.executable, "-m", __name__, name, str(rounds), part]
         subprocess.run(command, check=True)
         return json.loads((scratch / "costs.json").read_text())
 
@@ -47,13 +49,15 @@ def _install():
 
 
 def _copy_tokenizer(model, folder):
-    """Dynamo needs a `tokenizer.json`, which not every checkpoint has."""
+    """Dynamo needs a `tokenizer.json`, which not every checkpoint has. An agent needs a long window."""
     from transformers import AutoTokenizer
 
     source = Processor.from_pretrained(model).preprocessor.checkpoint.folder.path
     folder.mkdir()
     for path in [*source.glob("*.json"), *source.glob("*.jinja")]:
         (folder / path.name).write_bytes(path.read_bytes())
+    for name, key in (("config.json", "max_position_embeddings"), ("tokenizer_config.json", "model_max_length")):
+        (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | {key: _WINDOW}))
     if not (folder / "tokenizer.json").exists():
         AutoTokenizer.from_pretrained(source).backend_tokenizer.save(str(folder / "tokenizer.json"))
 
@@ -93,9 +97,7 @@ class Comparison:
             if not ours.more_fields:
                 assert rounds[-1][0].texts == rounds[-1][1].texts, "The replies differ."
         our_ms, their_ms = (_median([outcome.cpu_ms for outcome in own]) for own in zip(*rounds, strict=True))
-        self.costs[title] = our_ms.total(), their_ms.total()
-        large = [f"{name} {ms:.1f}" for name, ms in our_ms.most_common() if ms > our_ms.total() / 20]
-        _print_row(title, our_ms.total(), their_ms.total(), "{:.1f} ms", ", ".join(large))
+        self.costs[title] = _print_cpu(title, our_ms, their_ms)
 
     def most_tokens_a_second(self, contender):
         reached = 0
@@ -114,11 +116,25 @@ def _median(counters):
     return sorted(counters, key=lambda counter: counter.total())[len(counters) // 2]
 
 
+def _print_cpu(title, our_ms, their_ms):
+    """Returns the two totals."""
+    large = [f"{name} {ms:.1f}" for name, ms in our_ms.most_common() if ms > our_ms.total() / 20]
+    _print_row(title, our_ms.total(), their_ms.total(), "{:.1f} ms", ", ".join(large))
+    return our_ms.total(), their_ms.total()
+
+
 def _print_row(title, ours, theirs, form, parts=""):
     print(f"| {title} | **{ours / theirs:.2f}** | {form.format(ours)} | {form.format(theirs)} | {parts} |", flush=True)
 
 
-def _compare(scratch, rounds):
+def _compare_agents(scratch, rounds):
+    checkpoint = scratch / "checkpoint"
+    tokenizer = Processor.from_pretrained(checkpoint).preprocessor.tokenizer
+    rows = agents.compare(checkpoint, tokenizer, _ENVIRONMENT / "bin/python", scratch, rounds)
+    return {title: _print_cpu(title, *costs) for title, *costs in rows}
+
+
+def _compare_chats(scratch, rounds):
     checkpoint = scratch / "checkpoint"
     chats = Chats(checkpoint)
     comparison = Comparison(chats, rounds)
@@ -126,9 +142,9 @@ def _compare(scratch, rounds):
         own, _ = stack.enter_context(tritok_on(checkpoint, scratch / "own", stand_in=False))
         whole_dynamo = stack.enter_context(dynamo_on(checkpoint, _ENVIRONMENT / "bin/python", scratch))
         dynamo = whole_dynamo.without(ENGINE)
+        _print_row("CPU to start", own.cpu_seconds().total(), whole_dynamo.cpu_seconds().total(), "{:.1f} s")
         for contender in (own, dynamo):
             streams.run(contender, chats.make(1000, 20), 2)
-        print("| Work | Ratio | tritok | Dynamo | tritok's CPU by process, ms |\n|---|--:|--:|--:|---|")
         comparison.cpu("Chat on tritok's own engine, engines counted", own, whole_dynamo, 1000, 200, 32, 32)
         most = [comparison.most_tokens_a_second(contender) for contender in (own, dynamo)]
         _print_row("Most tokens a second, tritok's own engine", *most, "{:,.0f}")
@@ -145,10 +161,15 @@ def _compare(scratch, rounds):
             "Most tokens a second, NVIDIA's contract", comparison.most_tokens_a_second(gateway), most[1], "{:,.0f}"
         )
         _print_row("Memory", gateway.megabytes(), dynamo.megabytes(), "{:.0f} MB")
-    (scratch / "costs.json").write_text(json.dumps(comparison.costs))
+    return comparison.costs
+
+
+PARTS = {"agents": _compare_agents, "chats": _compare_chats}
 
 
 if __name__ == "__main__":
     with socket.socket() as control:
         fcntl.ioctl(control, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
-    _compare(Path(sys.argv[1]), int(sys.argv[2]))
+    print(_HEADER, flush=True)
+    costs = PARTS[sys.argv[3]](Path(sys.argv[1]), int(sys.argv[2]))
+    Path(sys.argv[1], "costs.json").write_text(json.dumps(costs))

@@ -174,11 +174,14 @@ def plot(comparisons, path):
     """`comparisons` has, for each peer, our CPU time and the peer's on each row."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 3.2 * len(comparisons)), layout="constrained")
+    figure = Figure(figsize=(9, 3.2 * len(comparisons)), layout="constrained")
     panels = figure.subplots(len(comparisons), squeeze=False)[:, 0]
     for axes, (peer, rows) in zip(panels, comparisons.items(), strict=True):
         ours, theirs = zip(*rows.values(), strict=True)
-        for label, costs, colour, shift in ((peer, theirs, "#9aa0a6", -0.2), ("tritok", ours, "#1a73e8", 0.2)):
+        for label, costs, colour, shift in (
+            (peer.partition(",")[0], theirs, "#9aa0a6", -0.2),
+            ("tritok", ours, "#1a73e8", 0.2),
+        ):
             bars = axes.barh(np.arange(len(rows)) + shift, costs, 0.4, label=label, color=colour)
             axes.bar_label(bars, fmt="%.3g", padding=3, fontsize=8)
         axes.set_yticks(range(len(rows)), [name.replace("`", "") for name in rows])
@@ -203,17 +206,20 @@ def main():
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the requests in a round")
     parser.add_argument("--made-up", type=float, default=0.1, help="the share of words that no cache has seen")
     parser.add_argument(
-        "--only", default="", help="rows that have this text; or memory, chat, growth, dynamo, isolation or batching"
+        "--only",
+        default="",
+        help="rows that have this text; or agents, chats, dynamo (both), memory, chat, growth, isolation or batching",
     )
     parser.add_argument("--plot", type=Path, help="where to write a picture")
     options = parser.parse_args()
 
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}.", flush=True)
     comparisons = {}
-    if options.only in ("", "dynamo"):
-        print("\nAgainst Dynamo. The ratio is tritok's over Dynamo's.\n", flush=True)
-        comparisons["Dynamo"] = dynamo.report(options.model, min(options.rounds, 3))
-    if options.only not in ("dynamo", "isolation", "batching"):
+    for part in dynamo.PARTS:
+        if options.only in ("", "dynamo", part):
+            print(f"\n{part.capitalize()}, against Dynamo. The ratio is tritok's over Dynamo's.\n", flush=True)
+            comparisons[f"Dynamo, {part}"] = dynamo.report(options.model, min(options.rounds, 3), part)
+    if options.only not in ("dynamo", *dynamo.PARTS, "isolation", "batching"):
         print("\nAgainst the baseline, in ms. The ratio is the baseline's CPU time over ours.\n", flush=True)
         with tempfile.TemporaryDirectory() as folder:
             write_rig(Path(folder), options.model)

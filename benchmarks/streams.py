@@ -43,9 +43,8 @@ async def _run(contender, chats, tokens, clients):
         for number in range(client, len(requests), clients):
             replies[number] = await _ask(*connections[client], requests[number])
 
-    before = contender.cpu_seconds()
-    await asyncio.gather(*map(take_turns, range(clients)))
-    spent = contender.cpu_seconds() - before
+    with contender.counting_cpu() as spent:
+        await asyncio.gather(*map(take_turns, range(clients)))
     for _, writer in connections:
         writer.close()
     gaps = [later - earlier for times, _ in replies.values() for earlier, later in itertools.pairwise(times[1:])]

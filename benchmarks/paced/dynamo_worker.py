@@ -1,11 +1,15 @@
-"""`python dynamo_worker.py CHECKPOINT`: the same stand-in, as a worker of Dynamo. It runs in Dynamo's environment."""
+"""`python dynamo_worker.py CHECKPOINT SECONDS`: the same stand-in, as a worker of Dynamo, in Dynamo's environment.
+
+Unless SECONDS is empty, it works as `echo` at that pace, and Dynamo reads the calls in its replies.
+"""
 
 import asyncio
 import sys
 import time
+from functools import partial
 
 import uvloop
-from dynamo.llm import ModelInput, ModelType, WorkerType, register_model
+from dynamo.llm import ModelInput, ModelRuntimeConfig, ModelType, WorkerType, register_model
 from dynamo.runtime import DistributedRuntime
 from pace import STEP_SECONDS, reply_to
 
@@ -33,15 +37,28 @@ class Engine:
                 yield {"token_ids": [token], "finish_reason": "length"}
 
 
-async def serve(checkpoint):
-    engine = Engine()
+async def echo(step_seconds, request):
+    *others, last = request["token_ids"][: request["stop_conditions"]["max_tokens"]]
+    for token in others:
+        await asyncio.sleep(step_seconds)
+        yield {"token_ids": [token]}
+    await asyncio.sleep(step_seconds)
+    yield {"token_ids": [last], "finish_reason": "stop"}
+
+
+async def serve(checkpoint, echo_step_seconds):
     runtime = DistributedRuntime(asyncio.get_running_loop(), "file", "tcp", event_plane="zmq")
-    endpoint = runtime.endpoint("dynamo.backend.generate")
-    await register_model(
-        ModelInput.Tokens, ModelType.Chat, endpoint, checkpoint, "model", worker_type=WorkerType.Aggregated
-    )
-    await asyncio.gather(engine.step_by_the_clock(), endpoint.serve_endpoint(engine.generate))
+    endpoint, config = runtime.endpoint("dynamo.backend.generate"), ModelRuntimeConfig()
+    if echo_step_seconds:
+        config.tool_call_parser = "hermes"
+    options = {"worker_type": WorkerType.Aggregated, "runtime_config": config}
+    await register_model(ModelInput.Tokens, ModelType.Chat, endpoint, checkpoint, "model", **options)
+    if echo_step_seconds:
+        await endpoint.serve_endpoint(partial(echo, float(echo_step_seconds)))
+    else:
+        engine = Engine()
+        await asyncio.gather(engine.step_by_the_clock(), endpoint.serve_endpoint(engine.generate))
 
 
 if __name__ == "__main__":
-    uvloop.run(serve(sys.argv[1]))
+    uvloop.run(serve(*sys.argv[1:]))

@@ -8,7 +8,7 @@ from tritonclient.utils import InferenceServerException
 
 from tests.support.data import ids_of, make_folder
 from tests.support.server import tritok, wait_for
-from tests.support.tensorrt_llm import BROKEN, SLOW, SLOW_TO_SUBMIT, TEXT, WithDouble
+from tests.support.tensorrt_llm import BROKEN, SLOW, SLOW_TO_SUBMIT, STALLS, TEXT, WithDouble
 from tritok.checkpoint.model import Checkpoint
 from tritok.engines.llmapi.arguments import llm_arguments
 from tritok.errors import TritokError
@@ -130,6 +130,17 @@ def test_a_client_that_leaves_aborts_even_while_llm_is_silent(server):
     next(stream)
     stream.close()
     wait_for(lambda: len(server.calls("abort")) == before + 1)
+
+
+@pytest.mark.timeout(30, func_only=True)
+def test_tokens_that_wait_for_the_next_step_still_come_when_there_is_none(server):
+    asked = {"text_input": "one two three four five six seven eight nine ten " * 2, "temperature": 1}
+    expected, text = server.generate(**asked, max_tokens=10)["text_output"], ""
+    stream = server.events(**asked, seed=STALLS)
+    while text != expected:
+        text += next(stream)["text_output"]
+        assert expected.startswith(text)
+    stream.close()
 
 
 def test_running_requests_go_on_while_llm_takes_in_another(server):

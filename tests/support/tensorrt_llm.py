@@ -20,7 +20,7 @@ from tritok.cli import main
 
 TEXT = "one two three four five"
 # Seeds that the stand-ins take as orders.
-SLOW, BROKEN, SLOW_TO_SUBMIT, HANG, DROPPED, SILENT = range(1001, 1007)
+SLOW, BROKEN, SLOW_TO_SUBMIT, HANG, DROPPED, SILENT, STALLS = range(1001, 1008)
 
 
 def double_environment(folder, release="1.2.1"):

@@ -3,6 +3,7 @@
 It is the release that seems installed, or else 1.2.1. `_sampler` says what it "generates". Some seeds are orders:
 
 - SLOW: after its first step, the request takes a minute for each.
+- STALLS: the same, after its tenth token.
 - BROKEN: it fails after one step.
 - SLOW_TO_SUBMIT: `generate_async` blocks, as it does while it processes media, until every earlier request has ended.
 

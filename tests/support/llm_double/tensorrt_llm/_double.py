@@ -4,7 +4,7 @@ from importlib import metadata
 
 from packaging.version import Version
 
-SLOW, BROKEN, SLOW_TO_SUBMIT = 1001, 1002, 1003
+SLOW, BROKEN, SLOW_TO_SUBMIT, STALLS = 1001, 1002, 1003, 1007
 
 try:
     VERSION = Version(metadata.version("tensorrt_llm"))

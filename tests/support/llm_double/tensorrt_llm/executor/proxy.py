@@ -10,7 +10,7 @@ from collections import deque
 from pathlib import Path
 from types import SimpleNamespace
 
-from .._double import BROKEN, SLOW, SLOW_TO_SUBMIT, record, since
+from .._double import BROKEN, SLOW, SLOW_TO_SUBMIT, STALLS, record, since
 from .._sampler import Sampler
 from . import RequestError
 from .result import CompletionOutput, RequestOutput
@@ -152,6 +152,8 @@ class Executor:
         for output in request.outputs * 2:
             if not output.finish_reason:
                 self._add_token(request, output)
+        if params.seed == STALLS and len(request.outputs[0].token_ids) >= 10:
+            request.due = time.monotonic() + 60
         if request.ended:
             self._active.remove(request)
         request.result.deliver(copy.deepcopy(request.outputs), request.ended)
