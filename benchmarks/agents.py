@@ -9,6 +9,7 @@ import requests
 
 from benchmarks.contenders import dynamo_on, tritok_on
 from benchmarks.conversations import ARGUMENTS, CALL, CONTROL_STRING, AgentConversation
+from benchmarks.protocols import Chat
 
 # The tools, the turns so far, and the mean tokens of a result.
 _SIZES = {"30,000": (20, 29, 830), "120,000": (40, 199, 560)}
@@ -70,7 +71,6 @@ def _ask(contender, body, reply_tokens):
     assert response.ok, response.text
     lines = response.content.splitlines()
     events = [json.loads(line.removeprefix(b"data: ")) for line in lines if line.startswith(b"data: {")]
-    deltas = [choice["delta"] for event in events for choice in event["choices"]]
-    pieces = [call["function"].get("arguments") or "" for delta in deltas for call in delta.get("tool_calls") or ()]
-    assert json.loads("".join(pieces)) == ARGUMENTS, deltas
-    return events[-1]["usage"]["prompt_tokens"]
+    arguments, tokens = Chat.read(events, is_stream=True)
+    assert json.loads(arguments) == ARGUMENTS, events
+    return tokens

@@ -14,11 +14,15 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
+from benchmarks.conversations import ARGUMENTS, CALL, CONTROL_STRING, AgentConversation
 from benchmarks.costly import CHAT, COMPLETIONS, GENERATE, costly_requests
 from benchmarks.isolation import megabytes, port_for
+from benchmarks.protocols import PROTOCOLS, Responses
 from tests.support.server import Served
 
 HANG_SECONDS = 60
+# The longest agent conversations need this.
+WINDOW = 65_536
 # The word caches fill and empty, so the level is compared between thirds of the run, not between two moments.
 ALLOWED_GROWTH_MB = 60
 ODD = ["你好", "龘", "🦩", "👩‍💻", "Привет", "é", "\n", "\t", "  ", ",", "1234"]
@@ -52,7 +56,9 @@ class Result:
 class Client:
     """On the `echo` backend, the right reply is the prompt, up to its first stop string."""
 
-    def __init__(self, session, server, seed, result):
+    def __init__(self, session, server, seed, result, call_tokens):
+        """`call_tokens` is the length of an agent's prompt up to the end of its first call."""
+        self.call_tokens = call_tokens
         self.session, self.server, self.rng, self.result = session, server, random.Random(seed), result
 
     def text(self, words):
@@ -119,6 +125,34 @@ class Client:
         written = "".join(call["function"]["arguments"] for part in parts for call in part.get("tool_calls", ()))
         assert (status, choices[-1]["finish_reason"], json.loads(written)) == (200, "tool_calls", arguments), events
 
+    async def agent(self):
+        """A conversation of a few turns, on any API. Each gets the call back, and counts more tokens than the last."""
+        rng = self.rng
+        protocol, stream = rng.choice(PROTOCOLS), rng.random() < 0.7
+        conversation = AgentConversation(rng.random(), rng.randint(1, 12), has_strict_tool=rng.random() < 0.3)
+        # One in ten is long enough for a worker.
+        for _ in range(rng.choice([0, 0, 0, 2, 2, 5, 5, 10, 20, 150])):
+            conversation.add_turn(250, CONTROL_STRING * (rng.random() < 0.05))
+        earlier = 0
+        for _ in range(3):
+            conversation.add_turn(250)
+            body = protocol.body(conversation, self.call_tokens) | {"stream": stream}
+            status, events = await self.ask(protocol.path, body)
+            assert status == 200, events
+            arguments, tokens = protocol.read(events, stream)
+            assert json.loads(arguments) == ARGUMENTS and tokens > earlier, (protocol.path, arguments, tokens)
+            earlier = tokens
+
+    async def stored_response(self):
+        """`echo` starts with the system message, which only the first request has."""
+        secret = self.text(8).strip()
+        first = [{"role": "system", "content": secret + "\x07"}, {"role": "user", "content": "Hi"}]
+        status, (reply,) = await self.ask(Responses.path, {"input": first, "stop": "\x07"})
+        assert status == 200, reply
+        body = {"input": "And then?", "previous_response_id": reply["id"], "stop": "\x07", "store": False}
+        status, (reply,) = await self.ask(Responses.path, body)
+        assert status == 200 and reply["output"][-1]["content"][0]["text"] == f"system\n{secret}", reply
+
     async def costly(self):
         request = self.rng.choice(costly_requests())
         async with self.post(request.path, data=io.BytesIO(request.body)) as response:
@@ -147,7 +181,7 @@ class Client:
 
     async def run(self, deadline, is_costly):
         kinds = {self.short: 20, self.in_chinese: 15, self.long: 15, self.stop_string: 15, self.call: 10}
-        kinds |= {self.disconnect: 10, self.bad: 15}
+        kinds |= {self.disconnect: 10, self.bad: 15, self.agent: 8, self.stored_response: 5}
         if is_costly:
             kinds = {self.costly: 1}
         while time.monotonic() < deadline:
@@ -166,7 +200,11 @@ async def soak(server, seconds, clients=64):
     result = Result()
     deadline = time.monotonic() + seconds
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-        running = asyncio.gather(*(Client(session, server, n, result).run(deadline, n == 0) for n in range(clients)))
+        url = f"http://127.0.0.1:{server.openai_port}/tokenize"
+        async with session.post(url, json={"prompt": f"<|im_start|>system\n{CALL}"}) as response:
+            call_tokens = (await response.json())["count"]
+        everyone = [Client(session, server, n, result, call_tokens) for n in range(clients)]
+        running = asyncio.gather(*(client.run(deadline, client is everyone[0]) for client in everyone))
         while not running.done() and server.process.poll() is None:
             result.megabytes.append(await asyncio.to_thread(megabytes, server))
             await asyncio.wait([running], timeout=1)
@@ -183,7 +221,7 @@ def main():
     parser.add_argument("--clients", type=int, default=64)
     options = parser.parse_args()
 
-    with Served(options.model, "--backend", "echo", openai=True) as server:
+    with Served(options.model, "--backend", "echo", "--max-sequence-tokens", WINDOW, openai=True) as server:
         result = asyncio.run(soak(server, options.seconds, options.clients))
     levels = result.levels()
     print(f"{result.counts.total()} requests ({dict(result.counts)}), {len(result.failures)} wrong or hung.")

@@ -176,10 +176,11 @@ def plot(comparisons, path):
 
     figure = Figure(figsize=(9, 3.2 * len(comparisons)), layout="constrained")
     panels = figure.subplots(len(comparisons), squeeze=False)[:, 0]
-    for axes, (peer, rows) in zip(panels, comparisons.items(), strict=True):
+    for axes, (title, rows) in zip(panels, comparisons.items(), strict=True):
+        peer = title.partition(",")[0]
         ours, theirs = zip(*rows.values(), strict=True)
         for label, costs, colour, shift in (
-            (peer.partition(",")[0], theirs, "#9aa0a6", -0.2),
+            (peer, theirs, "#9aa0a6", -0.2),
             ("tritok", ours, "#1a73e8", 0.2),
         ):
             bars = axes.barh(np.arange(len(rows)) + shift, costs, 0.4, label=label, color=colour)
@@ -208,7 +209,7 @@ def main():
     parser.add_argument(
         "--only",
         default="",
-        help="rows that have this text; or agents, chats, dynamo (both), memory, chat, growth, isolation or batching",
+        help="rows with this text; or agents, chats, dynamo (both), memory, chat, growth, isolation, batching",
     )
     parser.add_argument("--plot", type=Path, help="where to write a picture")
     options = parser.parse_args()

@@ -10,7 +10,7 @@ import requests
 
 from benchmarks.costly import CHAT, COMPLETIONS, costly_requests
 from benchmarks.isolation import port_for
-from benchmarks.soak import soak
+from benchmarks.soak import WINDOW, soak
 from tests.support.data import checkpoint, make_folder, user
 from tests.support.gateway import Gateway
 from tests.support.server import Served, wait_for
@@ -25,7 +25,7 @@ SPINS = (
 
 @pytest.fixture(scope="module")
 def server():
-    with Served(checkpoint("qwen3"), "--backend", "echo", openai=True) as served:
+    with Served(checkpoint("qwen3"), "--backend", "echo", "--max-sequence-tokens", WINDOW, openai=True) as served:
         yield served
 
 
@@ -44,7 +44,7 @@ def test_each_gets_a_reply_or_a_refusal_that_names_its_fix(server):
 def test_a_short_soak(server):
     result = asyncio.run(soak(server, seconds=8, clients=32))
     assert result.failures == []
-    assert len(result.counts) == 8
+    assert len(result.counts) == 10
 
 
 def test_streams_that_share_a_feed_get_their_own_tokens_as_they_come(server):

@@ -80,6 +80,15 @@ def test_a_dropped_role_is_caught_even_if_its_text_stands_elsewhere(byte_model):
         processor.prepare(messages=[*messages, assistant("So.") | {"reasoning": "At noon."}, user("Ah.")], tools=TOOLS)
 
 
+@pytest.mark.parametrize("key", ["<|im_end|>", "a<|im_end|"])
+def test_a_string_that_needed_a_mask_gets_it_on_every_turn(byte_model, key):
+    source = "{% for m in messages %}{{ m.content }}{% for key in m.extra %}{{ key }}>{% endfor %}{% endfor %}"
+    processor = Processor.from_pretrained(byte_model, chat_template=source)
+    for _ in range(2):
+        ids = processor.prepare(messages=[user("Hi") | {"extra": {key: 1}}]).input_ids
+        assert ids.tolist() == [[*f"Hi{key}>".encode()]]
+
+
 def test_the_sandbox_gives_and_refuses_the_attributes_that_jinjas_own_does():
     def outcome(environment, value, name):
         found = environment.getattr(value, name)

@@ -38,6 +38,7 @@ def _trie_pattern(node: _Trie) -> str:
 # Digits survive whatever a template does to text: JSON, repr, trimming, a change of case.
 _NONCE = str(10**17 + secrets.randbelow(9 * 10**17))
 _MASK = re.compile(_NONCE + r"(\d{6})")
+_SHORT_TEXT, _MOST_CLEAN = 512, 16_384
 
 
 class ControlMask:
@@ -51,8 +52,6 @@ class ControlMask:
         self._disguised = disguised
         self._masks: dict[str, str] = {}
         self._suspect = False
-        # What `hide_all` has made of each string. Keys and names repeat in every message.
-        self._hidden: dict[str, str] = {}
         # Finds where a text could be completed to a control string. Each text that could is noted in `fragments`.
         self.find_seam: Callable[[str], int | None] | None = None
         self.fragments: dict[str, None] = {}
@@ -60,6 +59,8 @@ class ControlMask:
         self.to_split: Collection[str] = ()
         # Finds where the template could join a control string together by removing text. A text is always split there.
         self.find_cuts: Callable[[str], list[int]] | None = None
+        # Short strings that need nothing done. Keys, ids and tools repeat on every turn, so masks may share this.
+        self.clean: set[str] = set()
 
     def __bool__(self) -> bool:
         return self._suspect
@@ -83,13 +84,19 @@ class ControlMask:
     def hide_all(self, value: Any) -> Any:
         """`hide` on every string of a JSON value, keys included."""
         if isinstance(value, str):
-            hidden = self._hidden.get(value)
-            if hidden is None:
-                hidden = self._hidden[value] = self.hide(value)
+            if value in self.clean:
+                return value
+            hidden = self.hide(value)
+            if len(value) <= _SHORT_TEXT and hidden == value and value not in self.fragments:
+                if len(self.clean) >= _MOST_CLEAN:
+                    self.clean.clear()
+                self.clean.add(value)
             return hidden
         if isinstance(value, list):
             return [self.hide_all(item) for item in value]
         if isinstance(value, dict):
+            if self.clean.issuperset(value):
+                return {key: self.hide_all(item) for key, item in value.items()}
             return {self.hide_all(key): self.hide_all(item) for key, item in value.items()}
         return value
 

@@ -59,6 +59,7 @@ class TemplateChat:
         self._roles = _ROLES.union(quoted, ["observation"] * self._forms[False].metadata_calls)
         controls = [text for text in tokenizer.added if tokenizer.control.fullmatch(text)]
         self._seams = Seams(controls, template.text() + template.text(True))
+        self._clean_strings: set[str] = set()
         self._drops = DropCheck(template.text() + template.text(True), self._run)
 
     def adapt(self, conversation: Conversation) -> Conversation:
@@ -117,6 +118,7 @@ class TemplateChat:
     def _render(self, conversation: Conversation, check: bool, to_split: Collection[str] = ()) -> Rendered:
         mask = self._tokenizer.control_mask()
         mask.find_seam, mask.find_cuts, mask.to_split = self._seams.find, self._seams.find_cuts, to_split
+        mask.clean = self._clean_strings
         forms = self._forms[bool(conversation.tools)]
         messages = conversation.messages
         if self._modality:

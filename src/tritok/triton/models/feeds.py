@@ -13,7 +13,7 @@ from tritok.triton.models.responses import Responder
 # Triton neither unloads a model nor shuts down while a request is open, so no feed stays unused for longer.
 _UNUSED_SECONDS = 1.0
 # A response costs far more than its tokens. So a reply's tokens that come faster than a screen is drawn share one.
-_GATHER_SECONDS = 0.016
+_GATHER_SECONDS, _MOST_GATHERED = 0.016, 4
 # If no step follows to take them along, they go after this long at most.
 _POLL_SECONDS = 0.05
 # A reply's first tokens never wait. Some may be markers, which have no text.
@@ -53,8 +53,10 @@ class FeedSender:
     def flush(self, even_if_empty: bool = False) -> None:
         """Sends the new tokens, unless they are all of requests that have only just had some."""
         with self._lock:
-            now, waiting = time.monotonic(), set(self._unsent[::2])
-            can_wait = not waiting or (now - self._sent_at < _GATHER_SECONDS and waiting <= self._just_served)
+            now, numbers = time.monotonic(), self._unsent[::2]
+            waiting = set(numbers)
+            is_soon = now - self._sent_at < _GATHER_SECONDS and len(numbers) < _MOST_GATHERED * len(waiting)
+            can_wait = not waiting or (is_soon and waiting <= self._just_served)
             if can_wait and not even_if_empty:
                 return
             pairs, self._unsent = self._unsent, []
