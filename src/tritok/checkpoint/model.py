@@ -11,7 +11,7 @@ from tritok.checkpoint.families import COMPANION_STOPS
 from tritok.checkpoint.files import Folder, locate, token_text
 from tritok.checkpoint.modality import Modality, find_modality, with_templates_anchor
 from tritok.checkpoint.template.chat_template import ChatTemplate, load_template
-from tritok.checkpoint.template.probe import find_turn_ends
+from tritok.checkpoint.template.turn_tokens import find_turn_ends
 from tritok.checkpoint.tokenizer.base import Tokenizer
 from tritok.checkpoint.tokenizer.load import load_tokenizer
 from tritok.contract.fields import OPTIONS, Field

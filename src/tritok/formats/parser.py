@@ -1,16 +1,15 @@
 """The state machine that reads a reply in any format, streamed or whole."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import lru_cache
 from typing import NamedTuple
 
 from tritok.contract.prompt import ReplyPlan
 from tritok.formats.calls import CallPiece, CallReader, ToolCall
-from tritok.formats.cursor import Cursor, End, Marker, NoCallError, Step, all_but, marker
-from tritok.formats.spec import ReplyFormat, format_from_json
-from tritok.formats.spellings import Entry, entries_of
+from tritok.formats.cursor import Cursor, End, Marker, NoCallError, Step, all_but
+from tritok.formats.markers import markers_of
+from tritok.formats.spellings import Entry
 from tritok.formats.stop_strings import StopStrings
+from tritok.formats.stretches import Stretches
 from tritok.plugins import ReplyFilter
 
 # Text that was tried as a call is read again as text. Bounding the long tries keeps the work linear.
@@ -30,129 +29,6 @@ class _StopError(Exception):
     """The reply has reached a stop string or the end of its turn, so nothing after it is read."""
 
 
-class _Markers:
-    """A format, ready to match."""
-
-    def __init__(self, written: ReplyFormat) -> None:
-        self.format = written
-        # A model may stutter on the token that starts a marker.
-        stutters = [
-            token + text for text in written.reasoning_open for token in written.special if text.startswith(token)
-        ]
-        self.reasoning_open = _compiled([*written.reasoning_open, *stutters])
-        self.reasoning_close = _compiled(written.reasoning_close)
-        self.answer_open = _compiled(written.answer_open)
-        self.answer_close = _compiled(sorted(written.answer_close, key=len, reverse=True))
-        self.opens_with_space = any(not text.strip() for text in written.answer_open)
-        self.block_open = _compiled(written.block_open)
-        self.turn_end = _compiled(written.turn_end if written.calls else ())
-        self.wrapper_open = _compiled(written.answer_wrapper[:1])
-        self.wrapper_close = _compiled(written.answer_wrapper[1:])
-        self.special_open = [each for each in self.reasoning_open if each.text.startswith(written.special)]
-        self.special_close = [each for each in self.reasoning_close if each.text in written.special]
-        self.empty_block = _compiled(
-            [f"{opener} {closer}" for opener in written.reasoning_open[:1] for closer in written.reasoning_close[:1]]
-        )
-        self.entries = entries_of(written)
-        self.after_text = [entry for entry in self.entries if entry.form.after_text and entry.first]
-        self.in_reasoning = [entry for entry in self.after_text if not entry.form.is_bare]
-        self.call_starts = _compiled(_call_starts(written))
-        in_answer = [*self.answer_close, *self.turn_end, *self.wrapper_close, *self.special_open, *self.special_close]
-        self.answer_firsts = _firsts(in_answer, self.after_text)
-        self.reasoning_firsts = _firsts(self.reasoning_close, self.in_reasoning)
-
-    def has_token(self, text: str) -> bool:
-        return any(token in text for token in self.format.tokens)
-
-
-def _compiled(texts: Sequence[str]) -> list[Marker]:
-    return [marker(text) for text in texts if text.strip()]
-
-
-def _call_starts(written: ReplyFormat) -> list[str]:
-    """The markers that show a call, whatever follows them."""
-    others = [*replace(written, calls=()).markers(), *written.turn_end]
-    starts = []
-    for form in written.calls:
-        # A word alone, such as `Action:`, may be prose.
-        texts = [form.trigger, form.opening] if form.trigger.startswith(("<", "[")) else [form.opening]
-        own = [text for text in texts if not any(text.strip() in other for other in others)]
-        is_marked = not form.is_bare or form.opening.lstrip().startswith(written.tokens)
-        if is_marked and form.after_text and not form.opening.lstrip().startswith(written.answer_close):
-            starts += own[:1]
-    return starts
-
-
-def _firsts(markers: Sequence[Marker], entries: Sequence[Entry]) -> frozenset[str]:
-    return frozenset([each.first for each in markers] + [entry.first for entry in entries]) - {""}
-
-
-@lru_cache(maxsize=64)
-def _markers_of(text: str) -> _Markers:
-    return _Markers(format_from_json(text))
-
-
-class Stretches:
-    def __init__(self, holds_space: bool) -> None:
-        """With `holds_space`, white space waits until more text shows that no markup follows it."""
-        self._holds_space = holds_space
-        self._ready: list[str] = []
-        self._held: list[str] = []
-        # Of all the text that it has released.
-        self.length = 0
-        # Since the last markup, if no words have followed it: the white space, and what stands in if there is none.
-        self._gap: list[str] | None = None
-        self._joiner = ""
-        self.at_line_start = True
-
-    @property
-    def held_length(self) -> int:
-        return sum(map(len, self._held))
-
-    def add(self, text: str) -> None:
-        if not text:
-            return
-        inked = text.rstrip(" \t")
-        if inked:
-            self.at_line_start = inked.endswith("\n")
-        if self._gap is not None:
-            words = text.lstrip()
-            self._gap.append(text[: len(text) - len(words)])
-            if not words:
-                return
-            if self.length:
-                self._ready.append("".join(self._held) or "".join(self._gap) or self._joiner)
-                self.length += len(self._ready[-1])
-            self._held, self._gap, self._joiner, text = [], None, "", words
-        words = text.rstrip()
-        # Before the first words, any format may still open a block.
-        if not self._holds_space and (words or self.length):
-            words = text
-        if words:
-            self._ready += self._held
-            self._ready.append(words)
-            self.length += self.held_length + len(words)
-            self._held = []
-        self._held.append(text[len(words) :])
-
-    def interrupt(self, joiner: str = "") -> None:
-        """Markup came. `joiner` goes between the words before and after it, if the model put no space there."""
-        if self._gap is None:
-            self._gap = []
-        self._joiner = self._joiner or joiner
-        self.at_line_start = True
-
-    def keep_last_space(self) -> None:
-        if self._gap is None:
-            self._ready += self._held
-        self._held = []
-
-    def take(self) -> str:
-        text = "".join(self._ready)
-        self._ready.clear()
-        return text
-
-
 class ReplyParser:
     """Separates reasoning, answer and calls. Text that only looks like a call stays text, so nothing is lost."""
 
@@ -163,7 +39,7 @@ class ReplyParser:
         self._plan = plan
         self._stops = stops
         self._reasoning_filter = reasoning_filter or ReplyFilter((), "reasoning")
-        self._markers = _markers_of(plan.format)
+        self._markers = markers_of(plan.format)
         self.format = self._markers.format
         self._cursor = Cursor()
         self._calls = CallReader(self._cursor, plan)

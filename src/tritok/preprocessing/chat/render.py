@@ -10,7 +10,8 @@ import numpy as np
 
 from tritok.checkpoint.modality import Modality
 from tritok.checkpoint.template.chat_template import ChatTemplate, Message
-from tritok.checkpoint.template.probe import TemplateForms, find_turn_opener, probe_forms
+from tritok.checkpoint.template.probe import TemplateForms, probe_forms
+from tritok.checkpoint.template.turn_tokens import find_turn_opener
 from tritok.checkpoint.tokenizer.base import Tokenizer
 from tritok.checkpoint.tokenizer.control_mask import ControlMask, Seams
 from tritok.checkpoint.tokenizer.fast import Ids
