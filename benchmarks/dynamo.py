@@ -151,16 +151,17 @@ def _compare_chats(scratch, rounds):
 
         routes = stack.enter_context(tritok_on(checkpoint, scratch / "stand-in", stand_in=True))
         gateway, direct = (contender.without(ENGINE) for contender in routes)
-        for contender in (gateway, direct):
-            streams.run(contender, chats.make(1000, 20), 2)
+        streams.run(gateway, chats.make(1000, 20), 2)
         comparison.cpu("Chat on NVIDIA's contract", gateway, dynamo, 1000, 200, 32, 32)
-        comparison.cpu("The same on `/generate_stream`", direct, dynamo, 1000, 200, 32, 32)
         for tokens, count in ((50, 200), (1000, 40), (8000, 12)):
             comparison.cpu(f"{tokens:,} tokens in, one out", gateway, dynamo, tokens, 1, count)
         _print_row(
             "Most tokens a second, NVIDIA's contract", comparison.most_tokens_a_second(gateway), most[1], "{:,.0f}"
         )
         _print_row("Memory", gateway.megabytes(), dynamo.megabytes(), "{:.0f} MB")
+        streams.run(direct, chats.make(1000, 20), 2)
+        comparison.cpu("Chat on NVIDIA's contract, on `/generate_stream`", direct, dynamo, 1000, 200, 32, 32)
+        _print_row("Memory, once both routes have served", gateway.megabytes(), dynamo.megabytes(), "{:.0f} MB")
     return comparison.costs
 
 
