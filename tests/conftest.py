@@ -5,8 +5,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support import loaded_once
-from tests.support.data import SMOLLM, from_hub, from_wheel, make_byte_model, make_folder
+from tests.support.data import SMOLLM, from_hub, from_wheel, make_byte_model, make_folder, processor
 from tests.support.server import Served
+from tritok.support.memory import resident_bytes, trim_heap
 
 # Tests run side by side, and torch's threads spin while they wait for a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -24,6 +25,22 @@ def vocabularies_load_once():
     with pytest.MonkeyPatch.context() as patch:
         loaded_once.install(patch)
         yield
+
+
+@pytest.fixture(scope="session")
+def collected_at():
+    return {"bytes": resident_bytes()}
+
+
+@pytest.fixture(autouse=True)
+def vocabularies_are_freed(collected_at):
+    """Only a full collection frees a tokenizer. Without this, each worker would come to hold ten gigabytes."""
+    yield
+    if resident_bytes() > collected_at["bytes"] + 2**30:
+        processor.cache_clear()
+        gc.collect()
+        trim_heap()
+        collected_at["bytes"] = resident_bytes()
 
 
 @pytest.fixture(scope="session")

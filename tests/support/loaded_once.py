@@ -1,6 +1,6 @@
 """A real vocabulary takes seconds to load. A test process does that once, and servers do it for themselves."""
 
-from functools import cache
+from functools import cache, lru_cache
 
 from tests.support.data import SHARED
 from tritok.checkpoint.files import Folder
@@ -11,7 +11,7 @@ from tritok.checkpoint.tokenizer.load import load_tokenizer
 
 def install(patch):
     patch.setattr("tritok.checkpoint.model.load_tokenizer", _load_tokenizer)
-    patch.setattr(fast, "from_json", cache(from_json))
+    patch.setattr(fast, "from_json", lru_cache(8)(from_json))
     patch.setattr(fast, "from_ranks", lambda ranks, split: _from_ranks(tuple(ranks.items()), split))
 
 
@@ -34,6 +34,6 @@ def _unedited(path):
     return tokenizer
 
 
-@cache
+@lru_cache(3)
 def _from_ranks(pairs, split):
     return from_ranks(dict(pairs), split)

@@ -7,7 +7,7 @@ from functools import cache
 import pytest
 
 from tests.support.data import checkpoint, make_folder, shared
-from tritok import processor
+from tritok import Processor
 from tritok.cli import main
 
 CHECKPOINTS = [
@@ -26,7 +26,9 @@ def test_no_recorded_checkpoint_is_left_out():
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_recorded_cases(name, renamed, tmp_path, capsys, monkeypatch):
     folder = str(make_folder(tmp_path / "llama-glm4-out", base=checkpoint(name)) if renamed else checkpoint(name))
-    monkeypatch.setattr(processor, "Processor", cache(processor.Processor))  # Load the folder once.
+    load_once = cache(Processor)
+    for command in ("inspect", "encode"):
+        monkeypatch.setattr(f"tritok.cli.commands.{command}.Processor", load_once)
 
     assert main(["inspect", folder, "--json"]) == 0
     resolved = json.loads(capsys.readouterr().out)

@@ -17,6 +17,7 @@ from tritok.contract.fields import BY_SPELLING
 from tritok.postprocessing.reader import whole_reply
 from tritok.preprocessing.request import rows_of_body
 from tritok.serving import tensors
+from tritok.support.memory import trim_heap
 
 KEYS = ["role", "content", "type", "text", "tool_calls", "function", "name", "arguments", "parameters", "id", "tools"]
 KEYS += ["metadata", "reasoning_content", "function_call", "image_url", "properties", "$ref", "enable_thinking", "5"]
@@ -102,6 +103,8 @@ def test_the_fast_encoders_cache_is_bounded_and_ids_survive_its_fresh_start(qwen
         tokenizer.encode,
     )
     text = "".join(rng.choices(string.ascii_lowercase + "    ", k=300_000))
+    # A cache that grew into the heap's free pages would take no new memory.
+    trim_heap()
     for shift in range(26):
         alphabet = string.ascii_lowercase
         encoder(text.translate(str.maketrans(alphabet, alphabet[shift:] + alphabet[:shift])))

@@ -6,7 +6,6 @@ characters on which Unicode versions disagree, and a fresh start when its word c
 
 from __future__ import annotations
 
-import json
 import logging
 import os
 import threading
@@ -14,6 +13,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import numpy.typing as npt
 
@@ -187,4 +187,4 @@ def from_ranks(ranks: Mapping[bytes, int], split: str) -> Encode:
         "decoder": byte_level,
         "model": {"type": "BPE", "ignore_merges": True, "vocab": vocab, "merges": merges},
     }
-    return from_json(json.dumps(spec, ensure_ascii=False).encode())
+    return from_json(msgspec.json.encode(spec))
