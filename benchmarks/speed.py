@@ -190,7 +190,7 @@ def plot(comparisons, path):
         axes.margins(x=0.08)
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False, loc="lower right")
+        axes.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 1), ncols=2, borderaxespad=0)
     figure.savefig(path, dpi=110)
 
 

@@ -23,7 +23,10 @@ def any_of(words: Iterable[str]) -> re.Pattern[str]:
         for char in word:
             node = node.setdefault(char, {})
         node[""] = {}
-    return re.compile(_trie_pattern(trie) if trie else "(?!)")
+    if not trie:
+        # Unanchored, this would be tried at every character.
+        return re.compile(r"\A(?!)")
+    return re.compile(_trie_pattern(trie))
 
 
 def _trie_pattern(node: _Trie) -> str:

@@ -263,15 +263,19 @@ def _as_python(value: Any) -> str:
 
 def _parse_arguments(where: str, text: str, settings: Settings) -> dict[str, Any]:
     """Reads broken arguments as none. The client sends them again on every turn, so a refusal would be for good."""
-    with contextlib.suppress(ValueError, RecursionError):
-        # Models put real line breaks inside strings.
-        text = json.dumps(json.loads(text, strict=False))
+    arguments = _object_in(where, text, settings)
+    if arguments is None:
+        with contextlib.suppress(ValueError, RecursionError):
+            # Models put real line breaks inside strings.
+            arguments = _object_in(where, json.dumps(json.loads(text, strict=False)), settings)
+    return arguments or {}
+
+
+def _object_in(where: str, text: str, settings: Settings) -> dict[str, Any] | None:
     try:
-        arguments = parse_json(where, text, settings)
+        value = parse_json(where, text, settings)
     except RequestError as error:
         if error.cause == "limit":
             raise
-        return {}
-    if isinstance(arguments, dict):
-        return arguments
-    return {}
+        return None
+    return value if isinstance(value, dict) else None
