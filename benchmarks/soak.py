@@ -23,7 +23,7 @@ from tests.support.server import Served
 HANG_SECONDS = 60
 # The longest agent conversations need this.
 WINDOW = 65_536
-# The word caches fill and empty, so the level is compared between thirds of the run, not between two moments.
+# The word caches and the store fill first. The caches empty again, so thirds of the run are compared, not two moments.
 ALLOWED_GROWTH_MB = 60
 ODD = ["你好", "龘", "🦩", "👩‍💻", "Привет", "é", "\n", "\t", "  ", ",", "1234"]
 HANZI = [chr(point) for point in range(0x4E00, 0x9FA5, 9)]
@@ -146,7 +146,9 @@ class Client:
     async def stored_response(self):
         """`echo` starts with the system message, which only the first request has."""
         secret = self.text(8).strip()
-        first = [{"role": "system", "content": secret + "\x07"}, {"role": "user", "content": "Hi"}]
+        # So long that the store is full within the first third of the run.
+        question = "When is high tide? " * 6000
+        first = [{"role": "system", "content": secret + "\x07"}, {"role": "user", "content": question}]
         status, (reply,) = await self.ask(Responses.path, {"input": first, "stop": "\x07"})
         assert status == 200, reply
         body = {"input": "And then?", "previous_response_id": reply["id"], "stop": "\x07", "store": False}
