@@ -92,6 +92,7 @@ def text(name: str, value: Any, _: Settings) -> str:
     try:
         if isinstance(value, bytes):
             return value.decode()
+        # Only a lone surrogate fails here.
         value.encode()
         return value
     except (UnicodeDecodeError, UnicodeEncodeError) as error:

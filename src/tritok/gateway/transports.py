@@ -34,7 +34,7 @@ from tritok.settings import Settings
 from tritok.support.memory import settle_after_loading
 
 _OF_A_SEQUENCE = frozenset((*REPLY_NAMES, LOGPROBS.name))
-# Each report wakes three processes, and no scraper comes this often.
+# Each report costs Triton a round trip for every series in it.
 _REPORT_SECONDS = 0.5
 
 

@@ -87,8 +87,8 @@ class HfTokenizer(Tokenizer):
         self._is_waiting = False
 
     def accelerate_on_use(self) -> None:
-        if "_tokenizer" in vars(self):
-            # Only the fast encoder lets the larger reference go.
+        # A reference that is loaded can go only once the encoder is built. One that masking needs must be loaded.
+        if "_tokenizer" in vars(self) or self._matches_normalised:
             self.accelerate()
         else:
             self._is_waiting = True

@@ -164,7 +164,8 @@ def read_response(source: bytes, stored: Mapping[str, bytes] | None = None) -> R
     request.repeated = _repeated(given)
     request.packs_reasoning = "reasoning.encrypted_content" in included or not may_store
     if may_store:
-        request.history = as_json_bytes("input", [item for _, item in items])
+        # The copy leaves behind the encoder's spare room, which the store would not count.
+        request.history = bytes(memoryview(as_json_bytes("input", [item for _, item in items])))
     return request
 
 
