@@ -6,6 +6,7 @@ import resource
 import shutil
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -15,6 +16,7 @@ import requests
 from tests.support.data import make_byte_model, make_folder, user
 from tests.support.gateway import Gateway, gateway_for
 from tests.support.server import Served, command_of, tritok, wait_for
+from tritok.triton.processes import is_alive
 
 PLUGIN = """
 def edit_request(request):
@@ -101,6 +103,21 @@ def test_after_a_killed_server_a_gateway_sends_the_next_one_its_own_ids(tmp_path
         make_folder(model, base=mistral)
         with second:
             assert gateway.complete("the").usage.prompt_tokens == 2
+
+
+def test_a_model_that_is_publishing_metrics_ends_with_triton_too(byte_model):
+    with Served(byte_model, "--backend=echo") as served:
+        family, triton = served.processes(), served.stub("ensemble").parent()
+        served.generate(text_input="Hi")
+        # The request's counts are published within a tenth of a second, and then get no answer.
+        triton.suspend()
+        time.sleep(0.5)
+        served.process.kill()
+        try:
+            wait_for(lambda: not any(map(is_alive, family)), 25)
+        finally:
+            for process in filter(is_alive, family):
+                process.kill()
 
 
 def test_a_model_is_loaded_again_under_traffic_and_every_error_is_logged_whole(tmp_path, byte_model):

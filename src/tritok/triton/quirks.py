@@ -59,6 +59,11 @@ GIVES_UP_ON_A_PAUSE = Quirk(fixed_in=None)
 # the next update corrupts the server's heap. So a metric is never deleted.
 FREES_SHARED_METRICS = Quirk(fixed_in=None)
 
+# A call that updates a metric holds Python's lock while it waits for Triton. If Triton dies meanwhile, no thread of the
+# model runs again, and its process stays for ever. So a timer that needs no lock ends it after this long.
+HANGS_IN_A_METRIC = Quirk(fixed_in=None)
+METRIC_SECONDS = 15
+
 # An error on a gRPC stream has no code, so Triton's own errors can be told only by how they start.
 _NOT_READY = (
     "Request for unknown model",

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import faulthandler
 import json
 import logging
 import os
@@ -34,11 +35,13 @@ from tritok.serving.origin import Origin
 from tritok.serving.tensors import Array, check_undeclared, rows_of
 from tritok.settings import Settings
 from tritok.support.memory import settle_after_loading
+from tritok.triton import quirks
 from tritok.triton.processes import descendants
 
 log = logging.getLogger("tritok")
 
 TakeChanges = Callable[[], Mapping[Series, float]]
+_STANDARD_ERROR = 2
 
 
 class _PrefixedLines(logging.Formatter):
@@ -196,6 +199,21 @@ def check_parameters(parameters: Mapping[str, Any]) -> None:
         check_unread_fields(unknown, ENSEMBLE_INPUT_NAMES)
 
 
+# A process has only one such timer.
+_TIMER_LOCK = threading.Lock()
+
+
+@contextlib.contextmanager
+def _ending_if_stuck() -> Iterator[None]:
+    """The workaround for `quirks.HANGS_IN_A_METRIC`."""
+    with _TIMER_LOCK:
+        faulthandler.dump_traceback_later(quirks.METRIC_SECONDS, exit=True, file=_STANDARD_ERROR)
+        try:
+            yield
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+
+
 class Publisher:
     """Sends metrics to Triton on a timer, since each update is a round trip between processes."""
 
@@ -223,16 +241,21 @@ class Publisher:
 
     def _publish(self) -> None:
         try:
-            for series, amount in self._take_changes().items():
-                counter = self._counter(series)
-                if series.name in GAUGES:
-                    counter.set(amount)
-                elif amount:
-                    counter.increment(amount)
+            if changes := self._take_changes():
+                with _ending_if_stuck():
+                    self._update(changes)
         except Exception as error:  # Triton may run without metrics.
             if not self._has_warned:
                 log.warning("The tritok_* metrics cannot be published: %s", error)
             self._has_warned = True
+
+    def _update(self, changes: Mapping[Series, float]) -> None:
+        for series, amount in changes.items():
+            counter = self._counter(series)
+            if series.name in GAUGES:
+                counter.set(amount)
+            elif amount:
+                counter.increment(amount)
 
     def _counter(self, series: Series) -> Any:
         if series not in self._counters:
