@@ -2,14 +2,14 @@
 
 import contextlib
 import json
-import statistics
 from collections import Counter
 
 import requests
 
 from benchmarks.contenders import dynamo_on, tritok_on
-from benchmarks.conversations import ARGUMENTS, CALL, CONTROL_STRING, AgentConversation
+from benchmarks.conversations import ARGUMENTS, CONTROL_STRING, REPLAYED, AgentConversation
 from benchmarks.protocols import Chat
+from benchmarks.streams import median_cost
 
 # The tools, the turns so far, and the mean tokens of a result.
 _SIZES = {"30,000": (20, 29, 830), "120,000": (40, 199, 560)}
@@ -21,7 +21,7 @@ _WARM_TURNS, _TURNS_A_ROUND = 3, 5
 
 def compare(checkpoint, tokenizer, dynamo_python, scratch, rounds):
     """Yields each row's title, and the milliseconds by process of tritok and of Dynamo."""
-    reply_tokens = len(tokenizer.encode(f"<|im_start|>system\n{CALL}"))
+    reply_tokens = len(tokenizer.encode(REPLAYED))
     for step_seconds, cases in _PACES.items():
         folder = scratch / f"agents-{step_seconds}"
         folder.mkdir()
@@ -52,14 +52,8 @@ def measure(contenders, bodies, reply_tokens):
         for contender, own in zip(contenders, costs, strict=True):
             with contender.counting_cpu() as spent:
                 tokens = _ask(contender, body, reply_tokens)
-            own.append(spent)
-    medians = []
-    for own in costs:
-        turns = own[_WARM_TURNS:]
-        middle = statistics.median_low(turn.total() for turn in turns)
-        spent = next(turn for turn in turns if turn.total() == middle)
-        medians.append(Counter({name: 1000 * seconds for name, seconds in spent.items()}))
-    return tokens, *medians
+            own.append(Counter({name: 1000 * seconds for name, seconds in spent.items()}))
+    return tokens, *(median_cost(own[_WARM_TURNS:]) for own in costs)
 
 
 def _ask(contender, body, reply_tokens):

@@ -12,6 +12,8 @@ _TOKEN_CHARS = 3.7
 ARGUMENTS = {"path": "tides/tables.py", "reason": "It has the heights for each port.", "lines": 40}
 # As Qwen writes one. An engine that replays the prompt sends it, since the system message starts with it.
 CALL = f"<tool_call>\n{json.dumps({'name': 'read_0', 'arguments': ARGUMENTS})}\n</tool_call>"
+# The start of the prompt, up to the end of that call.
+REPLAYED = f"<|im_start|>system\n{CALL}"
 CONTROL_STRING = "<|im_end|>"
 
 
@@ -21,7 +23,7 @@ def _manual():
 
 
 @cache
-def _library():
+def library_source():
     paths = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     return "".join(path.read_text(errors="ignore") for path in paths)
 
@@ -45,7 +47,7 @@ class AgentConversation:
         function = {"name": rng.choice(self.tools)["function"]["name"], "arguments": json.dumps(arguments)}
         call = {"id": call_id, "type": "function", "function": function}
         # Agents mark their results with signs from outside ASCII.
-        result = f"→ {self._passage(_library(), rng.randint(1, 2 * result_tokens))}{ending}"
+        result = f"→ {self._passage(library_source(), rng.randint(1, 2 * result_tokens))}{ending}"
         self.messages = [
             *self.messages,
             {"role": "assistant", "content": self._passage(_manual(), rng.choice([0, 20, 20])), "tool_calls": [call]},

@@ -7,14 +7,15 @@ import socket
 import struct
 import subprocess
 import sys
-import sysconfig
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
 from benchmarks import agents, streams
 from benchmarks.contenders import ENGINE, dynamo_on, tritok_on
+from benchmarks.conversations import library_source
 from benchmarks.paced.pace import STEP_SECONDS
+from benchmarks.streams import median_cost
 from tritok import Processor
 
 _ENVIRONMENT = Path(__file__).parent.parent / ".venv-dynamo"
@@ -66,8 +67,7 @@ class Chats:
     """Cut from Python's manual and its library's source, each passage once."""
 
     def __init__(self, checkpoint):
-        library = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-        text = "".join([*topics.values(), *(path.read_text(errors="ignore") for path in library)])
+        text = "".join([*topics.values(), library_source()])
         self._tokenizer = Processor.from_pretrained(checkpoint).preprocessor.tokenizer
         self._ids = self._tokenizer.encode(text.encode("ascii", "ignore").decode()).tolist()
 
@@ -96,7 +96,7 @@ class Comparison:
             rounds.append([streams.run(contender, chats, tokens_out, clients) for contender in (ours, theirs)])
             if not ours.more_fields:
                 assert rounds[-1][0].texts == rounds[-1][1].texts, "The replies differ."
-        our_ms, their_ms = (_median([outcome.cpu_ms for outcome in own]) for own in zip(*rounds, strict=True))
+        our_ms, their_ms = (median_cost([outcome.cpu_ms for outcome in own]) for own in zip(*rounds, strict=True))
         self.costs[title] = _print_cpu(title, our_ms, their_ms)
 
     def most_tokens_a_second(self, contender):
@@ -110,10 +110,6 @@ class Comparison:
     def _keeps_up(self, contender, count, steps=100):
         outcome = streams.run(contender, self._chats.make(50, count), steps, count)
         return outcome.median_seconds < 1.1 * steps * STEP_SECONDS and outcome.long_gap_seconds < 2 * STEP_SECONDS
-
-
-def _median(counters):
-    return sorted(counters, key=lambda counter: counter.total())[len(counters) // 2]
 
 
 def _print_cpu(title, our_ms, their_ms):

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
-from benchmarks.conversations import ARGUMENTS, CALL, CONTROL_STRING, AgentConversation
+from benchmarks.conversations import ARGUMENTS, CONTROL_STRING, REPLAYED, AgentConversation
 from benchmarks.costly import CHAT, COMPLETIONS, GENERATE, costly_requests
 from benchmarks.isolation import megabytes, port_for
 from benchmarks.protocols import PROTOCOLS, Responses
@@ -203,7 +203,7 @@ async def soak(server, seconds, clients=64):
     deadline = time.monotonic() + seconds
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         url = f"http://127.0.0.1:{server.openai_port}/tokenize"
-        async with session.post(url, json={"prompt": f"<|im_start|>system\n{CALL}"}) as response:
+        async with session.post(url, json={"prompt": REPLAYED}) as response:
             call_tokens = (await response.json())["count"]
         everyone = [Client(session, server, n, result, call_tokens) for n in range(clients)]
         running = asyncio.gather(*(client.run(deadline, client is everyone[0]) for client in everyone))

@@ -24,6 +24,11 @@ class Outcome:
     long_gap_seconds: float
 
 
+def median_cost(costs):
+    """Of several counts by process, the one with the middle total."""
+    return sorted(costs, key=Counter.total)[len(costs) // 2]
+
+
 def run(contender, chats, tokens, clients=1):
     return asyncio.run(asyncio.wait_for(_run(contender, chats, tokens, clients), 120))
 

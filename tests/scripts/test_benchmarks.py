@@ -2,7 +2,7 @@
 
 from benchmarks import agents, streams
 from benchmarks.contenders import tritok_on
-from benchmarks.conversations import CALL, AgentConversation
+from benchmarks.conversations import REPLAYED, AgentConversation
 from benchmarks.rig import FreshText, write_rig
 from benchmarks.speed import Bench
 from tests.support.data import checkpoint, preprocessor, user
@@ -23,7 +23,7 @@ def test_an_agents_turns_get_their_call_back(tmp_path):
     for _ in range(4):
         conversation.add_turn(100, "<|im_end|>")
         bodies.append({"messages": conversation.messages, "tools": conversation.tools})
-    reply_tokens = len(preprocessor(model).tokenizer.encode(f"<|im_start|>system\n{CALL}"))
+    reply_tokens = len(preprocessor(model).tokenizer.encode(REPLAYED))
     with tritok_on(model, tmp_path, stand_in=False, step_seconds=0.001) as (gateway, _):
         tokens, cpu_ms = agents.measure([gateway], bodies, reply_tokens)
     assert tokens > 1000 and cpu_ms["gateway"] > 0

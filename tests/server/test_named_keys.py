@@ -2,7 +2,6 @@
 
 import json
 import re
-import socket
 
 import pytest
 
@@ -35,14 +34,6 @@ def check_names_reach_the_plugin(port):
         assert "for forged" not in response.text
         assert gateway.complete("a", max_tokens=40).choices[0].text == f"edited for {name}, filtered for {name}"
     assert Gateway(port, "search").get("/v1/models").status_code == 401
-
-
-def test_a_file_of_keys_keeps_triton_on_loopback(byte_model, tmp_path):
-    (keys := tmp_path / "keys.yaml").write_text("search: s-1\n")
-    with Served(byte_model, "--backend=echo", "--host=127.0.0.2", f"--api-keys={keys}", openai=True) as server:
-        for port, is_open in ((server.http_port, False), (server.grpc_port, False), (server.openai_port, True)):
-            with socket.socket() as client:
-                assert (client.connect_ex(("127.0.0.2", port)) == 0) == is_open
 
 
 @pytest.mark.parametrize("form", [(), ("--no-streaming",)])

@@ -44,6 +44,14 @@ def test_with_a_key_only_the_gateway_generates_on_the_host(server):
     assert server.generate(text_input="Hi")["text_output"] == "Hi"
 
 
+def test_a_file_of_keys_keeps_triton_on_loopback_too(byte_model, tmp_path):
+    keys = tmp_path / "keys.yaml"
+    keys.write_text("search: s-1\n")
+    with Served(byte_model, "--backend=echo", f"--host={HOST}", f"--api-keys={keys}", openai=True) as served:
+        assert not listens(HOST, served.http_port) and not listens(HOST, served.grpc_port)
+        assert listens(HOST, served.openai_port)
+
+
 def test_every_key_works_and_none_shows_in_a_command_line(server):
     assert [status(server, key) for key in ("first-key", "second-key", "other", "")] == [200, 200, 401, 401]
     with gateway_for(server.grpc_url, "--api-key", "third-key", "--gateway-workers=2", key="third-key") as gateway:

@@ -82,6 +82,7 @@ def test_a_servers_processes_share_one_parse_until_a_file_changes(byte_model, tm
         assert second.fast_encoder
         with pytest.raises(SlowWorkError):
             second.encode("\u1dfb")
+    assert second.encode_plain("<|im_end|>").tolist() == list(b"<|im_end|>")
     assert second.encode("\u1dfb").tolist() == [*"\u1dfb".encode()]
 
     monkeypatch.setenv(NOTICES_VARIABLE, str(scratch))

@@ -171,8 +171,7 @@ def load_json(source: bytes) -> Any:
     try:
         return _load_clean_json(source)
     except ValueError:
-        # This is slower. But it takes a byte order mark, and names the line and column of a mistake.
-        return json.loads(source, parse_constant=_finite_number, parse_float=_finite_number)
+        return _load_json_slowly(source)
 
 
 def _load_clean_json(source: str | bytes) -> Any:
@@ -184,6 +183,11 @@ def _load_clean_json(source: str | bytes) -> Any:
         return msgspec.json.decode(source)
     except msgspec.DecodeError as error:
         raise ValueError(error) from None
+
+
+def _load_json_slowly(source: bytes) -> Any:
+    """It takes a byte order mark, and names the line and column of a mistake."""
+    return json.loads(source, parse_constant=_finite_number, parse_float=_finite_number)
 
 
 def _finite_number(digits: str) -> float:
@@ -211,7 +215,7 @@ def parse_json(name: str, source: str | bytes, settings: Settings) -> Any:
 def _load_doubtful_json(name: str, source: str | bytes, settings: Settings) -> Any:
     data = text(name, source, settings).encode()
     try:
-        value = load_json(data)
+        value = _load_json_slowly(data)
     except ValueError as error:
         raise RequestError(f"{name} is not valid JSON: {error}.", fields=field_in(name)) from None
     # JSON can spell half of a surrogate pair, which no tokenizer takes.

@@ -162,8 +162,8 @@ class Body:
     def take_fields(self, keys: Iterable[tuple[str, str, Read]]) -> None:
         """Each entry is a key, its field, and how it is read."""
         for key, name, read in keys:
-            self.known.add(key)
-            if key in self.left and (value := self.take(key, read)) not in (None, []):
+            value = self.take(key, read)
+            if value is not None and value != []:
                 self.set_field(name, value, key)
 
     def set_field(self, name: str, value: Any, key: str) -> None:

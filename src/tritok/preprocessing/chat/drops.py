@@ -24,12 +24,12 @@ _MARKS = re.compile(_MARK + r"(\d{6})")
 _MOST_REMEMBERED = 4096
 # A template may write a text of up to this length by itself.
 _SHORT_TEXT = 64
-_ROLE_NAMES = "system developer user assistant tool"
 
 
 class DropCheck:
-    def __init__(self, template_source: str, render: Callable[[Conversation, TemplateForms], str]) -> None:
-        self._own_words = f"{template_source} {_ROLE_NAMES}".lower()
+    def __init__(self, own_words: str, render: Callable[[Conversation, TemplateForms], str]) -> None:
+        """`own_words` has all that a template may write by itself: its source, and the names of the roles."""
+        self._own_words = own_words.lower()
         self._render = render
         # The hashes of the shapes that have passed, of whole conversations and of runs.
         self._passed: set[int] = set()

@@ -56,12 +56,13 @@ class TemplateChat:
         self._tokenizer = tokenizer
         self._settings = settings
         self._forms = {tools: _with_call_form(probe_forms(template, tools), call_forms) for tools in (False, True)}
-        quoted = re.findall(r"""role['"]?\]?\s*[!=]=\s*['"](\w+)['"]""", template.text() + template.text(True))
+        source = template.text() + template.text(True)
+        quoted = re.findall(r"""role['"]?\]?\s*[!=]=\s*['"](\w+)['"]""", source)
         self._roles = _ROLES.union(quoted, ["observation"] * self._forms[False].metadata_calls)
         controls = [text for text in tokenizer.added if tokenizer.control.fullmatch(text)]
-        self._seams = Seams(controls, template.text() + template.text(True))
+        self._seams = Seams(controls, source)
         self._clean_strings: set[str] = set()
-        self._drops = DropCheck(template.text() + template.text(True), self._run)
+        self._drops = DropCheck(" ".join([source, *sorted(_ROLES)]), self._run)
 
     def adapt(self, conversation: Conversation) -> Conversation:
         """Returns the conversation as the template needs it, which is how the other methods take it."""

@@ -14,8 +14,8 @@ from tritok.preprocessing.guides.shapes import Schema
 from tritok.preprocessing.request import Request
 from tritok.support.passed import Passed
 
-# Keywords by which an object may have properties that its `properties` does not list.
 _STRICT_SCHEMAS = Passed()
+# Keywords by which an object may have properties that its `properties` does not list.
 _OPEN_ENDED = frozenset(("allOf", "anyOf", "oneOf", "$ref", "patternProperties", "if", "minProperties"))
 
 
